@@ -1,0 +1,67 @@
+"""Timing and reporting shared by the benchmarks."""
+
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import torch
+
+
+def describe(device: torch.device | str = "cpu") -> str:
+    """Name the hardware and the torch release that a figure was measured on."""
+    if torch.device(device).type == "cuda":
+        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
+    name = platform.processor() or platform.machine()
+    info = Path("/proc/cpuinfo")
+    for line in info.read_text().splitlines() if info.exists() else []:
+        if line.startswith("model name"):
+            name = line.split(":", 1)[1].strip()
+    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+
+
+def seconds(run: Callable[[], object], device: torch.device | str = "cpu") -> float:
+    """Time one call, including the device work that it queues."""
+    cuda = torch.device(device).type == "cuda"
+    if cuda:
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    run()
+    if cuda:
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def race(
+    runs: Mapping[str, Callable[[], object]],
+    device: torch.device | str = "cpu",
+    *,
+    rounds: int = 5,
+    min_seconds: float = 1.0,
+) -> dict[str, float]:
+    """Return each contestant's median seconds, after one warm-up call of each.
+
+    The contestants take turns, so that a change in the machine's speed reaches them all. There
+    are at least ``rounds`` turns, and more until ``min_seconds`` have passed.
+    """
+    for run in runs.values():
+        run()
+    times: dict[str, list[float]] = {name: [] for name in runs}
+    deadline = time.perf_counter() + min_seconds
+    while rounds > 0 or time.perf_counter() < deadline:
+        rounds -= 1
+        for name, run in runs.items():
+            times[name].append(seconds(run, device))
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Format rows that share their keys as a Markdown table."""
+    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
+        for row in cells
+    )

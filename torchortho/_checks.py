@@ -1,0 +1,68 @@
+"""Argument checks whose errors say what was found and what would work."""
+
+import math
+import numbers
+from collections.abc import Collection
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def number(
+    name: str, value: object, minimum: float = 0.0, *, strict: bool = False, finite: bool = True
+) -> float:
+    """Return ``value`` as a float that is at least ``minimum``, or above it if ``strict``."""
+    if isinstance(value, bool) or not isinstance(value, (int, float, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, but got {type(value).__name__} {value!r}.")
+    result = float(value)
+    in_range = result > minimum if strict else result >= minimum
+    if not in_range or (finite and result == math.inf):
+        bound = f"{'above' if strict else 'at least'} {minimum:g}"
+        raise ValueError(f"{name} must be {'finite and ' if finite else ''}{bound}; got {value}.")
+    return result
+
+
+def integer(name: str, value: object, minimum: int = 1) -> int:
+    """Return ``value`` as an int that is at least ``minimum``."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, but got {type(value).__name__} {value!r}.")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}; got {value}.")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    """Return ``value`` as a bool, refusing strings and numbers."""
+    if not isinstance(value, (bool, np.bool_)):
+        raise TypeError(f"{name} must be True or False, but got {value!r}.")
+    return bool(value)
+
+
+def choice(name: str, value: object, options: Collection[str]) -> str:
+    """Return ``value`` if it is one of ``options``."""
+    if not isinstance(value, str) or value not in options:
+        listed = ", ".join([repr(option) for option in options])
+        raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
+    return value
+
+
+def weights(name: str, value: object, axes: int) -> Tensor:
+    """Return ``value`` if it is a dense real tensor of vectors (``axes=1``) or matrices (2)."""
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{name} must be a torch.Tensor, but got {type(value).__name__}; pass a layer's "
+            "`.weight`, or convert an array with `torch.as_tensor`."
+        )
+    if value.dtype not in _FLOATS:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}; convert it to float64, float32, bfloat16 or float16."
+        )
+    if value.layout != torch.strided:
+        raise TypeError(f"{name} has layout {value.layout}; convert it with `.to_dense()`.")
+    if value.ndim < axes or 0 in value.shape[value.ndim - axes :]:
+        expected = "(..., d) with d ≥ 1" if axes == 1 else "(..., T, d) with T, d ≥ 1"
+        raise ValueError(f"{name} has shape {tuple(value.shape)}, but must be {expected}.")
+    return value
