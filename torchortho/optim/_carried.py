@@ -1,0 +1,160 @@
+"""A proximal step that minimises loss + alpha·penalty behind any optimizer.
+
+A plain prox after Adam or momentum has the wrong fixed points. Here U, a subgradient of
+alpha·penalty, joins the gradient before the optimizer's step, and afterwards
+
+    Z = W + sU,    W = prox(Z, s·alpha),    U = (Z − W)/s.
+
+At a fixed point ∇loss + U = 0, whatever the preconditioner and whatever s > 0. Across a kink of
+the penalty U is a running mean of −∇loss over s/rate steps, where the rate is the length of the
+optimizer's step over that of its gradient. A long window therefore holds zeros, rank and
+orthogonality against gradient noise, while too long a one slows the movement along them.
+
+The functions take rows ``(..., T, d)`` and a flat dict of tensors, which starts empty and belongs
+to the caller. Batch items are independent, and nothing here reads a tensor on the host.
+"""
+
+import inspect
+import itertools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho.optim._penalty import is_a, item_axes, value_and_gradient, working
+
+State = dict[str, Tensor]
+
+_WINDOW = 100.0  # s is at most this many times the optimizer's rate.
+_DECAY = 0.9  # Of the two running means whose ratio is that rate.
+_REACH = 0.1  # sU is at most this share of W's length,
+_REACH_IN_STEPS = 10.0  # or this many of the optimizer's steps, if that is more.
+_WARM = "warm_start."
+
+
+def check(penalty: Any, rows: Tensor) -> None:
+    """Raise now, before any weight has moved, if ``penalty`` has no prox for such rows."""
+    shape = rows.shape[rows.ndim - item_axes(penalty, rows) :]
+    if not rows.is_meta:
+        probe = torch.zeros(shape, dtype=rows.dtype, device=rows.device)
+        with torch.no_grad():
+            penalty.prox(working(probe), 1.0)
+    if is_a(penalty, "Orthogonality") and shape[-2] > shape[-1]:
+        warnings.warn(
+            f"{shape[-2]} rows of length {shape[-1]} cannot all be orthogonal, so the prox of "
+            "Orthogonality may shrink some of them to zero. To penalise the columns instead, add "
+            "'.T' to the layout, as in layout='linear.T' or layout='conv.T'.",
+            stacklevel=4,
+        )
+
+
+def length(penalty: Any, rows: Tensor) -> Tensor:
+    """Return the Euclidean length of each batch item, keeping the item's axes."""
+    axes = tuple(range(-item_axes(penalty, rows), 0))
+    return torch.linalg.vector_norm(working(rows), dim=axes, keepdim=True)
+
+
+@torch.no_grad()
+def subgradient(penalty: Any, rows: Tensor, alpha: float, state: State) -> Tensor:
+    """Return U, to be added to the gradient before the step; calling it twice does no harm.
+
+    The state holds U/alpha, so U stays a subgradient when alpha changes. It starts as the
+    penalty's own gradient: from 0 it would never move a weight whose loss is already flat, and the
+    first prox would apply a whole window's shrinkage at once.
+    """
+    rows = working(rows)
+    if alpha == 0:
+        return torch.zeros_like(rows)
+    if "subgradient" not in state:
+        gradient = value_and_gradient(penalty, rows)[1]
+        state["subgradient"] = gradient.nan_to_num(0.0, 0.0, 0.0)
+    return alpha * state["subgradient"]
+
+
+@torch.no_grad()
+def prox(
+    penalty: Any, before: Tensor, after: Tensor, gradient_length: Tensor, alpha: float, state: State
+) -> Tensor:
+    """Return the rows that replace ``after``, to which the optimizer has just moved ``before``.
+
+    ``gradient_length`` is the :func:`length` of the unscaled gradient, U included. An item that
+    the step left alone, or made non-finite, keeps its value and its state. For half-precision rows
+    the state also keeps what rounding the result lost.
+    """
+    if alpha == 0:
+        state.clear()
+        return after
+    carried = subgradient(penalty, before, alpha, state)
+    weight = working(after)
+    moved = length(penalty, weight - before)
+    if "remainder" in state:
+        weight = weight + state["remainder"]
+
+    zero = torch.zeros_like(moved)
+    old_step, old_gradient = state.get("mean_step", zero), state.get("mean_gradient", zero)
+    mean_step = old_step.lerp(moved, 1 - _DECAY)
+    mean_gradient = old_gradient.lerp(gradient_length, 1 - _DECAY)
+    s = _WINDOW * mean_step / mean_gradient
+    s = torch.fmin(s, _reach(penalty, before, weight, moved) / length(penalty, carried))
+    step = s * alpha
+    usable = (moved > 0) & (mean_gradient > 0) & (step > 0)
+    usable &= (step + moved + mean_gradient).isfinite()
+
+    step = step.where(usable, 1.0)
+    shifted = torch.addcmul(weight, s, carried).where(usable, 0.0)
+    result, warm = _apply(penalty, shifted, step, state)
+    direction = (shifted - result).div_(step)
+    usable &= direction.sum(tuple(range(-item_axes(penalty, after), 0)), keepdim=True).isfinite()
+
+    state["subgradient"] = direction.where(usable, state["subgradient"])
+    state["mean_step"] = mean_step.where(usable, old_step)
+    state["mean_gradient"] = mean_gradient.where(usable, old_gradient)
+    _keep_warm_start(state, warm, usable.reshape(after.shape[: -item_axes(penalty, after)]))
+    rounded = result.to(after.dtype)
+    if rounded.dtype != result.dtype:
+        state["remainder"] = (result - rounded).where(usable, state.get("remainder", zero))
+    return rounded.where(usable, after)
+
+
+def _reach(penalty: Any, before: Tensor, weight: Tensor, moved: Tensor) -> Tensor:
+    """Return the greatest length that sU may have."""
+    if is_a(penalty, "DisjointSupport"):
+        # Any limit makes it lose its zeros as the learning rate decays.
+        return torch.full_like(moved, torch.inf)
+    reach = _REACH * length(penalty, weight)
+    if is_a(penalty, "Orthogonality"):
+        return reach
+    # A norm's optimum can be 0 itself, where a share of W's length vanishes and would leave W
+    # hovering. The limit in steps lets W land there, and once it has there is nothing to protect.
+    reach = torch.maximum(reach, _REACH_IN_STEPS * moved)
+    return reach.where(length(penalty, before) > 0, torch.inf)
+
+
+def _apply(penalty: Any, rows: Tensor, step: Tensor, state: State) -> tuple[Tensor, State]:
+    """Return the prox, with one step per batch item, and the warm start that it left."""
+    batch = rows.shape[: -item_axes(penalty, rows)]
+    step = step.reshape(batch)
+    warm = {key[len(_WARM) :]: t.clone() for key, t in state.items() if key.startswith(_WARM)}
+    if getattr(penalty.prox, "__module__", "").startswith("torchortho."):
+        return penalty.prox(rows, step, state=warm), warm
+
+    # A user's prox is rarely written for a tensor of steps, and would broadcast one wrongly.
+    takes_state = "state" in inspect.signature(penalty.prox).parameters
+    result = torch.empty_like(rows)
+    for index in itertools.product(*map(range, batch)):
+        tag = f"{index}."
+        own = {key[len(tag) :]: t for key, t in warm.items() if key.startswith(tag)}
+        options = {"state": own} if takes_state else {}
+        result[index] = penalty.prox(rows[index].clone(), step[index], **options)
+        warm.update({tag + key: t for key, t in own.items()})
+    return result, warm
+
+
+def _keep_warm_start(state: State, warm: State, usable: Tensor) -> None:
+    """Store ``warm``, except for the batch items whose step was not ``usable``."""
+    for key, new in warm.items():
+        old = state.get(_WARM + key)
+        if old is not None and old.shape == new.shape and new.shape[: usable.ndim] == usable.shape:
+            new = new.where(usable.reshape(usable.shape + (1,) * (new.ndim - usable.ndim)), old)
+        state[_WARM + key] = new
