@@ -1,0 +1,169 @@
+"""Hand-derived first derivatives that work under autograd, ``torch.func`` and ``torch.compile``.
+
+A gradient kept from the forward pass is a constant to autograd, so a second derivative taken
+through it would be wrong with no warning. Everything here raises instead.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchortho._numerics import full_precision, is_plain, widen
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+#: ``rule(needs, *inputs, *constants)`` returns the result, then what its pullback needs.
+#: ``needs`` says for each input whether its gradient will be wanted.
+Rule = Callable[..., Sequence[Tensor | None]]
+#: ``pullback(upstream, *kept)`` returns one gradient, or None, for each input.
+Pullback = Callable[..., Sequence[Tensor | None]]
+
+_SECOND_ORDER = (
+    "torchortho provides first derivatives only, and this gradient was differentiated again. "
+    "Detach it, or keep the penalty out of the term whose second derivative you need."
+)
+
+#: The functions that ``torch.compile`` must place in its graph whole; see ``_compile``.
+ENTRY_POINTS: list[Callable[..., Any]] = []
+
+
+def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
+    """Mark a function of tensors and plain values that calls :func:`differentiate`."""
+    ENTRY_POINTS.append(function)
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if torch.compiler.is_compiling():
+            import torchortho._compile  # noqa: F401
+        return function(*args, **kwargs)
+
+    return call
+
+
+def _scale_gradients(upstream: Tensor, *gradients: Tensor | None) -> list[Tensor | None]:
+    return [g if g is None else g * widen(upstream, g.ndim - upstream.ndim) for g in gradients]
+
+
+def differentiate(
+    rule: Rule,
+    *inputs: Tensor,
+    constants: Sequence[Tensor | None] = (),
+    pullback: Pullback = _scale_gradients,
+) -> Tensor:
+    """Evaluate ``rule`` on inputs of one batch shape, and give the result its derivative.
+
+    By default the rule returns one value per item and then each input's gradient. It runs with
+    autocast off and never sees a ``vmap`` wrapper, so it may work in place.
+    """
+    enabled = torch.is_grad_enabled()
+    needs = tuple([enabled and x.requires_grad for x in inputs])
+    return _Differentiated.apply(rule, pullback, needs, *inputs, *constants)[0]
+
+
+class _Differentiated(torch.autograd.Function):
+    @staticmethod
+    def forward(*args: Any) -> tuple[Tensor | None, ...]:
+        rule, _, needs, *tensors = args
+        with full_precision(tensors[0].device):
+            return tuple(rule(needs, *tensors))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        _, ctx.pullback, needs, *tensors = inputs
+        ctx.count = len(needs)
+        ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors[: ctx.count], *output[1:])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
+        saved, unused = ctx.saved_tensors, (None,) * len(ctx.needs_input_grad)
+        if upstream is None:
+            return unused
+        with full_precision(upstream.device):
+            gradients = ctx.pullback(upstream, *saved[ctx.count :])
+        gradients = [
+            g if g is None else not_differentiable(g, _SECOND_ORDER, *saved[: ctx.count])
+            for g in gradients
+        ]
+        return (*unused[:3], *gradients, *unused[3 + ctx.count :])
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
+        rule, pullback, needs, *tensors = args
+        count = len(needs)
+        if any(dim is not None for dim in in_dims[3 + count :]):
+            raise NotImplementedError("vmap over K is not supported; loop over the couplings.")
+        inputs = [
+            x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+            for x, dim in zip(tensors[:count], in_dims[3:], strict=False)
+        ]
+        # A vmap wrapper hides that the tensor inside it requires a gradient.
+        enabled = torch.is_grad_enabled()
+        needs = tuple(
+            n or (enabled and x.requires_grad) for n, x in zip(needs, inputs, strict=True)
+        )
+        return _Differentiated.apply(rule, pullback, needs, *inputs, *tensors[count:]), 0
+
+
+# `apply` inspects this signature on every call, which costs as much as a small penalty does.
+_Differentiated.forward.__signature__ = inspect.signature(_Differentiated.forward)  # type: ignore[attr-defined]
+
+
+class _Refuse(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(result: Tensor, message: str, *inputs: Tensor) -> Tensor:
+        return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.message = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError(ctx.message)
+
+
+class _FirstOrder(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return not_differentiable(gradient, _SECOND_ORDER, *ctx.saved_tensors)
+
+
+def tracked(*tensors: Tensor) -> bool:
+    """Say whether a derivative with respect to any of ``tensors`` may be asked for."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    return any(
+        (torch.is_grad_enabled() and (x.requires_grad or torch.func.debug_unwrap(x) is not x))
+        or (is_plain(x) and forward_ad.unpack_dual(x).tangent is not None)
+        for x in tensors
+    )
+
+
+def not_differentiable(result: Tensor, message: str, *inputs: Tensor) -> Tensor:
+    """Return ``result``, such that differentiating it with respect to ``inputs`` raises."""
+    return _Refuse.apply(result, message, *inputs) if tracked(result, *inputs) else result
+
+
+def first_order(x: Tensor) -> Tensor:
+    """Return ``x`` for a computation whose graph is right for first derivatives alone."""
+    return _FirstOrder.apply(x) if tracked(x) else x

@@ -1,0 +1,34 @@
+"""The one place that chooses how a penalty on pairs of rows is computed."""
+
+import torch
+from torch import Tensor
+
+from torchortho._kernels import tiles
+from torchortho._kernels.pairs import Pairs, Results
+
+BACKENDS = ("auto", "torch", "triton")
+
+
+def pair_penalty(
+    W: Tensor, V: Tensor | None, pairs: Pairs, backend: str, needs: tuple[bool, ...]
+) -> Results:
+    """Return the value of each item of W ``(..., T, d)``, then the gradient of W and of V.
+
+    V, if given, has W's batch shape and dtype. ``needs`` has an entry for each of the two; a
+    gradient that is not needed is None. All results have the accumulator's dtype.
+    """
+    run = dispatch
+    if torch.compiler.is_compiling():
+        from torchortho._kernels.operator import opaque as run  # type: ignore[no-redef]
+    inputs = [W] if V is None else [W, V]
+    value, *gradients = run([x.reshape(-1, *x.shape[-2:]) for x in inputs], pairs, backend, needs)
+    return value.reshape(W.shape[:-2]), *[
+        g if g is None else g.reshape(x.shape) for g, x in zip(gradients, inputs, strict=True)
+    ]
+
+
+def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
+    """Run a back end on one or two tensors of shape ``(batch, rows, d)``."""
+    if backend == "triton":
+        raise NotImplementedError('There is no Triton kernel yet; use backend="torch".')
+    return tiles.pair_penalty(inputs, pairs, needs)

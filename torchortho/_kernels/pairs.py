@@ -1,0 +1,26 @@
+"""The description of a penalty on pairs of rows, as every back end receives it."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+#: Each item's value, then a gradient for each input, or None where none is needed.
+Results = tuple[Tensor, *tuple[Tensor | None, ...]]
+
+
+class Pairs(NamedTuple):
+    """½ Σ K_ij |G_ij − target·δ_ij|^power, or Σ |G_ij|^power between the rows of two matrices.
+
+    K is ``matrix`` if there is one. Otherwise it has ``gamma`` on the diagonal, ``between`` where
+    two rows' ``labels`` differ, and ``within`` elsewhere. With ``normalize``, G holds cosines and
+    the diagonal is left out, whatever K has there.
+    """
+
+    power: int = 1
+    normalize: bool = False
+    target: float = 0.0
+    gamma: float = 1.0
+    within: float = 1.0
+    between: float = 0.0
+    labels: Tensor | None = None
+    matrix: Tensor | None = None

@@ -1,0 +1,66 @@
+"""Precision, scaling and iteration rules that every penalty shares."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+#: A product or a singular value within this many rounding errors of zero counts as zero.
+NOISE = 32
+
+
+def accumulator(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which inputs of ``dtype`` are summed and their value is returned."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def widest(device: torch.device) -> torch.dtype:
+    """Return float64, or float32 on Apple's GPUs, which have nothing wider."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Switch autocast off for ``device``, if it has autocast and it is on."""
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """Replace zeros by ones, to make a divisor for a quantity that vanishes with ``x``."""
+    return torch.where(x == 0, 1.0, x)
+
+
+def peak(x: Tensor, axes: int) -> Tensor:
+    """Return the largest magnitude over the last ``axes`` axes, which stay with length 1.
+
+    It is a constant to autograd, 1 for an item of zeros, and not finite if any entry is not.
+    Dividing by it keeps squares and powers within range whatever the item's scale.
+    """
+    x, dims = x.detach(), tuple(range(-axes, 0))
+    return nonzero(torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True)))
+
+
+def widen(per_item: Tensor, axes: int) -> Tensor:
+    """Append ``axes`` axes of length 1, so that one number per item broadcasts over the item."""
+    return per_item.reshape(per_item.shape + (1,) * axes)
+
+
+def certainly(condition: Tensor) -> bool:
+    """Say whether ``condition`` holds everywhere; False where values cannot be read.
+
+    Loops use this to stop early. On the meta device and under ``vmap`` they run to their limit.
+    """
+    try:
+        return bool(condition.all())
+    except RuntimeError:
+        return False
+
+
+def is_plain(x: Tensor) -> bool:
+    """Say whether ``x`` is an ordinary tensor, not a stand-in of a compiler or ``torch.func``."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) in (Tensor, torch.nn.Parameter)
+        and torch.func.debug_unwrap(x) is x
+    )

@@ -1,0 +1,28 @@
+"""The penalties as plain functions. Each takes the weights, then its class's arguments."""
+
+from torchortho.penalties._atomic import atomic_norm
+from torchortho.penalties._box import box_norm
+from torchortho.penalties._cluster import cluster_norm
+from torchortho.penalties._disjoint import disjoint_support, project_abs_bound
+from torchortho.penalties._k_support import k_support_norm
+from torchortho.penalties._orthogonality import orthogonality
+from torchortho.penalties._spectral import (
+    spectral,
+    spectral_box_norm,
+    spectral_k_support_norm,
+    trace_norm,
+)
+
+__all__ = [
+    "atomic_norm",
+    "box_norm",
+    "cluster_norm",
+    "disjoint_support",
+    "k_support_norm",
+    "orthogonality",
+    "project_abs_bound",
+    "spectral",
+    "spectral_box_norm",
+    "spectral_k_support_norm",
+    "trace_norm",
+]

@@ -1,0 +1,1 @@
+"""The penalties, one family to a file. Import them from ``torchortho``."""

@@ -1,0 +1,147 @@
+"""The atomic norm Ω_O of Vervier et al., on matrices of two rows."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import entry_point
+from torchortho._coupling import Terms
+from torchortho._numerics import NOISE, accumulator, nonzero, widen
+from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
+from torchortho.penalties._orthogonality import coupled_values
+from torchortho.penalties._path import Path, Point, follow, step_at
+
+Weights = tuple[float, float]
+
+
+def _check_weights(weights: Any) -> Weights:
+    pair = weights.tolist() if hasattr(weights, "tolist") else weights
+    if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+        raise ValueError(f"weights must be two positive numbers, one per row; got {weights!r}.")
+    return (
+        _checks.number("weights[0]", pair[0], strict=True),
+        _checks.number("weights[1]", pair[1], strict=True),
+    )
+
+
+def _check_rows(name: str, W: Tensor) -> Tensor:
+    if _checks.weights(name, W, 2).shape[-2] != 2:
+        raise ValueError(
+            f"{name} has shape {tuple(W.shape)}, but the atomic norm needs (..., 2, d). Pass "
+            '`W.mT` for two columns, or use Orthogonality(gamma="convex") for more rows.'
+        )
+    return W
+
+
+def _scale_rows(W: Tensor, first: float, second: float) -> Tensor:
+    if first == second == 1:
+        return W
+    W = W.to(accumulator(W.dtype))
+    return torch.stack([W[..., 0, :] * first, W[..., 1, :] * second], -2)
+
+
+def _sum_and_difference(W: Tensor) -> Tensor:
+    return torch.stack([W[..., 0, :] + W[..., 1, :], W[..., 0, :] - W[..., 1, :]], -2)
+
+
+def _norms(W: Tensor, weights: Weights) -> Tensor:
+    # Ω_O is Ω_K with K all ones (Theorem 1), which settles the gradient at orthogonal rows too.
+    return coupled_values(_scale_rows(W, *weights), tuple(Terms()), (1, False, 0.0), "torch", True)
+
+
+def _dual_formula(G: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
+    inverse = 1 / weights[0], 1 / weights[1]
+    parts = _sum_and_difference(_scale_rows(G, *inverse))
+    lengths = torch.linalg.vector_norm(parts, dim=-1, keepdim=True)
+    total = lengths.sum(-2, keepdim=True)
+    # The direction of a part that is only rounding error would be noise.
+    units = parts / nonzero(lengths) * (lengths > NOISE * torch.finfo(G.dtype).eps * total)
+    return total[..., 0, 0] / 2, _scale_rows(_sum_and_difference(units) / 2, *inverse)
+
+
+@entry_point
+def _duals(G: Tensor, weights: Weights) -> Tensor:
+    return differentiable(lambda G: _dual_formula(G, weights), G, 2)
+
+
+def _squared_prox(Z: Tensor, step: Tensor, weights: Weights) -> Tensor:
+    """Return (I + step·D [[1, c], [c, 1]] D)⁻¹ Z, where D holds the weights.
+
+    c makes the rows orthogonal, the root of a quadratic, or stops at ±1 if that is not enough.
+    """
+    u, v = weights
+    first, second = Z[..., 0, :], Z[..., 1, :]
+    a, b, reach = 1 + step * u * u, 1 + step * v * v, step * u * v
+    x, y = b.sqrt() * first, a.sqrt() * second
+    plus = torch.linalg.vector_norm(x + y, dim=-1, keepdim=True)
+    minus = torch.linalg.vector_norm(x - y, dim=-1, keepdim=True)
+    wanted = a.sqrt() * b.sqrt() * (plus - minus) / nonzero(plus + minus)
+    c = torch.where(wanted.abs() >= reach, wanted.detach().sign(), wanted / nonzero(reach))
+    determinant = a + b - 1 + reach * (1 - c) * reach * (1 + c)
+    rows = [
+        first + step * v * (v * first - c * u * second),
+        second + step * u * (u * second - c * v * first),
+    ]
+    return torch.stack(rows, -2) / determinant.unsqueeze(-1)
+
+
+def _trace(z: Tensor, weights: Weights) -> Path:
+    def point(s: Tensor) -> Point:
+        step = step_at(s)
+        X = _squared_prox(z.unflatten(-1, (2, -1)), step, weights)
+        lengths = torch.linalg.vector_norm(_sum_and_difference(_scale_rows(X, *weights)), dim=-1)
+        return Point(X.flatten(-2), lengths.amax(-1, keepdim=True).log(), step.log())
+
+    return point
+
+
+def atomic_norm(
+    W: Tensor, weights: Sequence[float] = (1, 1), *, squared: bool = False, reduction: str = "sum"
+) -> Tensor:
+    """The function form of :class:`torchortho.AtomicNorm`."""
+    return finish(_norms(_check_rows("W", W), _check_weights(weights)), squared, reduction)
+
+
+class AtomicNorm(Norm):
+    """Ω_O(W) = max(‖w₁ + w₂‖, ‖w₁ − w₂‖) of ``(..., 2, d)``, after scaling the rows by ``weights``.
+
+    Its unit ball is the hull of the matrices with orthogonal rows and unit Frobenius norm, so it
+    is the tightest convex penalty for two orthogonal rows (Vervier et al., Theorem 1). Its dual
+    is (‖g₁ + g₂‖ + ‖g₁ − g₂‖)/2. ``squared=True`` gives ½Ω_O². Everything costs O(d).
+
+    >>> AtomicNorm()(torch.tensor([[3.0, 0.0], [0.0, 4.0]]))
+    tensor(5.)
+    """
+
+    weights: Sequence[float]
+    _weights: Weights
+
+    def __init__(
+        self, weights: Sequence[float] = (1, 1), *, squared: bool = False, reduction: str = "sum"
+    ) -> None:
+        super().__init__(weights=weights, squared=squared, reduction=reduction)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        return {"_weights": _check_weights(settings["weights"])}
+
+    def _checked(self, name: str, W: Tensor) -> Tensor:
+        return _check_rows(name, W)
+
+    def _norm(self, W: Tensor) -> Tensor:
+        return _norms(W, self._weights)
+
+    def _dual(self, G: Tensor) -> Tensor:
+        return _duals(G, self._weights)
+
+    def _atom(self, G: Tensor) -> Tensor:
+        return evaluate(lambda G: _dual_formula(G, self._weights), G, 2)[1]
+
+    def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        if goal == "squared":
+            return _squared_prox(W, widen(amount, 1), self._weights)
+        limit = (self._dual if goal == "norm" else self._norm)(W.detach())
+        x = follow(lambda z: _trace(z, self._weights), W.flatten(-2), amount, goal, limit)
+        return x.unflatten(-1, (2, -1))

@@ -1,0 +1,124 @@
+"""The box norm of McDonald, Pontil and Stamos."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import entry_point
+from torchortho._numerics import nonzero, widest
+from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
+from torchortho.penalties._path import Path, Point, follow, step_at
+from torchortho.penalties._window import Ranked, largest
+
+Box = tuple[float, float, float]
+
+
+def check_box(a: float, b: float, k: float) -> Box:
+    """Return a, b and k as floats, if they describe a box."""
+    a, b = _checks.number("a", a), _checks.number("b", b)
+    if a >= b:
+        raise ValueError(f"The box needs 0 ≤ a < b, but a is {a:g} and b is {b:g}.")
+    return a, b, _checks.number("k", k, 1, finite=False)
+
+
+def _theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
+    """Return θ = clip(β|z| − step, a, b), with β such that Σθ meets its budget."""
+    window, width = ranked.proportional((a + step) / (b - a))
+    floor = max(a, b * torch.finfo(step.dtype).tiny ** 0.3)
+    return window.fractions(width, ranked.spare) * (b - a) + floor
+
+
+def _norm_formula(w: Tensor, a: float, b: float, k: float) -> tuple[Tensor, Tensor]:
+    w = w.to(widest(w.device))
+    slope = w / _theta(Ranked(w.abs(), k), torch.zeros_like(w[..., :1]), a, b)
+    value = (w * slope).sum(-1, keepdim=True).sqrt()
+    return value[..., 0], slope / nonzero(value)
+
+
+def dual_formula(u: Tensor, a: float, b: float, k: float) -> tuple[Tensor, Tensor]:
+    """Return the dual box norm of ``u`` and its gradient."""
+    _, index, weights = largest(u.abs(), k)
+    slope = u * torch.full_like(u, a).scatter(
+        -1, index, (a + (b - a) * weights).expand(index.shape)
+    )
+    value = (u * slope).sum(-1, keepdim=True).sqrt()
+    return value[..., 0], slope / nonzero(value)
+
+
+@entry_point
+def box_norms(w: Tensor, a: float, b: float, k: float, dual: bool = False) -> Tensor:
+    """Return the box norm, or its dual, of each vector."""
+    formula = dual_formula if dual else _norm_formula
+    return differentiable(lambda w: formula(w, a, b, k), w)
+
+
+def box_path(z: Tensor, a: float, b: float, k: float) -> Path:
+    """Trace the prox of the squared box norm by the logarithm of its step."""
+    ranked = Ranked(z.abs(), k, host_sort=True)
+
+    def point(s: Tensor) -> Point:
+        step = step_at(s)
+        theta = _theta(ranked, step, a, b)
+        slope = z / (theta + step)
+        x = theta * slope
+        squares = (x * slope).sum(-1, keepdim=True).clamp_min(torch.finfo(z.dtype).tiny)
+        return Point(x, squares.log() / 2, step.log())
+
+    return point
+
+
+def shrink_box(z: Tensor, amount: Tensor, goal: Goal, a: float, b: float, k: float) -> Tensor:
+    """Return a prox or the projection of the box norm."""
+    if goal == "squared":
+        step = amount.unsqueeze(-1)
+        theta = _theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
+        return z * (theta / (theta + step))
+    limit = box_norms(z.detach(), a, b, k, goal == "norm")
+    return follow(lambda z: box_path(z, a, b, k), z, amount, goal, limit)
+
+
+def box_norm(
+    w: Tensor, a: float, b: float, k: float, *, squared: bool = False, reduction: str = "sum"
+) -> Tensor:
+    """The function form of :class:`torchortho.BoxNorm`."""
+    return finish(box_norms(_checks.weights("w", w, 1), *check_box(a, b, k)), squared, reduction)
+
+
+class BoxNorm(Norm):
+    """‖w‖² = min Σ wᵢ²/θᵢ over a ≤ θᵢ ≤ b with Σθ ≤ d·a + k·(b − a), along the last axis.
+
+    About k entries get the light ridge 1/b, and the rest the heavy ridge 1/a. With ``a=0`` and
+    ``b=1`` it is the k-support norm. It needs 0 ≤ a < b and any real k ≥ 1; k above the length
+    acts as the length. ``squared=True`` gives ½‖w‖². The cost is one sort.
+
+    >>> round(BoxNorm(0.5, 2.0, 1)(torch.tensor([4.0, 0.0, 0.0])).item() ** 2, 4)
+    8.0
+    """
+
+    _item_axes = 1
+    a: float
+    b: float
+    k: float
+    _box: Box
+
+    def __init__(
+        self, a: float, b: float, k: float, *, squared: bool = False, reduction: str = "sum"
+    ) -> None:
+        super().__init__(a=a, b=b, k=k, squared=squared, reduction=reduction)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        return {"_box": check_box(settings["a"], settings["b"], settings["k"])}
+
+    def _norm(self, W: Tensor) -> Tensor:
+        return box_norms(W, *self._box)
+
+    def _dual(self, G: Tensor) -> Tensor:
+        return box_norms(G, *self._box, True)
+
+    def _atom(self, G: Tensor) -> Tensor:
+        return evaluate(lambda u: dual_formula(u, *self._box), G)[1]
+
+    def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        return shrink_box(W, amount, goal, *self._box)

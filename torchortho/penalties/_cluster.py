@@ -1,0 +1,166 @@
+"""The cluster norm of Jacob, Bach and Vert, as a centred spectral box norm."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import tracked
+from torchortho._linalg import exact_method, singular_values, spectral_direction, spectral_shrink
+from torchortho._numerics import NOISE, accumulator, nonzero, widen
+from torchortho.penalties._base import on_unit_scale
+from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
+from torchortho.penalties._k_support import lengths
+from torchortho.penalties._norm import Goal, Norm, evaluate, finish
+from torchortho.penalties._path import Path, Point, follow
+from torchortho.penalties._spectral import check_method
+
+
+def _split(W: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the centred rows, exactly zero for equal rows, and √T times the mean row."""
+    W = W.to(accumulator(W.dtype))
+    origin = W.detach()[..., :1, :]
+    offsets = W - origin
+    shift = offsets.mean(-2, keepdim=True)
+    return offsets - shift, (origin + shift)[..., 0, :] * math.sqrt(W.shape[-2])
+
+
+def _join(centred: Tensor, mean: Tensor) -> Tensor:
+    return centred + mean.unsqueeze(-2) / math.sqrt(centred.shape[-2])
+
+
+def _combined(sigma: Tensor, mean: Tensor, box: Box, weight: float, dual: bool) -> Tensor:
+    spread = box_norms(sigma, *box, dual)
+    if not weight:
+        return spread
+    return lengths(torch.stack([spread, lengths(mean) * weight ** (-0.5 if dual else 0.5)], -1))
+
+
+def _norms(W: Tensor, box: Box, weight: float, method: str, dual: bool = False) -> Tensor:
+    centred, mean = _split(W)
+    return _combined(singular_values(centred, method), mean, box, weight, dual)
+
+
+def cluster_norm(
+    W: Tensor,
+    a: float,
+    b: float,
+    k: float,
+    *,
+    mean_weight: float = 0.0,
+    squared: bool = False,
+    method: str = "auto",
+    reduction: str = "sum",
+) -> Tensor:
+    """The function form of :class:`torchortho.ClusterNorm`."""
+    W, weight = _checks.weights("W", W, 2), _checks.number("mean_weight", mean_weight)
+    return finish(_norms(W, check_box(a, b, k), weight, check_method(method)), squared, reduction)
+
+
+class ClusterNorm(Norm):
+    """‖W‖² = ‖W − mean row‖²_box + mean_weight·T·‖mean row‖², which draws rows into clusters.
+
+    The first term is the spectral box norm, and k + 1 is about the number of clusters. With
+    ``mean_weight=0`` the mean is free and this is a seminorm: its ball is unbounded, so there is
+    no ``lmo``, and ``dual`` is infinite unless the rows sum to zero. See :class:`BoxNorm` for a, b
+    and k, and :class:`Spectral` for ``method``.
+
+    >>> ClusterNorm(0.1, 1.0, 2)(torch.tensor([[1.0, 2.0], [1.0, 2.0]]))
+    tensor(0.)
+    """
+
+    a: float
+    b: float
+    k: float
+    mean_weight: float
+    method: str
+    _box: Box
+    _weight: float
+
+    def __init__(
+        self,
+        a: float,
+        b: float,
+        k: float,
+        *,
+        mean_weight: float = 0.0,
+        squared: bool = False,
+        method: str = "auto",
+        reduction: str = "sum",
+    ) -> None:
+        super().__init__(
+            a=a,
+            b=b,
+            k=k,
+            mean_weight=mean_weight,
+            squared=squared,
+            method=method,
+            reduction=reduction,
+        )
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        check_method(settings["method"])
+        return {
+            "_box": check_box(settings["a"], settings["b"], settings["k"]),
+            "_weight": _checks.number("mean_weight", settings["mean_weight"]),
+        }
+
+    def _norm(self, W: Tensor) -> Tensor:
+        return _norms(W, self._box, self._weight, self.method)
+
+    def _dual(self, G: Tensor) -> Tensor:
+        value = _norms(G, self._box, self._weight, self.method, dual=True)
+        if self._weight:
+            return value
+        # Rows that were centred and then rounded keep a mean of this size.
+        noise = max(NOISE * torch.finfo(value.dtype).eps, torch.finfo(G.dtype).eps)
+        G = G.detach()
+        return torch.where(lengths(_split(G)[1]) > noise * lengths(G.flatten(-2)), torch.inf, value)
+
+    def _atom(self, G: Tensor) -> Tensor:
+        if not self._weight:
+            raise self._lacks("lmo while its mean is free", "set mean_weight above 0, or use prox")
+        centred, mean = _split(G)
+        atom = spectral_direction(
+            centred, self.method, lambda s: evaluate(lambda u: dual_formula(u, *self._box), s)[1]
+        )
+        spread = (atom * centred).sum((-2, -1))
+        total = nonzero(lengths(torch.stack([spread, lengths(mean) / self._weight**0.5], -1)))
+        return _join(atom * widen(spread / total, 2), mean / widen(total, 1) / self._weight)
+
+    def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        count, weight = min(W.shape[-2:]), self._weight
+
+        def trace(z: Tensor) -> Path:
+            path = box_path(z[..., :count], *self._box)
+
+            def point(s: Tensor) -> Point:
+                x, log_norm, log_step = path(s)
+                mean = z[..., count:] / (1 + weight * log_step.exp())
+                squares = (2 * log_norm).exp() + weight * mean.square().sum(-1, keepdim=True)
+                return Point(torch.cat([x, mean], -1), squares.log() / 2, log_step)
+
+            return point
+
+        def shrink(z: Tensor, amount: Tensor) -> Tensor:
+            """Shrink the singular values of the centred rows, followed by the mean."""
+            sigma, mean = z[..., :count], z[..., count:]
+            if goal == "squared":
+                x = shrink_box(sigma, amount, goal, *self._box)
+                return torch.cat([x, mean / (1 + weight * widen(amount, 1))], -1)
+            if not weight:
+                return torch.cat([shrink_box(sigma, amount, goal, *self._box), mean], -1)
+            limit = _combined(sigma.detach(), mean.detach(), self._box, weight, goal == "norm")
+            return follow(trace, z, amount, goal, limit)
+
+        centred, mean = _split(W)
+        centred, mean = spectral_shrink(
+            centred,
+            exact_method(self.method, W),
+            lambda z: on_unit_scale(z, amount, 0 if goal == "squared" else 1, shrink),
+            extra=mean.to(amount.dtype),
+            differentiable=tracked(amount),
+        )
+        return _join(centred, mean)

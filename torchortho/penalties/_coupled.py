@@ -1,0 +1,57 @@
+"""What ``Orthogonality`` and ``DisjointSupport`` share: a coupling given by ``K`` or ``gamma``."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._coupling import Coupling, Dense, Uniform, Unread
+from torchortho._numerics import is_plain
+from torchortho.penalties._base import Builtin
+
+#: A checked ``K``, or else a checked ``gamma``: a number or ``"convex"``.
+Given = Coupling | float | str
+
+
+def check_coupling(K: Any, gamma: float | str | None, *, per_call: bool = False) -> Given:
+    """Check ``K`` and ``gamma``. ``per_call`` forbids waiting on a device to do so."""
+    if K is None:
+        if isinstance(gamma, str):
+            if gamma != "convex":
+                raise ValueError(f'gamma must be a number or "convex"; got {gamma!r}.')
+            return gamma
+        return 1.0 if gamma is None else _checks.number("gamma", gamma)
+    if gamma is not None:
+        raise ValueError("Got both K and gamma; put the diagonal into K, or pass gamma alone.")
+    if isinstance(K, Coupling):
+        return K
+    if per_call and isinstance(K, Tensor) and not (is_plain(K) and K.device == torch.device("cpu")):
+        return Unread(K)
+    return Dense(K)
+
+
+def resolve(given: Given, rows: int, convex_gamma: float) -> Coupling:
+    """Return the coupling for weights with this many rows."""
+    if not isinstance(given, Coupling):
+        return Uniform(rows, convex_gamma if isinstance(given, str) else given)
+    if given.size != rows:
+        raise ValueError(
+            f"K is {given.size} × {given.size} but the weight has {rows} rows; "
+            "pass `W.mT` if the vectors are its columns."
+        )
+    return given
+
+
+class Coupled(Builtin):
+    """A penalty ½Ω_K² that weighs each pair of rows by K."""
+
+    K: Any
+    gamma: float | str | None
+    _given: Given
+
+    def _coupling(self, T: int) -> Coupling:
+        raise NotImplementedError
+
+    def _describe(self, name: str, value: object) -> str:
+        return repr(self._given if name == "K" and value is not None else value)

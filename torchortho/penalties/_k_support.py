@@ -1,0 +1,133 @@
+"""The k-support and (k, p)-support norms of McDonald, Pontil and Stamos."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import entry_point
+from torchortho._numerics import nonzero
+from torchortho.penalties._box import shrink_box
+from torchortho.penalties._k_support_prox import capped_path, power_path, shrink_l1
+from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
+from torchortho.penalties._path import follow
+from torchortho.penalties._window import largest
+
+
+def check_k_support(k: float, p: float) -> tuple[float, float]:
+    """Return k and p as floats. Every case that is the ℓ₁ norm comes back as (1, 1)."""
+    k, p = _checks.number("k", k, 1, finite=False), _checks.number("p", p, 1, finite=False)
+    return (1.0, 1.0) if k == 1 or p == 1 else (k, p)
+
+
+def threshold(z: Tensor, k: float) -> Tensor:
+    """Return τ, the least over whole r < k of (the sum of all but the r largest z)/(k − r)."""
+    top, index, _ = largest(z, k)
+    # Summed from the small end, since a total minus the large entries would cancel.
+    tails = z.scatter(-1, index, 0.0).sum(-1, keepdim=True) + top.flip(-1).cumsum(-1)
+    k, count = min(k, z.shape[-1]), top.shape[-1]
+    slots = torch.arange(count, dtype=z.dtype, device=z.device) + (k - (count - 1))
+    return (tails / slots).amin(-1, keepdim=True)
+
+
+def _power_sum(z: Tensor, levels: Tensor, p: float) -> tuple[Tensor, Tensor]:
+    """Return n = (Σ z·levels^(p − 1))^(1/p) and (levels/n)^(p − 1), for any size of p."""
+    scale = nonzero(levels.amax(-1, keepdim=True))
+    slope = levels / scale if p == 2 else (levels / scale) ** (p - 1)
+    total = (z * slope).sum(-1, keepdim=True) / scale
+    root = total ** (1 / p)
+    return (scale * root)[..., 0], slope * (root / nonzero(total))
+
+
+def _norm_formula(w: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
+    z, sign = w.abs(), w.sign()
+    if p == 1:
+        return z.sum(-1), sign
+    if p == math.inf:
+        k = min(k, w.shape[-1])
+        top, spread = z.amax(-1, keepdim=True), z.sum(-1, keepdim=True) / k
+        at_top = (z == top).to(z.dtype)
+        slope = torch.where(spread > top, 1 / k, at_top / at_top.sum(-1, keepdim=True))
+        return torch.maximum(top, spread)[..., 0], slope * sign
+    value, slope = _power_sum(z, z if k >= w.shape[-1] else z.maximum(threshold(z, k)), p)
+    return value, slope * sign
+
+
+def _dual_formula(u: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
+    top, index, weights = largest(u.abs(), k)
+    if p in (1, math.inf):
+        value, slope = (top * weights).sum(-1), weights.expand(top.shape)
+    else:
+        value, slope = _power_sum(top * weights, top, p / (p - 1))
+        slope = slope * weights
+    return value, torch.zeros_like(u).scatter(-1, index, slope) * u.sign()
+
+
+@entry_point
+def k_support_norms(w: Tensor, k: float, p: float, dual: bool = False) -> Tensor:
+    """Return the (k, p)-support norm, or its dual, of each vector."""
+    formula = _dual_formula if dual else _norm_formula
+    return differentiable(lambda w: formula(w, k, p), w)
+
+
+def lengths(w: Tensor) -> Tensor:
+    """Return the Euclidean norm of each vector, at any scale and with gradient 0 at 0."""
+    return k_support_norms(w, math.inf, 2.0)
+
+
+def k_support_norm(
+    w: Tensor, k: float, p: float = 2.0, *, squared: bool = False, reduction: str = "sum"
+) -> Tensor:
+    """The function form of :class:`torchortho.KSupportNorm`."""
+    norms = k_support_norms(_checks.weights("w", w, 1), *check_k_support(k, p))
+    return finish(norms, squared, reduction)
+
+
+class KSupportNorm(Norm):
+    """The norm whose unit ball is the hull of the k-sparse vectors with ‖w‖_p ≤ 1.
+
+    Along the last axis, ‖w‖^p = Σ |wᵢ|·max(|wᵢ|, τ)^(p − 1), where τ spreads the small entries
+    evenly over the places that the large ones leave. k is any real number from 1, and p is in
+    [1, ∞]. ``k=1`` or ``p=1`` gives ℓ₁, and k at or above the length gives ℓ_p. ``squared=True``
+    gives ½‖w‖². The value costs a partial sort, and an operator a full one.
+
+    >>> round(KSupportNorm(2, squared=True)(torch.tensor([10.0, 1.0, 1.0])).item(), 3)
+    52.0
+    >>> KSupportNorm(2, squared=True).prox(torch.tensor([3.0, 2.0, 1.0]), 0.1)
+    tensor([2.7273, 1.7500, 0.7500])
+    """
+
+    _item_axes = 1
+    k: float
+    p: float
+    _kp: tuple[float, float]
+
+    def __init__(
+        self, k: float, p: float = 2.0, *, squared: bool = False, reduction: str = "sum"
+    ) -> None:
+        super().__init__(k=k, p=p, squared=squared, reduction=reduction)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        return {"_kp": check_k_support(settings["k"], settings["p"])}
+
+    def _norm(self, W: Tensor) -> Tensor:
+        return k_support_norms(W, *self._kp)
+
+    def _dual(self, G: Tensor) -> Tensor:
+        return k_support_norms(G, *self._kp, True)
+
+    def _atom(self, G: Tensor) -> Tensor:
+        return evaluate(lambda u: _dual_formula(u, *self._kp), G)[1]
+
+    def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        k, p = self._kp
+        if p == 1 or W.shape[-1] == 1:
+            return shrink_l1(W, amount, goal)
+        if p == 2:
+            return shrink_box(W, amount, goal, 0.0, 1.0, k)
+        limit = None if goal == "squared" else k_support_norms(W.detach(), k, p, goal == "norm")
+        if p == math.inf:
+            return follow(lambda z: capped_path(z, k), W, amount, goal, limit)
+        return follow(lambda z: power_path(z, k, p), W, amount, goal, limit)

@@ -1,0 +1,97 @@
+"""What all norms share: the square, and the public form of their operators."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import differentiate, not_differentiable
+from torchortho._numerics import accumulator, peak, widen
+from torchortho.penalties._base import Builtin, State, on_unit_scale, reduce
+
+#: Which problem an operator solves: the prox of ½‖·‖², the prox of ‖·‖, or the projection.
+Goal = Literal["squared", "norm", "ball"]
+#: Maps weights of unit scale to their norm and its gradient.
+Formula = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def finish(norms: Tensor, squared: bool, reduction: str) -> Tensor:
+    """Turn each item's norm into the penalty, reduced over the batch."""
+    return reduce(0.5 * norms * norms if _checks.flag("squared", squared) else norms, reduction)
+
+
+def evaluate(formula: Formula, x: Tensor, axes: int = 1) -> tuple[Tensor, Tensor]:
+    """Return a norm and its gradient at any scale; both are NaN where an entry is not finite."""
+    x = x.to(accumulator(x.dtype))
+    scale = peak(x, axes)
+    value, gradient = formula(x / scale)
+    poison = 0 * scale
+    value = value.to(x.dtype) * (scale + poison).reshape(value.shape)
+    return value, gradient.to(x.dtype) + poison
+
+
+def differentiable(formula: Formula, x: Tensor, axes: int = 1) -> Tensor:
+    """Return the norm of each item, with the gradient that ``formula`` derives."""
+    return differentiate(lambda _, x: evaluate(formula, x, axes), x)
+
+
+class Norm(Builtin):
+    """A norm ‖·‖ as a penalty, or ½‖·‖² if ``squared``."""
+
+    squared: bool
+
+    def _configure(self, **changes: Any) -> None:
+        if "squared" in changes:
+            _checks.flag("squared", changes["squared"])
+        super()._configure(**changes)
+
+    def _norm(self, W: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _dual(self, G: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _atom(self, G: Tensor) -> Tensor:
+        """Return a point of the unit ball that maximises its inner product with G."""
+        raise NotImplementedError
+
+    def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        """Solve ``goal`` for finite entries of at most 1, given in the widest dtype."""
+        raise NotImplementedError
+
+    def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        degree = 0 if goal == "squared" else 1
+        return on_unit_scale(W, amount, degree, lambda W, t: self._shrink_unit(W, t, goal))
+
+    def _values(self, W: Tensor) -> Tensor:
+        return finish(self._norm(W), bool(self.squared), "none")
+
+    def is_convex(self, T: int) -> bool:
+        _checks.integer("T", T)
+        return True
+
+    def norm(self, W: Tensor) -> Tensor:
+        return self._norm(self._checked("W", W))
+
+    def dual(self, G: Tensor) -> Tensor:
+        return self._dual(self._checked("G", G))
+
+    def prox(self, W: Tensor, step: float | Tensor, *, state: State | None = None) -> Tensor:
+        goal: Goal = "squared" if self.squared else "norm"
+        W = self._checked("W", W)
+        return self._operate(W, "step", step, lambda W, t: self._shrink(W, t, goal))
+
+    def project(self, W: Tensor, radius: float | Tensor = 1.0) -> Tensor:
+        W = self._checked("W", W)
+        return self._operate(W, "radius", radius, lambda W, r: self._shrink(W, r, "ball"))
+
+    def lmo(self, G: Tensor, radius: float | Tensor = 1.0) -> Tensor:
+        def vertex(G: Tensor, radius: Tensor) -> Tensor:
+            with torch.no_grad():
+                atom = self._atom(G.detach())
+            message = "lmo is not differentiable; detach its input, or differentiate dual(G)."
+            return not_differentiable(atom, message, G) * widen(-radius, self._item_axes)
+
+        return self._operate(self._checked("G", G), "radius", radius, vertex)

@@ -1,0 +1,255 @@
+"""The orthogonality penalty ½Ω_K² of Vervier et al., and its relatives in deep learning."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import differentiate, entry_point, not_differentiable
+from torchortho._coupling import Coupling, Terms
+from torchortho._kernels import BACKENDS, pair_penalty
+from torchortho._kernels.pairs import Pairs
+from torchortho._numerics import accumulator, nonzero, peak, widen
+from torchortho.penalties._base import State, reduce
+from torchortho.penalties._coupled import Coupled, Given, check_coupling, resolve
+
+#: Checked ``power``, ``normalize``, ``target``, ``average`` and ``backend``.
+Options = tuple[int, bool, float, bool, str]
+
+
+def _check_options(
+    given: Given, power: int, target: float, normalize: bool, average: bool, backend: str
+) -> Options:
+    if _checks.number("power", power, 1) not in (1, 2):
+        raise ValueError(f"power must be 1 or 2; got {power}.")
+    target, normalize = _checks.number("target", target), _checks.flag("normalize", normalize)
+    if target and normalize:
+        raise ValueError("target has no effect with normalize=True, which drops the diagonal.")
+    if target and not (given._weighs_lengths() if isinstance(given, Coupling) else given):
+        raise ValueError("target has no effect when K's diagonal is 0; set gamma above 0.")
+    if isinstance(given, str) and (power != 1 or target or normalize):
+        raise ValueError('gamma="convex" needs power=1, no target and no normalize; give a number.')
+    average, backend = (
+        _checks.flag("average", average),
+        _checks.choice("backend", backend, BACKENDS),
+    )
+    return int(power), normalize, target, average, backend
+
+
+def _by_blocks(
+    W: Tensor, blocks: tuple[Tensor, ...], pairs: Pairs, backend: str, needs: tuple[bool]
+) -> tuple[Any, ...]:
+    """Handle groups that are not coupled to each other, those of one size as a batch."""
+    dtype = accumulator(W.dtype)
+    value = W.new_zeros(W.shape[:-2], dtype=dtype)
+    gradient = W.new_empty(W.shape, dtype=dtype) if needs[0] else None
+    for rows in blocks:
+        members = W.index_select(-2, rows.flatten()).unflatten(-2, rows.shape)
+        values, slope = pair_penalty(members, None, pairs._replace(labels=None), backend, needs)
+        value = value + values.sum(-1)
+        if gradient is not None and slope is not None:
+            gradient.index_copy_(-2, rows.flatten(), slope.flatten(-3, -2))
+    return value, gradient
+
+
+@entry_point
+def coupled_values(
+    W: Tensor, terms: tuple[Any, ...], form: tuple[int, bool, float], backend: str, root: bool
+) -> Tensor:
+    """Return each item's penalty, or with ``root`` the square root of twice that."""
+    gamma, within, between, labels, matrix, blocks = terms
+
+    def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any, *blocks: Tensor) -> Any:
+        pairs = Pairs(*form, gamma, within, between, labels, matrix)
+        if root:
+            # A power of two, so that the division rounds nothing in any dtype.
+            scale = peak(W, 2).to(accumulator(W.dtype)).log2().floor().exp2()
+            W = W / scale
+        if blocks:
+            value, gradient = _by_blocks(W, blocks, pairs, backend, needs)
+        else:
+            value, gradient = pair_penalty(W, None, pairs, backend, needs)
+        if not root:
+            return value, gradient
+        value = (2 * value).sqrt()
+        return value * scale[..., 0, 0], gradient / widen(nonzero(value), 2) if needs[0] else None
+
+    return differentiate(rule, W, constants=(labels, matrix, *blocks))
+
+
+@entry_point
+def _cross_values(W: Tensor, V: Tensor, form: tuple[int, bool], backend: str) -> Tensor:
+    return differentiate(lambda needs, W, V: pair_penalty(W, V, Pairs(*form), backend, needs), W, V)
+
+
+def _pairs(T: int) -> int:
+    return max(1, T * (T - 1) // 2)
+
+
+def _own(W: Tensor, given: Given, options: Options, *, root: bool = False) -> Tensor:
+    power, normalize, target, average, backend = options
+    T = W.shape[-2]
+    terms: Terms = resolve(given, T, T - 1.0)._terms(W.device, accumulator(W.dtype))
+    values = coupled_values(W, tuple(terms), (power, normalize, target), backend, root)
+    return values / _pairs(T) ** (0.5 if root else 1) if average else values
+
+
+def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
+    power, normalize, target, average, backend = options
+    V = _checks.weights("other", other, 2)
+    if isinstance(given, Coupling) or target:
+        raise ValueError("other= weighs all cross pairs alike, so it takes neither K nor target.")
+    sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
+    if V.shape[-1] != W.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sizes):
+        raise ValueError(
+            f"W has shape {tuple(W.shape)} and other {tuple(V.shape)}; their rows must have one "
+            "length, and their batch axes must broadcast."
+        )
+    if V.device != W.device:
+        raise ValueError(f"W is on {W.device} and other on {V.device}; move one of them.")
+    if W.shape[:-2] != V.shape[:-2] or W.dtype != V.dtype:
+        batch = torch.broadcast_shapes(W.shape[:-2], V.shape[:-2])
+        dtype = torch.promote_types(W.dtype, V.dtype)
+        W, V = W.to(dtype).expand(*batch, -1, -1), V.to(dtype).expand(*batch, -1, -1)
+    values = _cross_values(W, V, (power, normalize), backend)
+    return values / (W.shape[-2] * V.shape[-2]) if average else values
+
+
+def orthogonality(
+    W: Tensor,
+    K: Any = None,
+    *,
+    other: Tensor | None = None,
+    gamma: float | str | None = None,
+    power: int = 1,
+    target: float = 0.0,
+    normalize: bool = False,
+    average: bool = False,
+    backend: str = "auto",
+    reduction: str = "sum",
+) -> Tensor:
+    """The function form of :class:`torchortho.Orthogonality`."""
+    W, given = _checks.weights("W", W, 2), check_coupling(K, gamma, per_call=True)
+    options = _check_options(given, power, target, normalize, average, backend)
+    values = _own(W, given, options) if other is None else _cross(W, other, given, options)
+    return reduce(values, reduction)
+
+
+class Orthogonality(Coupled):
+    """½ Σ_ij K_ij |G_ij − target·δ_ij|^power, where G = W Wᵀ holds the products of the rows.
+
+    The default ``gamma=1`` includes weight decay; ``gamma=0`` leaves the rows' lengths alone.
+
+    The defaults give ½Ω_K² of Vervier et al. (2014), whose kinks make rows exactly orthogonal. A
+    product within 32 rounding errors of zero counts as zero. Value and gradient together cost 1.5
+    matrix products, and form no T × T array.
+
+    Args:
+        K: A symmetric, non-negative T × T matrix, or a coupling from ``torchortho.couplings``.
+        gamma: In place of ``K``: the diagonal of a coupling that is 1 elsewhere. ``"convex"`` is
+            T − 1, the least that makes the penalty convex.
+        power: 1 or 2.
+        target: The squared length that the diagonal pulls each row to.
+        normalize: Use cosines, and drop the diagonal. A zero row is orthogonal to all.
+        average: Divide by the number of pairs: T(T − 1)/2, or T·T′ with ``other``.
+        backend: ``"auto"``, ``"torch"`` or ``"triton"``.
+
+    ``norm``, ``prox`` and ``gamma="convex"`` need ``power=1``, no target and no ``normalize``.
+
+    >>> W = torch.tensor([[1.0, 0.0], [-1.0, 0.0]])
+    >>> Orthogonality(gamma=0)(W)
+    tensor(1.)
+    >>> Orthogonality()(W, other=torch.tensor([[2.0, 5.0]]))
+    tensor(4.)
+    """
+
+    power: int
+    target: float
+    normalize: bool
+    average: bool
+    backend: str
+    _options: Options
+
+    def __init__(
+        self,
+        K: Any = None,
+        *,
+        gamma: float | str | None = None,
+        power: int = 1,
+        target: float = 0.0,
+        normalize: bool = False,
+        average: bool = False,
+        backend: str = "auto",
+        reduction: str = "sum",
+    ) -> None:
+        super().__init__(
+            K=K,
+            gamma=gamma,
+            power=power,
+            target=target,
+            normalize=normalize,
+            average=average,
+            backend=backend,
+            reduction=reduction,
+        )
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        given = check_coupling(settings.pop("K"), settings.pop("gamma"))
+        return {"_given": given, "_options": _check_options(given, **settings)}
+
+    def _coupling(self, T: int) -> Coupling:
+        return resolve(self._given, T, T - 1.0)
+
+    def _factor(self, T: int) -> float:
+        """Return the number by which ``average`` multiplies K."""
+        return 1 / _pairs(T) if self.average else 1.0
+
+    def _values(self, W: Tensor) -> Tensor:
+        return _own(W, self._given, self._options)
+
+    def _require_plain(self, operator: str) -> None:
+        if self._options[:3] != (1, False, 0.0):
+            raise NotImplementedError(
+                f"Orthogonality's {operator} needs power=1, no target and no normalize; use this "
+                "penalty by its value and gradient instead, as a term in the loss."
+            )
+
+    def forward(self, W: Tensor, other: Tensor | None = None) -> Tensor:
+        """Return the penalty of W, or with ``other`` Σ |wᵢ·vⱼ|^power over the cross pairs alone."""
+        if other is None:
+            return super().forward(W)
+        values = _cross(self._checked("W", W), other, self._given, self._options)
+        return reduce(values, self.reduction)
+
+    def is_convex(self, T: int) -> bool:
+        coupling = self._coupling(_checks.integer("T", T))
+        if self.normalize:
+            return not coupling._weighs_pairs()
+        return not self.target and coupling.least_eigenvalue(comparison=self.power == 1) >= 0
+
+    def norm(self, W: Tensor) -> Tensor:
+        """Return Ω_K of each batch item, so that the penalty is ½·norm²."""
+        self._require_plain("norm")
+        return _own(self._checked("W", W), self._given, self._options, root=True)
+
+    def prox(self, W: Tensor, step: float | Tensor, *, state: State | None = None) -> Tensor:
+        """Return the prox, found through a T × T dual. It is not differentiable.
+
+        For non-convex K the result is a stationary point, and the global minimum whenever the
+        duality gap closes. Pass the same ``state`` dict to nearby calls to start them warm.
+        """
+        from torchortho.penalties._orthogonality_prox import orthogonality_prox
+
+        self._require_plain("prox")
+        T = self._checked("W", W).shape[-2]
+        coupling = self._coupling(T)
+
+        def solve(Z: Tensor, step: Tensor) -> Tensor:
+            with torch.no_grad():
+                K = coupling.dense().to(step) * self._factor(T)
+                X = orthogonality_prox(Z.detach(), K, step.detach(), state)
+            message = "Orthogonality's prox is not differentiable; AtomicNorm's, for two rows, is."
+            return not_differentiable(X, message, Z, step)
+
+        return self._operate(W, "step", step, solve)

@@ -1,0 +1,224 @@
+"""Vector penalties lifted to the singular values of a matrix."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._autograd import tracked
+from torchortho._linalg import singular_values, spectral_direction, spectral_shrink
+from torchortho.penalties._base import Builtin, Penalty, reduce
+from torchortho.penalties._box import BoxNorm, box_norm
+from torchortho.penalties._k_support import KSupportNorm, k_support_norm
+from torchortho.penalties._norm import Goal, Norm
+
+METHODS = ("auto", "svd", "gram")
+
+
+def check_method(method: str) -> str:
+    """Return ``method`` if it names a way to the singular values."""
+    return _checks.choice("method", method, METHODS)
+
+
+def _check_base(base: Penalty) -> None:
+    if not isinstance(base, Penalty):
+        raise TypeError(f"base must be a Penalty such as KSupportNorm(3), but got {base!r}.")
+    if isinstance(base, Builtin) and base._item_axes != 1:
+        raise TypeError(
+            f"base must be a penalty on vectors, such as KSupportNorm or BoxNorm, but "
+            f"{type(base).__name__} is one on matrices."
+        )
+
+
+def _spectrum(W: Tensor, method: str) -> Tensor:
+    return singular_values(_checks.weights("W", W, 2), check_method(method))
+
+
+def _is_ours(base: Penalty) -> bool:
+    return type(base) in (KSupportNorm, BoxNorm)
+
+
+def _each(base: Penalty, method: Callable[..., Tensor], sigma: Tensor, *amounts: Tensor) -> Tensor:
+    """Call a method of ``base`` on every spectrum. A user's class gets one vector at a time."""
+    if _is_ours(base) or sigma.ndim == 1 or sigma.numel() == 0:
+        return method(sigma, *amounts)
+    columns = [sigma.flatten(0, -2), *[amount.flatten() for amount in amounts]]
+    results = torch.stack([method(*item) for item in zip(*columns, strict=True)])
+    return results.unflatten(0, sigma.shape[:-1])
+
+
+def _base_values(base: Any, sigma: Tensor) -> Tensor:
+    if _is_ours(base):
+        return base._values(sigma)
+    return sigma.sum(-1) if sigma.numel() == 0 else _each(base, base, sigma)
+
+
+def spectral(W: Tensor, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> Tensor:
+    """The function form of :class:`torchortho.Spectral`."""
+    _check_base(base)
+    return reduce(_base_values(base, _spectrum(W, method)), reduction)
+
+
+def spectral_k_support_norm(
+    W: Tensor,
+    k: float,
+    p: float = 2.0,
+    *,
+    squared: bool = False,
+    method: str = "auto",
+    reduction: str = "sum",
+) -> Tensor:
+    """The function form of :class:`torchortho.SpectralKSupportNorm`."""
+    return k_support_norm(_spectrum(W, method), k, p, squared=squared, reduction=reduction)
+
+
+def spectral_box_norm(
+    W: Tensor,
+    a: float,
+    b: float,
+    k: float,
+    *,
+    squared: bool = False,
+    method: str = "auto",
+    reduction: str = "sum",
+) -> Tensor:
+    """The function form of :class:`torchortho.SpectralBoxNorm`."""
+    return box_norm(_spectrum(W, method), a, b, k, squared=squared, reduction=reduction)
+
+
+def trace_norm(
+    W: Tensor, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
+) -> Tensor:
+    """The function form of :class:`torchortho.TraceNorm`."""
+    return spectral_k_support_norm(W, 1, squared=squared, method=method, reduction=reduction)
+
+
+class Spectral(Norm):
+    """``base(σ(W))``: a vector penalty of the singular values of ``(..., T, d)``.
+
+    ``base`` must ignore the order and the signs of its entries. The gradient and the operators are
+    U f(σ) Vᵀ for the matching f of ``base``. Singular values below 32·eps·σ₁ get no gradient, eps
+    being that of float32, or of float64 for float64 input.
+
+    Args:
+        base: ``KSupportNorm``, ``BoxNorm`` or a ``Penalty`` of your own. Its ``squared`` applies.
+        method: ``"svd"``, or ``"gram"``, which decomposes the small-side Gram matrix in float64
+            and is as accurate as a float32 SVD. ``"auto"`` takes the SVD for float64 input.
+
+    >>> Spectral(KSupportNorm(1))(torch.eye(2, dtype=torch.bfloat16))
+    tensor(2.)
+    """
+
+    base: Penalty
+    method: str
+
+    def __init__(self, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> None:
+        super().__init__(base=base, method=method, reduction=reduction)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "squared" and "base" in self.__dict__:
+            return getattr(self.base, "squared", False)
+        return super().__getattr__(name)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        _check_base(settings["base"])
+        check_method(settings["method"])
+        return {}
+
+    def is_convex(self, T: int) -> bool:
+        return self.base.is_convex(T)
+
+    def _values(self, W: Tensor) -> Tensor:
+        return _base_values(self.base, singular_values(W, self.method))
+
+    def _norm(self, W: Tensor) -> Tensor:
+        return _each(self.base, self.base.norm, singular_values(W, self.method))
+
+    def _dual(self, G: Tensor) -> Tensor:
+        return _each(self.base, self.base.dual, singular_values(G, self.method))
+
+    def _atom(self, G: Tensor) -> Tensor:
+        return spectral_direction(G, self.method, lambda s: -_each(self.base, self.base.lmo, s))
+
+    def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        operator = self.base.project if goal == "ball" else self.base.prox
+
+        def shrink(sigma: Tensor) -> Tensor:
+            return _each(self.base, operator, sigma, amount)
+
+        return spectral_shrink(W, self.method, shrink, differentiable=tracked(amount))[0]
+
+
+class _Named(Spectral):
+    """A ``Spectral`` whose base follows from its own settings."""
+
+    _base_class: type[Norm] = KSupportNorm
+
+    def __init__(self, **settings: Any) -> None:
+        Norm.__init__(self, **settings)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        method = settings.pop("method")
+        base = self._base_class(**{"k": 1, **settings})
+        return {"base": base, **super()._derive(base=base, method=method)}
+
+
+class SpectralKSupportNorm(_Named):
+    """The (k, p)-support norm of the singular values: the tightest convex proxy for rank ≤ k.
+
+    ``k=1`` is the trace norm, and k at or above the smaller side is the Schatten p-norm. See
+    :class:`KSupportNorm` for k and p, and :class:`Spectral` for ``method``.
+
+    >>> round(SpectralKSupportNorm(2, squared=True)(torch.diag(torch.tensor([10.0, 1, 1]))).item())
+    52
+    """
+
+    k: float
+    p: float
+
+    def __init__(
+        self,
+        k: float,
+        p: float = 2.0,
+        *,
+        squared: bool = False,
+        method: str = "auto",
+        reduction: str = "sum",
+    ) -> None:
+        super().__init__(k=k, p=p, squared=squared, method=method, reduction=reduction)
+
+
+class SpectralBoxNorm(_Named):
+    """The box norm of the singular values. See :class:`BoxNorm` and :class:`Spectral`."""
+
+    _base_class = BoxNorm
+    a: float
+    b: float
+    k: float
+
+    def __init__(
+        self,
+        a: float,
+        b: float,
+        k: float,
+        *,
+        squared: bool = False,
+        method: str = "auto",
+        reduction: str = "sum",
+    ) -> None:
+        super().__init__(a=a, b=b, k=k, squared=squared, method=method, reduction=reduction)
+
+
+class TraceNorm(_Named):
+    """The sum of the singular values, also called the nuclear norm. See :class:`Spectral`.
+
+    >>> TraceNorm().prox(torch.diag(torch.tensor([2.0, 0.25])), 0.5).diagonal()
+    tensor([1.5000, 0.0000])
+    """
+
+    def __init__(
+        self, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
+    ) -> None:
+        super().__init__(squared=squared, method=method, reduction=reduction)
