@@ -158,7 +158,7 @@ def _tall_squares(W: Tensor, pairs: Pairs, need: bool) -> Results:
     longest = squares.topk(d, sorted=False).indices
     index = longest.unsqueeze(-1).expand(-1, -1, d)
     heavy, light = W.gather(1, index), W.scatter(1, index, 0.0)
-    value, heavy_gradient = _products([heavy], pairs, (need,))
+    value, heavy_gradient, *_ = _products([heavy], pairs, (need,))
     heavy_gram, light_gram = heavy.mT @ heavy, light.mT @ light
     excess = (squares - pairs.target).scatter_(1, longest, 0.0)
     squares.scatter_(1, longest, 0.0)
