@@ -1,5 +1,6 @@
 """Timing and reporting shared by the benchmarks."""
 
+import itertools
 import platform
 import statistics
 import time
@@ -7,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
 
 
 def describe(device: torch.device | str = "cpu") -> str:
@@ -65,3 +68,32 @@ def table(rows: Sequence[Mapping[str, object]]) -> str:
         "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
         for row in cells
     )
+
+
+def forward_backward(penalty: Callable[[Tensor], Tensor], W: Tensor) -> Callable[[], Tensor]:
+    """Return a call that computes ``penalty(W)`` and returns its gradient."""
+    W = W.detach().requires_grad_()
+    return lambda: torch.autograd.grad(penalty(W), W)[0]
+
+
+def peak_bytes(run: Callable[[], object], device: torch.device | str = "cpu") -> int:
+    """Return the most memory that torch held during one call, beyond what it held before."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.synchronize(device)
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        run()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True, acc_events=True) as trace:
+        run()
+    events = [e for e in trace.profiler.kineto_results.events() if e.name() == "[memory]"]
+    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    return max(itertools.accumulate(changes, initial=0))
+
+
+def matrix_product_rate(device: torch.device | str, dtype: torch.dtype = torch.float32) -> float:
+    """Return the floating-point operations per second of a large square matrix product."""
+    side = 8192 if torch.device(device).type == "cuda" else 2048
+    A = torch.randn(side, side, device=device, dtype=dtype)
+    out = torch.empty_like(A)
+    return 2 * side**3 / race({"product": lambda: torch.mm(A, A, out=out)}, device)["product"]

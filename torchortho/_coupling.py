@@ -154,7 +154,8 @@ class Dense(_Stored):
         if isinstance(K, Tensor):
             _check_constant(K)
             self.eps = torch.finfo(K.dtype).eps if K.is_floating_point() else self.eps
-            K = K.to_dense().cpu().to(torch.complex128 if K.is_complex() else torch.float64).numpy()
+            K = K.to_dense().cpu().to(torch.complex128 if K.is_complex() else torch.float64)
+            K = K.numpy() if is_plain(K) else K.tolist()
         try:
             matrix = np.asarray(K.toarray() if hasattr(K, "toarray") else K)
         except ValueError as error:
