@@ -16,47 +16,58 @@ to the caller. Batch items are independent, and nothing here reads a tensor on t
 
 import inspect
 import itertools
+import sys
+import traceback
 import warnings
-from typing import Any
 
 import torch
 from torch import Tensor
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._disjoint import DisjointSupport
+from torchortho.penalties._orthogonality import Orthogonality
 
-from torchortho.optim._penalty import is_a, item_axes, value_and_gradient, working
+from torchortho.optim._penalty import item_axes, value_and_gradient, working
 
 State = dict[str, Tensor]
 
 _WINDOW = 100.0  # s is at most this many times the optimizer's rate.
 _DECAY = 0.9  # Of the two running means whose ratio is that rate.
-_REACH = 0.1  # sU is at most this share of W's length,
-_REACH_IN_STEPS = 10.0  # or this many of the optimizer's steps, if that is more.
+_REACH = 0.1  # sU is at most this share of W's length, or of the distance covered in a window.
 _WARM = "warm_start."
 
 
-def check(penalty: Any, rows: Tensor) -> None:
+def check(penalty: Penalty, rows: Tensor) -> None:
     """Raise now, before any weight has moved, if ``penalty`` has no prox for such rows."""
     shape = rows.shape[rows.ndim - item_axes(penalty, rows) :]
     if not rows.is_meta:
         probe = torch.zeros(shape, dtype=rows.dtype, device=rows.device)
         with torch.no_grad():
             penalty.prox(working(probe), 1.0)
-    if is_a(penalty, "Orthogonality") and shape[-2] > shape[-1]:
+    if isinstance(penalty, Orthogonality) and shape[-2] > shape[-1]:
         warnings.warn(
             f"{shape[-2]} rows of length {shape[-1]} cannot all be orthogonal, so the prox of "
             "Orthogonality may shrink some of them to zero. To penalise the columns instead, add "
             "'.T' to the layout, as in layout='linear.T' or layout='conv.T'.",
-            stacklevel=4,
+            stacklevel=_callers_level(),
         )
 
 
-def length(penalty: Any, rows: Tensor) -> Tensor:
+def _callers_level() -> int:
+    """Return the ``stacklevel`` of the first frame outside this library and torch."""
+    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
+        if not frame.f_globals.get("__name__", "").startswith(("torchortho.", "torch.")):
+            return level
+    return 1
+
+
+def length(penalty: Penalty, rows: Tensor) -> Tensor:
     """Return the Euclidean length of each batch item, keeping the item's axes."""
     axes = tuple(range(-item_axes(penalty, rows), 0))
     return torch.linalg.vector_norm(working(rows), dim=axes, keepdim=True)
 
 
 @torch.no_grad()
-def subgradient(penalty: Any, rows: Tensor, alpha: float, state: State) -> Tensor:
+def subgradient(penalty: Penalty, rows: Tensor, alpha: float, state: State) -> Tensor:
     """Return U, to be added to the gradient before the step; calling it twice does no harm.
 
     The state holds U/alpha, so U stays a subgradient when alpha changes. It starts as the
@@ -74,7 +85,12 @@ def subgradient(penalty: Any, rows: Tensor, alpha: float, state: State) -> Tenso
 
 @torch.no_grad()
 def prox(
-    penalty: Any, before: Tensor, after: Tensor, gradient_length: Tensor, alpha: float, state: State
+    penalty: Penalty,
+    before: Tensor,
+    after: Tensor,
+    gradient_length: Tensor,
+    alpha: float,
+    state: State,
 ) -> Tensor:
     """Return the rows that replace ``after``, to which the optimizer has just moved ``before``.
 
@@ -95,19 +111,25 @@ def prox(
     old_step, old_gradient = state.get("mean_step", zero), state.get("mean_gradient", zero)
     mean_step = old_step.lerp(moved, 1 - _DECAY)
     mean_gradient = old_gradient.lerp(gradient_length, 1 - _DECAY)
-    s = _WINDOW * mean_step / mean_gradient
-    s = torch.fmin(s, _reach(penalty, before, weight, moved) / length(penalty, carried))
+    size, force = length(penalty, weight), length(penalty, carried)
+    old_window = state.get("window", zero)
+    window = (old_window + 1).clamp_max(_WINDOW)
+    s = window * mean_step / mean_gradient
+    s = torch.fmin(s, _reach(penalty, before, size, moved * window) / force)
     step = s * alpha
-    usable = (moved > 0) & (mean_gradient > 0) & (step > 0)
-    usable &= (step + moved + mean_gradient).isfinite()
+    usable = (moved > 0) & (step > 0) & (step + moved + mean_gradient).isfinite()
 
     step = step.where(usable, 1.0)
     shifted = torch.addcmul(weight, s, carried).where(usable, 0.0)
     result, warm = _apply(penalty, shifted, step, state)
-    direction = (shifted - result).div_(step)
-    usable &= direction.sum(tuple(range(-item_axes(penalty, after), 0)), keepdim=True).isfinite()
+    shrinkage = shifted - result
+    shrunk = length(penalty, shrinkage)
+    usable &= shrunk.isfinite()
+    # At a minute alpha the shrinkage is rounding noise, which a later, larger alpha would magnify.
+    resolved = torch.maximum(shrunk, s * force) > 8 * torch.finfo(size.dtype).eps * size
 
-    state["subgradient"] = direction.where(usable, state["subgradient"])
+    state["subgradient"] = shrinkage.div_(step).where(usable & resolved, state["subgradient"])
+    state["window"] = window.where(usable, old_window)
     state["mean_step"] = mean_step.where(usable, old_step)
     state["mean_gradient"] = mean_gradient.where(usable, old_gradient)
     _keep_warm_start(state, warm, usable.reshape(after.shape[: -item_axes(penalty, after)]))
@@ -117,21 +139,21 @@ def prox(
     return rounded.where(usable, after)
 
 
-def _reach(penalty: Any, before: Tensor, weight: Tensor, moved: Tensor) -> Tensor:
-    """Return the greatest length that sU may have."""
-    if is_a(penalty, "DisjointSupport"):
+def _reach(penalty: Penalty, before: Tensor, size: Tensor, travel: Tensor) -> Tensor:
+    """Return the greatest length that sU may have, when W has the length ``size``."""
+    if isinstance(penalty, DisjointSupport):
         # Any limit makes it lose its zeros as the learning rate decays.
-        return torch.full_like(moved, torch.inf)
-    reach = _REACH * length(penalty, weight)
-    if is_a(penalty, "Orthogonality"):
+        return torch.full_like(size, torch.inf)
+    reach = _REACH * size
+    if isinstance(penalty, Orthogonality):
         return reach
     # A norm's optimum can be 0 itself, where a share of W's length vanishes and would leave W
     # hovering. The limit in steps lets W land there, and once it has there is nothing to protect.
-    reach = torch.maximum(reach, _REACH_IN_STEPS * moved)
+    reach = torch.maximum(reach, _REACH * travel)
     return reach.where(length(penalty, before) > 0, torch.inf)
 
 
-def _apply(penalty: Any, rows: Tensor, step: Tensor, state: State) -> tuple[Tensor, State]:
+def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: State) -> tuple[Tensor, State]:
     """Return the prox, with one step per batch item, and the warm start that it left."""
     batch = rows.shape[: -item_axes(penalty, rows)]
     step = step.reshape(batch)

@@ -1,0 +1,180 @@
+"""Parameter groups, float32 masters and saved state, shared by all the optimizers."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torchortho.penalties._base import Penalty
+
+from torchortho import _checks
+from torchortho._layout import as_matrix, check_layout
+from torchortho.optim._penalty import working
+
+Group = dict[str, Any]
+Closure = Callable[[], Any] | None
+
+
+class PenalizedOptimizer(torch.optim.Optimizer):
+    """An optimizer whose groups hold a penalty object, which its saved state leaves out."""
+
+    _object = "penalty"  # The group's key for that object.
+
+    def __init__(self, params: ParamsT, defaults: Group) -> None:
+        super().__init__(params, defaults)
+        # A NumPy number in a saved group would not load with weights_only=True.
+        self.defaults.update({key: _plain(value) for key, value in defaults.items()})
+
+    def _check_settings(self, group: Group) -> None:
+        """Raise on a setting that no step could use; schedules can change these at any time."""
+        lr = group.get("lr", 0.0)
+        _checks.number("lr", lr.item() if isinstance(lr, Tensor) and lr.numel() == 1 else lr)
+        if group["alpha"] is not None:
+            _checks.number("alpha", group["alpha"])
+        elif group["penalty"] is not None:
+            raise ValueError("A penalty needs its strength: pass alpha=, such as alpha=1e-3.")
+
+    def _check_rows(self, group: Group, rows: Tensor) -> None:
+        """Raise if the group's penalty cannot serve this optimizer on such rows."""
+        with torch.no_grad():
+            group[self._object](torch.zeros_like(rows))
+
+    def add_param_group(self, param_group: Group) -> None:
+        """Add a group, whose settings default to the optimizer's. A refused one leaves no trace."""
+        super().add_param_group(dict(param_group) if isinstance(param_group, dict) else param_group)
+        group = self.param_groups.pop()
+        group["layout"] = check_layout(group["layout"])
+        self._check_settings(group)
+        if group[self._object] is not None:
+            self._check_penalty(group)
+        group.update({key: _plain(group[key]) for key in self.defaults})
+        self.param_groups.append(group)
+
+    def _check_penalty(self, group: Group) -> None:
+        penalty = group[self._object]
+        if not isinstance(penalty, Penalty):
+            raise TypeError(
+                f"{self._object} must be an instance of torchortho.Penalty, such as TraceNorm(); "
+                f"got {penalty!r}."
+            )
+        if penalty.reduction != "sum":
+            raise ValueError(
+                f"An optimizer needs reduction='sum', but the {self._object} has "
+                f"reduction={penalty.reduction!r}."
+            )
+        seen = set()
+        for param in group["params"]:
+            if hasattr(param, "placements"):
+                raise TypeError(
+                    f"{type(self).__name__} cannot penalise a sharded DTensor; attach a "
+                    "torchortho.Regularizer to one of torch's optimizers instead."
+                )
+            if param.ndim < 2 and (group["layout"] or param.ndim < _least_axes(penalty)):
+                raise ValueError(
+                    f"{type(penalty).__name__} with layout={group['layout']!r} cannot apply to a "
+                    f"parameter of shape {tuple(param.shape)}. Put biases and gains in a group of "
+                    "their own, such as {'params': biases, 'penalty': None}."
+                )
+            rows = as_matrix(param.detach(), group["layout"])
+            if rows.shape not in seen:
+                seen.add(rows.shape)
+                self._check_rows(group, rows)
+
+    def _begin(self, closure: Closure) -> tuple[Any, list[tuple[Group, list[Tensor]]]]:
+        """Run the closure, and return its loss and each group's parameters with a gradient."""
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        active = []
+        for group in self.param_groups:
+            self._check_settings(group)
+            active.append((group, [param for param in group["params"] if param.grad is not None]))
+        return loss, active
+
+    def _read(self, param: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the tensor to update in place of ``param``, and its dense gradient.
+
+        That tensor is ``param`` itself, or the float32 master of a half-precision parameter.
+        """
+        assert param.grad is not None
+        gradient = working(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+        weight = working(param)
+        if weight is not param:
+            state = self.state[param]
+            if "master" in state:
+                # Entries that were changed from outside since the last step take precedence.
+                weight = state["master"].where(state["master"].to(param.dtype) == param, weight)
+            state["master"] = weight
+        return weight, gradient
+
+    @staticmethod
+    def _write(param: Tensor, weight: Tensor) -> None:
+        """Round an updated master back into its parameter."""
+        if weight is not param:
+            param.copy_(weight)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state as tensors and plain values, with no penalty object."""
+        saved = super().state_dict()
+        saved["param_groups"] = [
+            {key: _plain(value) for key, value in group.items() if key != self._object}
+            for group in saved["param_groups"]
+        ]
+        return saved
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Load a saved state. Each group keeps the penalty that it has now."""
+        with self._loading():
+            super().load_state_dict(state_dict)
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """Keep the penalties, and the dtypes that torch would change to each parameter's own.
+
+        Hooks do this, so that a user's hooks run outside them and see nothing unusual.
+        """
+        objects = [group[self._object] for group in self.param_groups]
+        loaded: dict[str, Any] = {}
+
+        def remember(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+            for group, own in zip(saved["param_groups"], objects, strict=False):
+                if missing := sorted(set(self.defaults) - {self._object, "differentiable", *group}):
+                    raise ValueError(
+                        f"The saved state lacks {missing}, so it is not from a "
+                        f"{type(self).__name__}; load it into the class that saved it."
+                    )
+                self._check_settings({**group, self._object: own})
+            loaded.update(saved)
+
+        def restore(_: torch.optim.Optimizer) -> None:
+            for group, saved, own in zip(
+                self.param_groups, loaded["param_groups"], objects, strict=True
+            ):
+                group[self._object] = own
+                for param, key in zip(group["params"], saved["params"], strict=True):
+                    for name, value in loaded["state"].get(key, {}).items():
+                        if isinstance(value, Tensor):
+                            device = value.device if name == "step" else param.device
+                            self.state[param][name] = value.to(device, copy=True)
+
+        with (
+            self.register_load_state_dict_pre_hook(remember),
+            self.register_load_state_dict_post_hook(restore, prepend=True),
+        ):
+            yield
+
+
+def _least_axes(penalty: Penalty) -> int:
+    """Return the fewest axes that a penalty accepts; a user's subclass may well take vectors."""
+    built_in = type(penalty).forward.__module__.startswith("torchortho.")
+    return getattr(penalty, "_item_axes", 1) if built_in else 1
+
+
+def _plain(value: Any) -> Any:
+    """Return NumPy scalars, alone or in a tuple, as Python's own."""
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.item() if type(value).__module__ == "numpy" and value.ndim == 0 else value

@@ -1,0 +1,200 @@
+"""SGD and Adam with an exact proximal step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
+from torch.optim.sgd import sgd
+from torchortho.penalties._base import Penalty
+
+from torchortho import _checks
+from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho.optim import _carried
+from torchortho.optim._base import Closure, Group, PenalizedOptimizer
+
+_PROX = "prox."  # Marks the carried subgradient's entries in a parameter's state.
+
+
+class _Proximal(PenalizedOptimizer):
+    """One of torch's update rules between the two halves of the carried-subgradient prox."""
+
+    def _update(
+        self, group: Group, weights: list[Tensor], gradients: list[Tensor], states: list[dict]
+    ) -> None:
+        raise NotImplementedError
+
+    def _check_rows(self, group: Group, rows: Tensor) -> None:
+        _carried.check(group["penalty"], rows)
+
+    @torch.no_grad()
+    def step(self, closure: Closure = None) -> Any:
+        """Take one step on the loss's gradient, and return the closure's loss if there is one."""
+        loss, active = self._begin(closure)
+        for group, params in active:
+            if group["penalty"] is not None:
+                for param in params:
+                    self._penalized_step(group, param)
+            elif params:
+                weights, gradients = map(list, zip(*map(self._read, params), strict=True))
+                self._update(group, weights, gradients, [self.state[param] for param in params])
+                for param, weight in zip(params, weights, strict=True):
+                    self._write(param, weight)
+        return loss
+
+    def _penalized_step(self, group: Group, param: Tensor) -> None:
+        penalty, alpha, layout = group["penalty"], float(group["alpha"]), group["layout"]
+        weight, gradient = self._read(param)
+        state = self.state[param]
+        keys = [key for key in state if key.startswith(_PROX)]
+        carried = {key.removeprefix(_PROX): state[key] for key in keys}
+
+        before = as_matrix(weight, layout).clone()
+        pull = _carried.subgradient(penalty, before, alpha, carried)
+        gradient = gradient + from_matrix(pull, weight.shape, layout)
+        gradient_length = _carried.length(penalty, as_matrix(gradient, layout))
+        self._update(group, [weight], [gradient], [state])
+        after = as_matrix(weight, layout)
+        rows = _carried.prox(penalty, before, after, gradient_length, alpha, carried)
+        if rows is not after:
+            weight.copy_(from_matrix(rows, weight.shape, layout))
+        self._write(param, weight)
+
+        for key in keys:
+            del state[key]
+        state.update({_PROX + key: value for key, value in carried.items()})
+
+
+class ProxSGD(_Proximal):
+    """Minimise loss(W) + alpha·penalty(W) by SGD and a prox, which gives exact structure.
+
+    The backward pass supplies the loss's gradient alone. The optimizer carries a subgradient of
+    the penalty from each prox to the next gradient, so momentum does not change the objective.
+    ``momentum``, ``dampening``, ``weight_decay`` and ``nesterov`` are those of
+    :class:`torch.optim.SGD`, which a group with ``penalty=None`` follows exactly. ``layout`` is
+    that of :func:`torchortho.as_matrix`. Every setting can be given per group.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        penalty: Penalty | None = None,
+        alpha: float | None = None,
+        layout: Layout = None,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "penalty": penalty,
+            "alpha": alpha,
+            "layout": layout,
+            "momentum": momentum,
+            "dampening": dampening,
+            "weight_decay": weight_decay,
+            "nesterov": nesterov,
+        }
+        super().__init__(params, defaults)
+
+    def _check_settings(self, group: Group) -> None:
+        super()._check_settings(group)
+        for name in ("momentum", "dampening", "weight_decay"):
+            _checks.number(name, group[name])
+        nesterov = _checks.flag("nesterov", group["nesterov"])
+        if nesterov and (group["momentum"] == 0 or group["dampening"] != 0):
+            raise ValueError(
+                "nesterov=True needs a momentum above 0 and dampening=0; got "
+                f"momentum={group['momentum']} and dampening={group['dampening']}."
+            )
+
+    def _update(
+        self, group: Group, weights: list[Tensor], gradients: list[Tensor], states: list[dict]
+    ) -> None:
+        buffers = [state.get("momentum_buffer") for state in states]
+        if group["nesterov"]:
+            # torch's multi-tensor path adds the momentum into the gradients that it is given.
+            gradients = [gradient.clone() for gradient in gradients]
+        names = ("lr", "momentum", "dampening", "weight_decay", "nesterov")
+        sgd(weights, gradients, buffers, maximize=False, **{name: group[name] for name in names})
+        if group["momentum"] != 0:
+            for state, buffer in zip(states, buffers, strict=True):
+                state["momentum_buffer"] = buffer
+
+
+class ProxAdam(_Proximal):
+    """Minimise loss(W) + alpha·penalty(W) by Adam and a prox, which gives exact structure.
+
+    The backward pass supplies the loss's gradient alone. The optimizer carries a subgradient of
+    the penalty from each prox to the next gradient, so Adam's scaling does not change the
+    objective, as it does under a plain prox. ``betas``, ``eps``, ``weight_decay``, ``amsgrad`` and
+    ``decoupled_weight_decay`` are those of :class:`torch.optim.Adam`, which a group with
+    ``penalty=None`` follows exactly. ``layout`` is that of :func:`torchortho.as_matrix`. Every
+    setting can be given per group.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        *,
+        penalty: Penalty | None = None,
+        alpha: float | None = None,
+        layout: Layout = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        amsgrad: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        defaults = {
+            "lr": lr,
+            "penalty": penalty,
+            "alpha": alpha,
+            "layout": layout,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            "amsgrad": amsgrad,
+            "decoupled_weight_decay": decoupled_weight_decay,
+        }
+        super().__init__(params, defaults)
+
+    def _check_settings(self, group: Group) -> None:
+        super()._check_settings(group)
+        betas = group["betas"]
+        is_pair = isinstance(betas, (tuple, list)) and len(betas) == 2
+        if not is_pair or max(_checks.number("Each of betas", beta) for beta in betas) >= 1:
+            raise ValueError(f"betas must be two numbers in [0, 1); got {betas!r}.")
+        for name in ("eps", "weight_decay"):
+            _checks.number(name, group[name])
+        for name in ("amsgrad", "decoupled_weight_decay"):
+            _checks.flag(name, group[name])
+
+    def _update(
+        self, group: Group, weights: list[Tensor], gradients: list[Tensor], states: list[dict]
+    ) -> None:
+        moments = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * group["amsgrad"]
+        for weight, state in zip(weights, states, strict=True):
+            if "step" not in state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+            state.update({name: torch.zeros_like(weight) for name in moments if name not in state})
+        names = ("eps", "weight_decay", "amsgrad", "decoupled_weight_decay")
+        adam(
+            weights,
+            gradients,
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],
+            [state["step"] for state in states],
+            has_complex=any(weight.is_complex() for weight in weights),
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            maximize=False,
+            **{name: group[name] for name in names},
+        )

@@ -1,0 +1,93 @@
+"""The two subgradient schemes of Vervier et al., with steps that fall as 1/√t."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._disjoint import DisjointSupport, project_abs_bound
+
+from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho.optim._base import Closure, Group, PenalizedOptimizer
+from torchortho.optim._penalty import value_and_gradient
+
+
+class Subgradient(PenalizedOptimizer):
+    """Minimise loss(W) + alpha·penalty(W) by W ← W − (lr/√t)·(∇loss + alpha·∂penalty).
+
+    The backward pass supplies the loss's gradient alone, and t counts each parameter's steps from
+    1. Any penalty will do, but the iterates only hover near zeros, low rank or orthogonality:
+    :class:`ProxSGD` reaches them. ``layout`` is that of :func:`torchortho.as_matrix`. Every setting
+    can be given per group.
+    """
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor,
+        *,
+        penalty: Penalty | None = None,
+        alpha: float | None = None,
+        layout: Layout = None,
+    ) -> None:
+        super().__init__(params, {"lr": lr, "penalty": penalty, "alpha": alpha, "layout": layout})
+
+    @torch.no_grad()
+    def step(self, closure: Closure = None) -> Any:
+        """Take one step on the loss's gradient, and return the closure's loss if there is one."""
+        loss, active = self._begin(closure)
+        for group, params in active:
+            for param in params:
+                weight, gradient = self._read(param)
+                state = self.state[param]
+                state["step"] = state.get("step", 0) + 1
+                rate = float(group["lr"]) / math.sqrt(state["step"])
+                if group["penalty"] is None:
+                    weight.sub_(gradient, alpha=rate)
+                else:
+                    self._penalized_step(group, weight, gradient, rate, state)
+                self._write(param, weight)
+        return loss
+
+    def _penalized_step(
+        self, group: Group, weight: Tensor, gradient: Tensor, rate: float, state: dict
+    ) -> None:
+        pull = _gradient(group, weight)
+        weight.sub_(gradient.add(pull, alpha=group["alpha"]), alpha=rate)
+
+
+class ProjectedSubgradient(Subgradient):
+    """Minimise loss(W) + alpha·½ Σ vᵀKv over |W| ≤ V, the sum being over V's columns.
+
+    That is loss(W) + alpha·penalty(W) for a :class:`~torchortho.DisjointSupport`, with the absolute
+    values moved into a constraint. W and V step by lr/√t along their gradients and are projected
+    back onto |W| ≤ V, which gives exact zeros. V starts at |W|, and is kept in
+    ``optimizer.state[W]["bound"]``. The arguments are those of :class:`Subgradient`.
+    """
+
+    def _check_rows(self, group: Group, rows: Tensor) -> None:
+        if not isinstance(group["penalty"], DisjointSupport):
+            raise TypeError(
+                "ProjectedSubgradient needs a DisjointSupport, but got "
+                f"{type(group['penalty']).__name__}; use Subgradient or ProxSGD for that."
+            )
+        super()._check_rows(group, rows)
+
+    def _penalized_step(
+        self, group: Group, weight: Tensor, gradient: Tensor, rate: float, state: dict
+    ) -> None:
+        bound = state["bound"] if "bound" in state else weight.abs()
+        # The penalty's gradient is KV at positive entries, but 0 at entries that are 0.
+        pull = _gradient(group, bound.clamp_min(torch.finfo(bound.dtype).tiny))
+        new, state["bound"] = project_abs_bound(
+            weight.sub(gradient, alpha=rate), bound.sub(pull, alpha=rate * group["alpha"])
+        )
+        weight.copy_(new)
+
+
+def _gradient(group: Group, weight: Tensor) -> Tensor:
+    """Return a subgradient of the group's penalty, shaped like ``weight``."""
+    rows = value_and_gradient(group["penalty"], as_matrix(weight, group["layout"]))[1]
+    return from_matrix(rows, weight.shape, group["layout"])
