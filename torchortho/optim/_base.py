@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torchortho.penalties._base import Penalty
 
 from torchortho import _checks
 from torchortho._layout import as_matrix, check_layout
 from torchortho.optim._penalty import working
+from torchortho.penalties._base import Penalty
 
 Group = dict[str, Any]
 Closure = Callable[[], Any] | None

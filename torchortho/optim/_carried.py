@@ -22,11 +22,11 @@ import warnings
 
 import torch
 from torch import Tensor
+
+from torchortho.optim._penalty import item_axes, value_and_gradient, working
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._disjoint import DisjointSupport
 from torchortho.penalties._orthogonality import Orthogonality
-
-from torchortho.optim._penalty import item_axes, value_and_gradient, working
 
 State = dict[str, Tensor]
 

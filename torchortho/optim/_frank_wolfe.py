@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torchortho.penalties._base import Penalty
 
 from torchortho import _checks
 from torchortho._layout import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._penalty import working
+from torchortho.penalties._base import Penalty
 
 
 class FrankWolfe(PenalizedOptimizer):

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+
 from torchortho.penalties._base import Penalty
 
 

@@ -7,12 +7,12 @@ from torch import Tensor
 from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
-from torchortho.penalties._base import Penalty
 
 from torchortho import _checks
 from torchortho._layout import Layout, as_matrix, from_matrix
 from torchortho.optim import _carried
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
+from torchortho.penalties._base import Penalty
 
 _PROX = "prox."  # Marks the carried subgradient's entries in a parameter's state.
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
-from torchortho.penalties._base import Penalty
-from torchortho.penalties._disjoint import DisjointSupport, project_abs_bound
 
 from torchortho._layout import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._penalty import value_and_gradient
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._disjoint import DisjointSupport, project_abs_bound
 
 
 class Subgradient(PenalizedOptimizer):
