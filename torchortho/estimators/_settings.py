@@ -1,0 +1,62 @@
+"""The settings that every estimator has: ``penalty``, ``alpha`` and ``device``."""
+
+import copy
+from typing import Any, Self
+
+import torch
+from sklearn.base import BaseEstimator
+
+from torchortho import _checks
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._spectral import SpectralKSupportNorm
+
+
+def check_penalty(penalty: object) -> Penalty:
+    """Return a copy of ``penalty``, or the default penalty for None."""
+    if penalty is None:
+        return SpectralKSupportNorm(2, squared=True)
+    if not isinstance(penalty, Penalty):
+        raise TypeError(
+            "penalty must be None or a Penalty instance such as "
+            f"torchortho.SpectralKSupportNorm(3, squared=True), but got {penalty!r}."
+        )
+    if penalty.reduction != "sum":
+        raise ValueError(f'penalty needs reduction="sum", but has {penalty.reduction!r}.')
+    return copy.deepcopy(penalty)
+
+
+def check_alpha(alpha: object) -> float | None:
+    """Return ``alpha`` as a float, or None for ``"auto"``."""
+    if isinstance(alpha, str):
+        if alpha != "auto":
+            raise ValueError(f'alpha must be "auto" or a number; got {alpha!r}.')
+        return None
+    return _checks.number("alpha", alpha)
+
+
+def check_device(device: Any) -> torch.device:
+    """Return ``device`` if it can compute in float64 here. None is the CPU."""
+    try:
+        result = torch.device("cpu" if device is None else device)
+        torch.zeros(1, dtype=torch.float64, device=result).item()
+    # Which of these torch raises depends on the device and on how torch was built.
+    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
+        raise ValueError(
+            f'device={device!r} cannot be used here; pass "cpu", or "cuda" if there is a GPU.'
+        ) from error
+    return result
+
+
+class Penalised(BaseEstimator):
+    """An estimator with a ``penalty``, whose own parameters can be set as ``penalty__k``."""
+
+    penalty: Penalty | None
+
+    def set_params(self, **params: Any) -> Self:
+        """Set parameters. ``penalty__k`` changes a copy of the penalty, or of the default one."""
+        if any(name.startswith("penalty__") for name in params):
+            params["penalty"] = self._own_penalty(params.get("penalty", self.penalty))
+        return super().set_params(**params)
+
+    def _own_penalty(self, penalty: Penalty | None) -> Penalty:
+        return check_penalty(penalty)
