@@ -1,0 +1,246 @@
+"""The three ways in which an attached penalty joins an optimizer's step."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from torchortho.optim import _carried
+from torchortho.training._sharding import is_sharded, shard_like, spread, whole
+from torchortho.training._terms import Term, batches, differentiate, evaluate, stack
+
+if TYPE_CHECKING:
+    from torchortho.training._regularizer import Regularizer
+
+_HALF = (torch.float16, torch.bfloat16)
+# The saved state of the prox is kept by batch, so this size is the same on every device and must
+# not change between releases.
+_PROX_ENTRIES = 2**22
+
+
+def _accumulate(parameter: Tensor, gradient: Tensor, factor: float) -> None:
+    """Add ``factor * gradient`` to ``.grad``, as a backward pass would."""
+    held = parameter.grad
+    if held is None or held.is_sparse:
+        # Fused optimizers need the parameter's own strides.
+        dense = torch.zeros_like(parameter)
+        held = parameter.grad = dense if held is None else dense.add_(held)
+    held.add_(gradient, alpha=factor)
+
+
+class Mode:
+    """What the modes share: the count of steps, and the weights that a step acts on."""
+
+    def __init__(self, regularizer: "Regularizer", optimizer: Optimizer, every: int) -> None:
+        self.regularizer, self.every = regularizer, every
+        self.check(optimizer, self.terms(optimizer))
+
+    def check(self, optimizer: Optimizer, terms: Sequence[Term]) -> None:
+        """Raise now, before any weight has moved, whatever a step would raise."""
+        if not terms:
+            raise ValueError(
+                "Every selected weight has been frozen since the Regularizer was made. Make it "
+                "after freezing the model or adding adapters to it."
+            )
+        with torch.no_grad():
+            for term in {term.key(): term for term in terms}.values():
+                evaluate(self.regularizer.penalty, [term])
+
+    def terms(self, optimizer: Optimizer) -> list[Term]:
+        """Return the terms that can be trained at present."""
+        held = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        terms = [term for term in self.regularizer._current_terms() if term.parameters()]
+        for term in terms:
+            if not all(id(p) in held for p in term.parameters()):
+                raise ValueError(
+                    f"The optimizer does not hold {term.name}, so the penalty could not act on "
+                    "it. Make the optimizer after `fully_shard` or anything else that replaces "
+                    "parameters; with several optimizers, give each a Regularizer of its own."
+                )
+        return terms
+
+    @property
+    def due(self) -> bool:
+        """Say whether the step under way is an n-th one."""
+        return (self.regularizer.steps + 1) % self.every == 0
+
+    def strength(self) -> float:
+        """Return n·alpha on every n-th step, and otherwise 0."""
+        return self.every * self.regularizer._alpha_now() if self.due else 0.0
+
+    def begin(self, optimizer: Optimizer) -> None:
+        self._alpha = self.strength()
+
+    def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
+        return []
+
+    def observe(self, scale: float) -> None:
+        pass
+
+    def finish(self, optimizer: Optimizer) -> None:
+        self.regularizer._steps += 1
+
+
+class Gradient(Mode):
+    """Adds alpha·∇penalty to the gradient."""
+
+    def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
+        alpha, penalty, values = self._alpha, self.regularizer.penalty, []
+        for batch in batches(penalty, self.terms(optimizer)) if alpha else []:
+            total, gradients = differentiate(penalty, batch)
+            with torch.no_grad():
+                for parameter, gradient in gradients.items():
+                    _accumulate(parameter, gradient, alpha * scale)
+            if value:
+                values.append(alpha * total)
+        return values
+
+
+class Decoupled(Mode):
+    """Takes W −= lr·alpha·∇penalty after the step."""
+
+    def check(self, optimizer: Optimizer, terms: Sequence[Term]) -> None:
+        super().check(optimizer, terms)
+        if any(group.get("lr") is None for group in optimizer.param_groups):
+            raise ValueError(
+                f"mode='decoupled' scales the penalty by the learning rate, and this "
+                f"{type(optimizer).__name__} has none; use mode='grad'."
+            )
+
+    def begin(self, optimizer: Optimizer) -> None:
+        super().begin(optimizer)
+        self._terms = self.terms(optimizer) if self._alpha else []
+
+    def finish(self, optimizer: Optimizer) -> None:
+        rates = {id(p): group["lr"] for group in optimizer.param_groups for p in group["params"]}
+        for batch in batches(self.regularizer.penalty, self._terms):
+            gradients = differentiate(self.regularizer.penalty, batch)[1]
+            for term in batch:
+                for index, parameter in enumerate(term.parameters()):
+                    if parameter in gradients:
+                        size = rates[id(parameter)] * self._alpha
+                        self._descend(f"{term.name}:{index}", parameter, gradients, size)
+        super().finish(optimizer)
+
+    @torch.no_grad()
+    def _descend(
+        self, name: str, parameter: Tensor, gradients: dict[Tensor, Tensor], size: float | Tensor
+    ) -> None:
+        gradient = gradients.pop(parameter)
+        if parameter.dtype not in _HALF:
+            if isinstance(size, Tensor):
+                parameter.sub_(gradient * size.to(gradient.device).reshape(()))
+            else:
+                parameter.sub_(gradient, alpha=size)
+            return
+        # Rounding would swallow most such steps, so what it drops is carried to the next.
+        state = self.regularizer._state.setdefault(name, {})
+        change = gradient.float() * -size
+        if "remainder" in state:
+            kept = state["remainder"]
+            change += kept if is_sharded(kept) else shard_like(kept.to(change.device), parameter)
+        old = parameter.float()
+        parameter.copy_(old + change)
+        state["remainder"] = change - (parameter - old)
+
+
+class Proximal(Mode):
+    """Carries a subgradient U into each step, and applies the prox after it."""
+
+    def check(self, optimizer: Optimizer, terms: Sequence[Term]) -> None:
+        super().check(optimizer, terms)
+        with torch.no_grad():
+            for term in {term.key(): term for term in terms}.values():
+                _carried.check(self.regularizer.penalty, term.matrix())
+        if any(p.dtype in _HALF for term in terms for p in term.parameters()):
+            warnings.warn(
+                "The weights are in half precision, where the optimizer's own rounding loses small "
+                "steps, the penalty's among them. Keep them in float32 and use autocast, or use "
+                "torchortho.optim.ProxSGD or ProxAdam, which hold a float32 copy.",
+                stacklevel=4,
+            )
+
+    def terms(self, optimizer: Optimizer) -> list[Term]:
+        terms = super().terms(optimizer)
+        for term in terms:
+            if type(term) is not Term or term.weights[0].source is not None:
+                raise ValueError(
+                    f"mode='prox' overwrites the weight, but {term.name} is computed from other "
+                    "parameters (it is parametrized, pruned or a product), so that would have no "
+                    "effect. Use mode='grad', or remove the parametrization."
+                )
+        return terms
+
+    @contextmanager
+    def _state(self, batch: Sequence[Term]) -> Iterator[dict[str, Tensor]]:
+        """Lend a batch's state whole; between uses each rank keeps only a part of it."""
+        tensor, saved = batch[0].weights[0].tensor(), self.regularizer._state
+        name = _name(batch)
+        state = {key: whole(t).to(tensor.device) for key, t in saved.get(name, {}).items()}
+        yield state
+        saved[name] = {key: spread(t, tensor) for key, t in state.items()}
+
+    def begin(self, optimizer: Optimizer) -> None:
+        # U acts on every step, so n steps apply n·alpha however seldom the prox renews it.
+        self._alpha = self.regularizer._alpha_now()
+        terms = self.terms(optimizer) if self._alpha else []
+        self._batches = batches(self.regularizer.penalty, terms, _PROX_ENTRIES)
+        self._seen: list[tuple[list[Tensor], Tensor]] = []
+        for name in self.regularizer._state.keys() - set(map(_name, self._batches)):
+            del self.regularizer._state[name]
+
+    @torch.no_grad()
+    def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
+        penalty = self.regularizer.penalty
+        values = []
+        for batch in self._batches:
+            rows = stack([term.matrix() for term in batch])
+            with self._state(batch) as state:
+                carried = _carried.subgradient(penalty, rows, self._alpha, state)
+            for term, part in zip(batch, _unstack(carried, batch), strict=True):
+                weight = term.weights[0]
+                _accumulate(weight.tensor(), weight.as_stored(part), scale)
+            if value:
+                values.append((carried * rows).sum())
+        return values
+
+    @torch.no_grad()
+    def observe(self, scale: float) -> None:
+        # A closure may run several times in a step, which begins where the first run found it.
+        if not self.due or self._seen:
+            return
+        for batch in self._batches:
+            weights = [term.weights[0] for term in batch]
+            gradient = stack([weight.as_rows(weight.tensor().grad) for weight in weights])  # type: ignore[arg-type]
+            length = _carried.length(self.regularizer.penalty, gradient) / scale
+            self._seen.append(([weight.tensor().clone() for weight in weights], length))
+
+    @torch.no_grad()
+    def finish(self, optimizer: Optimizer) -> None:
+        seen, self._seen = self._seen, []
+        for batch, (copies, length) in zip(self._batches if seen else [], seen, strict=True):
+            weights = [term.weights[0] for term in batch]
+            before = stack([w.as_rows(copy) for w, copy in zip(weights, copies, strict=True)])
+            after = stack([weight.rows() for weight in weights])
+            with self._state(batch) as state:
+                rows = _carried.prox(
+                    self.regularizer.penalty, before, after, length, self._alpha, state
+                )
+            for weight, part in zip(weights, _unstack(rows, batch), strict=True):
+                weight.tensor().copy_(weight.as_stored(part))
+        super().finish(optimizer)
+
+
+def _name(batch: Sequence[Term]) -> str:
+    return ",".join(term.name for term in batch)
+
+
+def _unstack(rows: Tensor, batch: Sequence[Term]) -> Sequence[Tensor]:
+    return rows.unbind() if len(batch) > 1 else [rows]
+
+
+MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}

@@ -1,0 +1,349 @@
+"""A penalty on chosen weights of a model."""
+
+import math
+import warnings
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.checkpoint import checkpoint
+
+from torchortho import _checks
+from torchortho.penalties._base import Penalty
+from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
+from torchortho.training._hooks import Hooks, listen, unwrap
+from torchortho.training._modes import MODES
+from torchortho.training._report import Report, describe
+from torchortho.training._select import Layouts, Selector, select_weights
+from torchortho.training._sharding import fsdp_shards, is_sharded, whole
+from torchortho.training._terms import Term, batches, evaluate
+
+Alpha = float | Callable[[int], float]
+
+_STATE_KEYS = {"version", "alpha", "steps", "shapes", "state"}
+
+
+class Handle:
+    """Ends an attachment, by :meth:`remove` or at the end of a ``with`` block."""
+
+    def __init__(self, undo: Callable[[], None]) -> None:
+        self._undo: Callable[[], None] | None = undo
+
+    def remove(self) -> None:
+        """Stop acting on the optimizer's steps. A second call does nothing."""
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class Regularizer:
+    """alpha · Σ penalty(W) over chosen weights W of a model, each read as one row per unit.
+
+    Either add ``reg()`` to the loss, or :meth:`attach` it to the optimizer. Attaching keeps the
+    strength right under any trainer, and needs less memory. The model is not modified.
+
+    Args:
+        model: Any module, bare or wrapped by DDP, ``torch.compile`` or ``fully_shard``.
+        penalty: A :class:`~torchortho.Penalty` with ``reduction="sum"``.
+        select: A glob on module or weight names, a module type, a function of ``(name, module)``,
+            or a list of those. A glob or type covers everything within the modules it matches.
+            The default is every linear and convolution weight that is not tied to an embedding.
+            Weights that are frozen now are left out, and tied weights count once.
+        alpha: The strength, or a function from the number of steps taken to the strength.
+        exclude: A selector of weights to leave out.
+        layout: A layout of :func:`~torchortho.as_matrix`, in place of each layer's own;
+            ``"columns"`` to transpose each layer's own; ``"wide"`` to do so only where there are
+            more rows than columns; or a dict from selectors to those.
+
+    >>> import torch, torchortho
+    >>> model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
+    >>> optimizer = torch.optim.Adam(model.parameters())
+    >>> reg = torchortho.Regularizer(model, torchortho.TraceNorm(), alpha=1e-3)
+    >>> handle = reg.attach(optimizer, mode="prox")
+    >>> reg.names
+    ('0.weight', '2.weight')
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        penalty: Penalty,
+        select: Selector = None,
+        *,
+        alpha: Alpha = 1.0,
+        exclude: Selector = None,
+        layout: Layouts = None,
+    ) -> None:
+        self._start(model, penalty, alpha)
+        weights = select_weights(model, select, exclude, layout)
+        self._terms: Sequence[Term] = [Term(weight.name, [weight]) for weight in weights]
+
+    def _start(self, model: nn.Module, penalty: Penalty, alpha: Alpha) -> None:
+        """Set up everything but ``_terms``."""
+        if not isinstance(model, nn.Module) or isinstance(model, Penalty):
+            raise TypeError(
+                f"model must be a torch.nn.Module with weights, but got {type(model).__name__}; "
+                "the call is Regularizer(model, penalty)."
+            )
+        if not isinstance(penalty, Penalty):
+            raise TypeError(
+                "penalty must be an instance of torchortho.Penalty, such as "
+                f"torchortho.TraceNorm(), but got {penalty!r}."
+            )
+        if getattr(penalty, "reduction", "sum") != "sum":
+            raise ValueError(
+                f"Regularizer needs a penalty with reduction='sum', but got {penalty.reduction!r}; "
+                "scale alpha instead."
+            )
+        self._model, self._penalty = model, penalty
+        self._steps = 0
+        self._state: dict[str, dict[str, Tensor]] = {}
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self.alpha = alpha
+
+    @property
+    def penalty(self) -> Penalty:
+        """The penalty that each weight is given."""
+        return self._penalty
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The selected weights' names, in the model's order."""
+        return tuple(term.name for term in self._terms)
+
+    @property
+    def alpha(self) -> Alpha:
+        """The strength or its schedule, which may be replaced at any time."""
+        return self._alpha
+
+    @alpha.setter
+    def alpha(self, alpha: Alpha) -> None:
+        if callable(alpha):
+            self._publish(_scheduled(alpha, self._steps))
+            listen(self)
+        self._alpha: Alpha = alpha if callable(alpha) else _checks.number("alpha", alpha)
+
+    @property
+    def steps(self) -> int:
+        """The optimizer steps taken while attached or on a schedule, skipped ones apart."""
+        return self._steps
+
+    @steps.setter
+    def steps(self, steps: int) -> None:
+        steps = _checks.integer("steps", steps, 0)
+        if callable(self._alpha):
+            self._publish(_scheduled(self._alpha, steps))
+        self._steps = steps
+
+    def __call__(self) -> Tensor:
+        """Return alpha · Σ penalty(W), a differentiable scalar."""
+        terms, training = self._current_terms(), torch.is_grad_enabled()
+        if training and self._attached():
+            warnings.warn(
+                "This Regularizer is attached to an optimizer, so adding reg() to the loss would "
+                "count the penalty twice. To log its value, call it under torch.no_grad().",
+                stacklevel=2,
+            )
+        elif training and not any(term.parameters() for term in terms):
+            warnings.warn(
+                "Every selected weight has been frozen since the Regularizer was made, so reg() "
+                "has no gradient. To log its value, call it under torch.no_grad().",
+                stacklevel=2,
+            )
+        values = []
+        for batch in batches(self._penalty, terms):
+            if training and is_sharded(batch[0].weights[0].parameters()[0]):
+                # Gather again in the backward pass, rather than hold the whole model until then.
+                values.append(checkpoint(evaluate, self._penalty, batch, use_reentrant=False))
+            else:
+                values.append(evaluate(self._penalty, batch))
+        total = torch.stack([value.to(values[0].device) for value in values]).sum()
+        if callable(self._alpha) and torch.compiler.is_compiling():
+            return total * self._published.to(total.dtype)
+        return total * self._alpha_now()
+
+    def attach(self, optimizer: Optimizer, mode: str = "grad", *, every: int = 1) -> Handle:
+        """Apply the penalty in each ``optimizer.step()``, until the handle is removed.
+
+        Args:
+            optimizer: Any torch optimizer that holds the selected weights, bare or wrapped by
+                Accelerate, Lightning or Fabric.
+            mode: ``"grad"`` adds alpha·∇penalty to the gradient. ``"prox"`` minimises the same
+                objective, and reaches exact zeros, rank or orthogonality. ``"decoupled"`` takes
+                W −= lr·alpha·∇penalty after the step.
+            every: Compute the penalty on every n-th step only, with n times the strength.
+        """
+        inner = unwrap(optimizer)
+        kind = MODES[_checks.choice("mode", mode, MODES)]
+        if any(held() is inner for held in self._optimizers):
+            raise ValueError(
+                "This Regularizer is attached to that optimizer already, and would count twice; "
+                "call remove() on the first handle."
+            )
+        rule = kind(self, inner, _checks.integer("every", every))
+        hooks, held = Hooks.of(inner), weakref.ref(inner)
+        hooks.rules.append(rule)
+        self._optimizers.append(held)
+
+        def undo() -> None:
+            hooks.remove(rule)
+            self._optimizers.remove(held)
+            if callable(self._alpha):
+                self._publish(self._alpha_now())
+
+        return Handle(undo)
+
+    def calibrate(self, loss: Tensor | None = None, ratio: float = 0.1) -> float:
+        """Set alpha = ratio · ‖∇loss‖ / ‖∇penalty‖, over the selected weights, and return it.
+
+        ``loss`` is the task's alone, before any loss scaling. Its graph and every ``.grad`` are
+        left as they were. With no ``loss``, the gradients already in ``.grad`` are used. In a
+        distributed run every rank calls this, and all get the same alpha.
+        """
+        ratio = _checks.number("ratio", ratio, strict=True)
+        if callable(self._alpha):
+            raise ValueError(
+                "calibrate would replace the schedule. Calibrate first, as in "
+                "`peak = reg.calibrate(loss)`, and then set `reg.alpha` to a schedule using `peak`."
+            )
+        if loss is not None and not isinstance(loss, Tensor):
+            raise TypeError(f"loss must be a scalar tensor, but got {type(loss).__name__}.")
+        if loss is not None and (loss.numel() != 1 or not loss.requires_grad):
+            raise ValueError(
+                f"loss must be a scalar with a graph, but has shape {tuple(loss.shape)} and "
+                f"requires_grad={loss.requires_grad}; reduce it, outside torch.no_grad()."
+            )
+        terms = [term for term in self._current_terms() if term.parameters()]
+        penalty = penalty_gradient_length(self._penalty, terms)
+        if not 0 < penalty < math.inf:
+            raise ValueError(
+                f"The penalty's gradient has length {penalty}, which fixes no alpha. Weights that "
+                "start at zero or orthogonal have none: calibrate after a few steps."
+            )
+        task = loss_gradient_length(loss, self._model, terms)
+        if not 0 < task < math.inf:
+            raise ValueError(
+                f"The loss's gradient on the selected weights has length {task}, which fixes no "
+                "alpha. Pass a finite loss that depends on them, or call this after backward()."
+            )
+        self._alpha = ratio * task / penalty
+        return self._alpha
+
+    @torch.no_grad()
+    def report(self, *, tol: float | None = None) -> Report:
+        """Describe each weight: its shape, value, cosines, rank, sparsity and dead rows.
+
+        The rank leaves out singular values up to ``tol`` times the largest, and by default those
+        that rounding explains. This costs one SVD a weight. Under FSDP2 every rank calls it.
+        """
+        tol = None if tol is None else _checks.number("tol", tol)
+        return Report(
+            describe(term.name, term.matrix(), evaluate(self._penalty, [term]), tol)
+            for term in self._current_terms()
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return a copy, on the CPU, of alpha, the count of steps and what a mode carries.
+
+        It holds only tensors and plain values, so a schedule is not in it, and it loads on any
+        number of ranks. Under FSDP2 every rank calls this.
+        """
+        return {
+            "version": 1,
+            "alpha": None if callable(self._alpha) else self._alpha,
+            "steps": self._steps,
+            "shapes": self._shapes(),
+            "state": _copy(self._state),
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Resume from :meth:`state_dict`, before or after attaching."""
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
+        if state_dict.keys() != _STATE_KEYS or state_dict["version"] != 1:
+            raise ValueError(
+                f"Expected version 1 of Regularizer.state_dict(), with keys {sorted(_STATE_KEYS)}, "
+                f"but got keys {list(state_dict)[:6]} and version {state_dict.get('version')}."
+            )
+        saved, own = state_dict["shapes"], self._shapes()
+        for name in {**own, **saved}:
+            if saved.get(name) != own.get(name):
+                raise ValueError(
+                    f"{name} is {saved.get(name, 'absent')} in the saved state but "
+                    f"{own.get(name, 'absent')} here; select the same weights and layouts."
+                )
+        alpha, state = state_dict["alpha"], _copy(state_dict["state"])
+        alpha = self._alpha if alpha is None else _checks.number("The saved alpha", alpha)
+        self.steps = state_dict["steps"]
+        self._state = state
+        if not callable(self._alpha):
+            self._alpha = alpha
+
+    def __repr__(self) -> str:
+        count = f"{len(self._terms)} weight{'s' * (len(self._terms) != 1)}"
+        return f"{type(self).__name__}({self._penalty!r}, {count}, alpha={self._alpha!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        # An optimizer's hooks are not copied with it, so a copy starts detached.
+        return {**vars(self), "_optimizers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if callable(self._alpha):
+            listen(self)
+
+    def _current_terms(self) -> Sequence[Term]:
+        """Return the terms, pointed at the parameters that the model has now."""
+        shards = fsdp_shards(self._model)
+        for term in self._terms:
+            for weight in term.weights:
+                weight.refresh(shards)
+        return self._terms
+
+    def _shapes(self) -> dict[str, list[list[int]]]:
+        return {term.name: [list(w.shape) for w in term.weights] for term in self._terms}
+
+    def _attached(self) -> bool:
+        return any(held() is not None for held in self._optimizers)
+
+    def _alpha_now(self) -> float:
+        return _scheduled(self._alpha, self._steps) if callable(self._alpha) else self._alpha
+
+    def _publish(self, alpha: float) -> None:
+        """Keep the scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile."""
+        self._published = torch.tensor(alpha, dtype=torch.float64, device="cpu")
+
+    def _stepped(self, optimizer: Optimizer) -> None:
+        """Advance a schedule when the optimizer of the first trainable weight has stepped."""
+        if not callable(self._alpha) or self._attached():
+            return
+        first = next((p for term in self._current_terms() for p in term.parameters()), None)
+        if any(p is first for group in optimizer.param_groups for p in group["params"]):
+            self._steps += 1
+            # A schedule may end at the last step, so only a use of it beyond there is an error.
+            try:
+                self._publish(self._alpha_now())
+            except (LookupError, ValueError):
+                self._publish(math.nan)
+
+
+def _scheduled(schedule: Callable[[int], float], steps: int) -> float:
+    alpha = schedule(steps)
+    alpha = alpha.item() if isinstance(alpha, Tensor) and alpha.numel() == 1 else alpha
+    return _checks.number(f"alpha({steps})", alpha)
+
+
+def _copy(state: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
+    return {
+        name: {key: whole(tensor).to("cpu", copy=True) for key, tensor in entries.items()}
+        for name, entries in state.items()
+    }

@@ -1,0 +1,117 @@
+"""What the selected weights look like: cosines, rank, zeros and dead rows."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TILE_ENTRIES = 2**22
+_FORMATS = {
+    "name": "",
+    "shape": "",
+    "value": ".4g",
+    "max_cosine": ".3g",
+    "mean_cosine": ".3g",
+    "rank": "",
+    "sparsity": ".1%",
+    "dead_rows": "",
+}
+
+
+class Report(list[dict[str, Any]]):
+    """One dict of plain Python values per weight, which prints as a table.
+
+    ===============  ============================================================================
+    ``name``         the weight's name in the unwrapped model
+    ``shape``        its shape as rows, ``(..., T, d)``
+    ``value``        its penalty, without alpha
+    ``max_cosine``   the largest absolute cosine between two live rows, or 0 if there is no pair
+    ``mean_cosine``  the mean of those cosines
+    ``rank``         the number of singular values above rounding error; the largest, in a batch
+    ``sparsity``     the share of entries that are exactly 0
+    ``dead_rows``    the number of rows that are 0 to the rounding of the longest
+    ===============  ============================================================================
+
+    The cosines, rank and dead rows of a weight that is not finite are NaN.
+    """
+
+    def scalars(self, prefix: str = "penalty") -> dict[str, float]:
+        """Flatten to ``{"prefix/name/column": number}``, as experiment loggers take."""
+        return {
+            "/".join(filter(None, (prefix, row["name"], column))): float(value)
+            for row in self
+            for column, value in row.items()
+            if column not in ("name", "shape")
+        }
+
+    def __str__(self) -> str:
+        lines = [[column.replace("_", " ") for column in _FORMATS]]
+        for row in self:
+            shown = {**row, "shape": "x".join(map(str, row["shape"]))}
+            lines.append([format(shown[column], spec) for column, spec in _FORMATS.items()])
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join(_align(line, widths) for line in lines)
+
+    __repr__ = __str__
+
+
+def _align(cells: list[str], widths: Iterable[int]) -> str:
+    first, *others = zip(cells, widths, strict=True)
+    return "  ".join([first[0].ljust(first[1]), *(cell.rjust(width) for cell, width in others)])
+
+
+def numerical_rank(
+    singular_values: Tensor, shape: tuple[int, ...], dtype: torch.dtype, tol: float | None = None
+) -> Tensor:
+    """Count the singular values, largest first, of matrices of ``shape`` stored in ``dtype``.
+
+    Those at or below ``tol·σ₁`` do not count. By default the limit is what rounding can produce:
+    that of the entries to ``dtype``, or that of a decomposition in float32 or float64.
+    """
+    largest = singular_values[..., :1]
+    if tol is not None:
+        return (singular_values > tol * largest).sum(-1)
+    rows, columns = shape[-2:]
+    working = torch.float64 if dtype == torch.float64 else torch.float32
+    decomposed = max(rows, columns, 8) * torch.finfo(working).eps * largest
+    # Independent errors of relative size eps/2 have about this spectral norm, at the most.
+    spread = min(1.0, rows**-0.5 + columns**-0.5)
+    stored = spread * torch.finfo(dtype).eps / 2 * singular_values.norm(dim=-1, keepdim=True)
+    return (singular_values > torch.maximum(decomposed, stored)).sum(-1)
+
+
+def _cosines(units: Tensor, pairs: int) -> tuple[float, float]:
+    """Return the largest and the mean absolute cosine, never forming T × T."""
+    if pairs == 0:
+        return 0.0, 0.0
+    count = units.shape[-2]
+    tile = max(1, _TILE_ENTRIES // (units.numel() // units.shape[-1]))
+    largest, total = units.new_zeros(()), units.new_zeros(())
+    for start in range(0, count, tile):
+        cosines = (units[..., start : start + tile, :] @ units[..., start:, :].mT).triu_(1).abs_()
+        largest, total = largest.maximum(cosines.max()), total + cosines.sum()
+    return min(1.0, float(largest)), float(total) / pairs
+
+
+def describe(name: str, rows: Tensor, value: Tensor, tol: float | None) -> dict[str, Any]:
+    """Return one row of a report."""
+    row: dict[str, Any] = dict.fromkeys(_FORMATS, math.nan)
+    row.update(name=name, shape=tuple(rows.shape), value=float(value))
+    row["sparsity"] = int((rows == 0).sum()) / rows.numel()
+    if not rows.isfinite().all():
+        return row
+    # float64 resolves a cosine of 1e-8, and is beyond the reach of autocast and TF32.
+    exact = (rows.cpu() if rows.is_mps else rows).double()
+    exact = exact / exact.abs().max().clamp_min(torch.finfo(torch.float64).tiny)
+    lengths = exact.norm(dim=-1, keepdim=True)
+    working = torch.float64 if rows.dtype == torch.float64 else torch.float32
+    live = lengths > torch.finfo(working).eps * lengths.amax(-2, keepdim=True)
+    alive = live.sum((-2, -1))
+    pairs = int((alive * (alive - 1) // 2).sum())
+    row["max_cosine"], row["mean_cosine"] = _cosines((exact / lengths).where(live, 0.0), pairs)
+    tall = exact if exact.shape[-2] >= exact.shape[-1] else exact.mT
+    row["rank"] = int(numerical_rank(torch.linalg.svdvals(tall), rows.shape, rows.dtype, tol).max())
+    row["dead_rows"] = int((~live).sum())
+    return row

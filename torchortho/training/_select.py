@@ -1,0 +1,306 @@
+"""Which weights of a model a selector means, and how each is laid out."""
+
+import difflib
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchortho._layout import Layout, check_layout
+from torchortho.training._weight import Weight, computed_weights, parameters_behind
+
+_Single = str | type[nn.Module] | Callable[[str, nn.Module], bool]
+Selector = _Single | Sequence[_Single] | None
+Layouts = Layout | Mapping[Any, Layout]
+
+_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+# The children that compile, FSDP1 and activation checkpointing put between a name's parts.
+_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+_RELATIVE = ("columns", "wide")
+
+
+def derives_from(module: nn.Module, name: str, package: str) -> bool:
+    """Test for a class of a package that may not be installed."""
+    return any(
+        kind.__name__ == name and kind.__module__.partition(".")[0] == package
+        for kind in type(module).__mro__
+    )
+
+
+def _join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Place(NamedTuple):
+    """A module, after every module that contains it, each with its name."""
+
+    path: tuple[tuple[str, nn.Module], ...]
+
+    @property
+    def name(self) -> str:
+        return self.path[-1][0]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.path[-1][1]
+
+
+def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Place]:
+    """Walk the model, naming its modules as they were named before any wrapping."""
+    place = Place((*above, (name, model)))
+    yield place
+    parallel = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    for key, child in model._modules.items():
+        if child is None or key == "parametrizations" or any(child is m for _, m in place.path):
+            continue
+        hidden = key in _WRAPPED or (parallel and key == "module")
+        yield from places(child, name if hidden else _join(name, key), place.path)
+
+
+def _known_layout(module: nn.Module, attribute: str) -> tuple[Layout, int]:
+    """Return the layout and the number of blocks of a layer whose storage is certain."""
+    if isinstance(module, nn.MultiheadAttention) and attribute.endswith("_proj_weight"):
+        return ("batch", 3) if attribute == "in_proj_weight" else ("linear", 1)
+    if attribute != "weight":
+        return None, 1
+    if isinstance(module, nn.Linear):
+        return "linear", 1
+    if isinstance(module, _EMBEDDINGS):
+        return "embedding", 1
+    if isinstance(module, _CONVOLUTIONS):
+        return ("conv", module.groups), 1
+    if isinstance(module, _TRANSPOSED):
+        return ("conv_transpose", module.groups), 1
+    return ("inputs_first" if derives_from(module, "Conv1D", "transformers") else None), 1
+
+
+class _Candidate(NamedTuple):
+    """One name of a weight. A tied weight has several."""
+
+    place: Place
+    attribute: str
+    leaves: list[Tensor]
+
+    @property
+    def name(self) -> str:
+        return _join(self.place.name, self.attribute)
+
+    @property
+    def identity(self) -> tuple[int, ...]:
+        return tuple(map(id, self.leaves))
+
+    @property
+    def known(self) -> tuple[Layout, int]:
+        return _known_layout(self.place.module, self.attribute)
+
+    @property
+    def trainable(self) -> bool:
+        return any(leaf.requires_grad for leaf in self.leaves)
+
+
+def _candidates(model: nn.Module) -> Iterator[_Candidate]:
+    """Yield every weight that has two axes or more, or that should have."""
+    for place in places(model):
+        module = place.module
+        if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+            continue
+        found = {a: parameters_behind(module, a, s) for a, s in computed_weights(module).items()}
+        used = {id(leaf) for leaves in found.values() for leaf in leaves}
+        for attribute, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in used:
+                found[attribute] = [parameter]
+        if "weight" not in found and isinstance(vars(module).get("weight"), Tensor):
+            found["weight"] = [vars(module)["weight"]]  # FSDP1 keeps a view here.
+        for attribute, leaves in found.items():
+            candidate = _Candidate(place, attribute, leaves)
+            if candidate.known[0] is not None or (
+                "bias" not in attribute and any(map(_is_matrix, leaves))
+            ):
+                yield candidate
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    shape = () if nn.parameter.is_lazy(tensor) else getattr(tensor, "ds_shape", tensor.shape)
+    return sum(size > 1 for size in shape) >= 2
+
+
+def parse(name: str, selector: object) -> list[_Single]:
+    """Return a selector as a list of globs, module types and predicates."""
+    many = isinstance(selector, (list, tuple, set, frozenset))
+    parts: list[Any] = [] if selector is None else list(selector) if many else [selector]  # type: ignore[call-overload]
+    for part in parts:
+        if isinstance(part, type):
+            valid = issubclass(part, nn.Module)
+        else:
+            valid = isinstance(part, str) or (callable(part) and not isinstance(part, nn.Module))
+        if not valid:
+            raise TypeError(
+                f"{name} must be a glob such as '*.mlp.*', a module type, a function of (name, "
+                f"module), or a list of those, but got {type(part).__name__}."
+            )
+    return parts
+
+
+def matches(part: _Single, place: Place, weight_name: str | None = None) -> bool:
+    """Say whether a selector covers a module. Globs and types reach all that lies within."""
+    if isinstance(part, str):
+        names = [name for name, _ in place.path]
+        # '*.w*' means layers such as w1 and wo, not every name that ends in '.weight'.
+        if weight_name and (part.endswith("weight") or weight_name.split(".")[-1] != "weight"):
+            names.append(weight_name)
+        return any(fnmatchcase(name, part) for name in names)
+    if isinstance(part, type):
+        return any(isinstance(module, part) for _, module in place.path)
+    return bool(part(place.name, place.module))
+
+
+def _covered(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    return [c for c in candidates if any(matches(part, c.place, c.name) for part in parts)]
+
+
+def _some(names: Sequence[str]) -> str:
+    rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
+    return ", ".join(names[:4]) + rest
+
+
+def _no_match(what: str, part: object, candidates: Sequence[_Candidate]) -> str:
+    names = list(dict.fromkeys(c.place.name or c.name for c in candidates))
+    if not names:
+        return "The model has no weight with two or more axes, so there is nothing to regularize."
+    if isinstance(part, str):
+        inside = [name for name in names if part.strip("*.") in name]
+        names = inside or difflib.get_close_matches(part, names, n=len(names), cutoff=0.0)
+    return (
+        f"{what}={part!r} matches no weight with two or more axes. A glob must match a whole "
+        f"name, and the model's layers include {_some(names)}."
+    )
+
+
+def _check_adapters(parts: Sequence[_Single], chosen: Sequence[_Candidate]) -> None:
+    """Refuse a selector that stops at a PEFT layer, for it may mean B A or each factor."""
+    for candidate in chosen:
+        path = candidate.place.path
+        for depth, (name, module) in enumerate(path):
+            if not (hasattr(module, "lora_A") and derives_from(module, "BaseTunerLayer", "peft")):
+                continue
+            layer = Place(path[depth : depth + 1])
+            others = Place(path[:depth] + path[depth + 1 :] or path)
+            if any(matches(part, layer) for part in parts) and not any(
+                matches(part, others, candidate.name) for part in parts
+            ):
+                raise ValueError(
+                    f"{name} is a PEFT layer, whose `.weight` is the frozen base weight. Select "
+                    "its factors with '*.lora_A.*' or '*.lora_B.*'; for the product B A, or for "
+                    "orthogonality to earlier adapters, see the LoRA tools in torchortho.training."
+                )
+
+
+def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    embedded = {c.identity for c in candidates if isinstance(c.place.module, _EMBEDDINGS)}
+    chosen = [c for c in candidates if c.known[0] is not None and c.identity not in embedded]
+    if not chosen:
+        raise ValueError(
+            "The model has no linear or convolution weight that is not tied to an embedding. "
+            "Select weights by name, and give `layout=` for a layer of another kind."
+        )
+    return chosen
+
+
+def _selected(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    for part in parts:
+        if isinstance(part, str) and not _covered([part], candidates):
+            raise ValueError(_no_match("select", part, candidates))
+    chosen = _covered(parts, candidates)
+    if not chosen:
+        raise ValueError(_no_match("select", parts[0] if len(parts) == 1 else parts, candidates))
+    _check_adapters(parts, chosen)
+    taken = {c.identity for c in chosen}
+    missed = [
+        c.name
+        for c in candidates
+        if c.known[0] == "inputs_first" and c.trainable and c.identity not in taken
+    ]
+    if missed and nn.Linear in parts:
+        warnings.warn(
+            f"nn.Linear does not select the Conv1D layers {_some(missed)}, which are this "
+            "model's linear layers. Select by name, or give no selector.",
+            stacklevel=4,
+        )
+    return chosen
+
+
+def _weight(candidate: _Candidate, given: Layout) -> Weight:
+    """Settle a weight's layout: the one given, or else its layer's own."""
+    name, module, attribute = candidate.name, candidate.place.module, candidate.attribute
+    if any(nn.parameter.is_lazy(leaf) for leaf in candidate.leaves):
+        raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
+    if given is not None and given not in _RELATIVE:
+        return Weight(name, module, attribute, given)
+    layout, blocks = candidate.known
+    if layout is None:
+        raise ValueError(
+            f"The layout of {name}, of shape {tuple(candidate.leaves[-1].shape)} in a "
+            f"{type(module).__name__}, is unknown. Leave it out with `exclude=`, or pass "
+            f"layout={{{name!r}: ...}} with 'linear' for (out, in), 'inputs_first' for (in, out), "
+            "'batch' for (E, out, in), 'batch_inputs_first' for (E, in, out), or 'conv'."
+        )
+    weight = Weight(name, module, attribute, layout, blocks)
+    if given == "columns" or (given == "wide" and weight.shape[-2] > weight.shape[-1]):
+        flipped = f"{layout}.T" if isinstance(layout, str) else (f"{layout[0]}.T", layout[1])
+        return Weight(name, module, attribute, flipped, blocks)
+    return weight
+
+
+def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, ...], Layout]:
+    """Return the layout given for each weight; in a mapping, the first key to match wins."""
+    given: dict[tuple[int, ...], Layout] = {}
+    for key, value in layout.items() if isinstance(layout, Mapping) else [("*", layout)]:
+        checked = value if value in _RELATIVE else check_layout(value)
+        covered = _covered(parse("A key of layout", key), chosen)
+        if not covered:
+            raise ValueError(
+                f"The layout for {key!r} matches none of the selected weights, which are "
+                f"{_some([c.name for c in chosen])}."
+            )
+        for candidate in covered:
+            given.setdefault(candidate.identity, checked)
+    return given
+
+
+def select_weights(
+    model: nn.Module, select: Selector, exclude: Selector, layout: Layouts
+) -> list[Weight]:
+    """Return the trainable weights that are selected and not excluded, each once."""
+    wanted, unwanted = parse("select", select), parse("exclude", exclude)
+    candidates = list(_candidates(model))
+    chosen = _default(candidates) if select is None else _selected(wanted, candidates)
+
+    for part in unwanted:
+        if isinstance(part, str) and not (
+            _covered([part], candidates) or any(matches(part, place) for place in places(model))
+        ):
+            warnings.warn(_no_match("exclude", part, candidates), stacklevel=3)
+    excluded = {c.identity for c in _covered(unwanted, candidates)}
+    kept = [c for c in chosen if c.identity not in excluded]
+    if not kept:
+        raise ValueError(
+            f"exclude={exclude!r} leaves out every selected weight "
+            f"({_some([c.name for c in chosen])}); a tied weight goes if any of its names does."
+        )
+
+    given = _layouts(layout, kept)
+    unique: dict[tuple[int, ...], _Candidate] = {}
+    for candidate in kept:
+        if candidate.trainable and candidate.identity not in unique:
+            unique[candidate.identity] = candidate
+    if not unique:
+        raise ValueError(
+            f"Every selected weight is frozen ({_some([c.name for c in kept])}), so the penalty "
+            "would do nothing. Select weights with requires_grad=True; in a PEFT model those are "
+            "'*.lora_A.*' and '*.lora_B.*'."
+        )
+    return [_weight(candidate, given.get(identity)) for identity, candidate in unique.items()]

@@ -1,0 +1,70 @@
+"""Whole tensors from FSDP2's shards, and shards from whole tensors.
+
+Every function leaves a plain tensor as it is, so callers need no second path for one device.
+"""
+
+import sys
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+
+def is_sharded(tensor: object) -> bool:
+    """Say whether this is a DTensor, without paying for an import that nobody else needed."""
+    package = sys.modules.get("torch.distributed.tensor")
+    return package is not None and isinstance(tensor, package.DTensor)
+
+
+def world_size() -> int:
+    """Count the processes that train together."""
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def whole(tensor: Any) -> Tensor:
+    """Gather a sharded tensor on every rank. Its gradient flows back to the shards."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shard_like(tensor: Tensor, model: Any) -> Tensor:
+    """Keep the part of ``tensor``, which every rank holds, that this rank has of ``model``."""
+    if not is_sharded(model):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
+    """Map (module, attribute) to the sharded parameter that FSDP2 keeps for the optimizer.
+
+    Between a forward pass and its backward, FSDP2 swaps in a gathered copy that may have a lower
+    precision and that the optimizer does not know. It has no public way to the original.
+    """
+    package = sys.modules.get("torch.distributed.fsdp")
+    if package is None or not (dist.is_available() and dist.is_initialized()):
+        return {}
+    shards = {}
+    for module in model.modules():
+        if not isinstance(module, package.FSDPModule):
+            continue
+        state = module._get_fsdp_state()
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for held in (held for group in groups if group for held in group.fsdp_params):
+            if held.sharded_state.name == "SHARDED":
+                continue
+            info = held._module_info
+            owners = [info.module, *info.shared_modules]
+            for slot in zip(owners, [info.param_name, *info.shared_param_names], strict=True):
+                shards[slot] = held.sharded_param
+    return shards
+
+
+def spread(tensor: Tensor, model: Any) -> Tensor:
+    """Divide the last axis of ``tensor``, which every rank holds, among the ranks of ``model``."""
+    if not is_sharded(model) or tensor.ndim < 2 or tensor.shape[-1] < model.device_mesh.size():
+        return tensor
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    placements = [p if p.is_replicate() else Shard(tensor.ndim - 1) for p in model.placements]
+    return distribute_tensor(tensor, model.device_mesh, placements, src_data_rank=None)

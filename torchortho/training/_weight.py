@@ -1,0 +1,135 @@
+"""One weight of a model, read as rows."""
+
+from collections.abc import Hashable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho.training._sharding import is_sharded, shard_like, whole
+
+
+def computed_weights(module: nn.Module) -> dict[str, Any]:
+    """Map each attribute that ``module`` computes from other parameters to what computes it."""
+    found: dict[str, Any] = {}
+    if parametrize.is_parametrized(module):
+        found.update(module.get_submodule("parametrizations").named_children())
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, (WeightNorm, SpectralNorm)):
+            found[hook.name] = hook
+        elif isinstance(hook, BasePruningMethod):
+            found[hook._tensor_name] = hook
+    return found
+
+
+def parameters_behind(module: nn.Module, attribute: str, source: Any) -> list[Tensor]:
+    """Return the parameters that make up a weight; ``source`` is what computes it, or None."""
+    if source is None:
+        return [getattr(module, attribute)]
+    if isinstance(source, nn.Module):
+        return list(source.parameters())
+    suffixes = ("_g", "_v") if isinstance(source, WeightNorm) else ("_orig",)
+    return [getattr(module, attribute + suffix) for suffix in suffixes]
+
+
+def _compute(module: nn.Module, attribute: str, source: Any) -> Tensor:
+    """Compute a parametrized weight afresh, without advancing spectral_norm's power iteration."""
+    if isinstance(source, WeightNorm):
+        return source.compute_weight(module)
+    if isinstance(source, BasePruningMethod):
+        return source.apply_mask(module)
+    if isinstance(source, SpectralNorm):
+        # The next forward pass overwrites u and v, which the penalty's backward pass still needs.
+        held: Any = SimpleNamespace()
+        for name in (attribute + suffix for suffix in ("_orig", "_u", "_v")):
+            setattr(held, name, getattr(module, name).clone())
+        return source.compute_weight(held, do_power_iteration=False)
+    training = [part for part in source.modules() if part.training]
+    try:
+        for part in training:
+            part.training = False
+        return source()
+    finally:
+        for part in training:
+            part.training = True
+
+
+class Weight:
+    """The tensor ``module.attribute``, looked up at each use.
+
+    Holding the place rather than the tensor survives ``fully_shard``, ``to_empty`` and
+    ``load_state_dict(assign=True)``, which all replace the parameter. ``blocks`` splits the first
+    axis into that many separate matrices.
+    """
+
+    def __init__(
+        self, name: str, module: nn.Module, attribute: str, layout: Layout, blocks: int = 1
+    ) -> None:
+        self.name, self.module, self.attribute = name, module, attribute
+        self.layout, self.blocks = layout, blocks
+        # FSDP2's own parameter, for the time that a gathered copy stands in for it.
+        self.shard: Tensor | None = None
+        self.source = computed_weights(module).get(attribute)
+        self.stored_shape: tuple[int, ...] | None = None
+        with torch.no_grad():
+            self.stored_shape = tuple(self.tensor().shape)
+        try:
+            self.shape = tuple(self.as_rows(torch.empty(self.stored_shape, device="meta")).shape)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
+
+    def refresh(self, shards: dict[tuple[nn.Module, str], nn.Parameter]) -> None:
+        """Notice a parametrization or sharding that has come or gone since the last use."""
+        plain = self.attribute in self.module._parameters
+        self.source = None if plain else computed_weights(self.module).get(self.attribute)
+        self.shard = shards.get((self.module, self.attribute)) if shards else None
+
+    def parameters(self) -> list[Tensor]:
+        """Return the leaves that an optimizer moves."""
+        if self.shard is not None:
+            return [self.shard]
+        return parameters_behind(self.module, self.attribute, self.source)
+
+    def tensor(self) -> Tensor:
+        """Return the weight as the layer stores it, still sharded if it is."""
+        if self.source is None:
+            (tensor,) = self.parameters()
+        else:
+            tensor = _compute(self.module, self.attribute, self.source)
+        if tensor.ndim < 2 or tensor.numel() == 0 or self.stored_shape not in (None, tensor.shape):
+            expected = "a matrix" if self.stored_shape is None else str(self.stored_shape)
+            raise ValueError(
+                f"{self.name} has shape {tuple(tensor.shape)} where {expected} was expected. "
+                "DeepSpeed ZeRO-3 and FSDP1 leave such a placeholder shard outside the forward "
+                "pass; use FSDP2 (`fully_shard`) or DDP. If the layer was resized, make a new "
+                "Regularizer."
+            )
+        return tensor
+
+    def rows(self) -> Tensor:
+        """Return the whole weight as ``(..., T, d)``, differentiably."""
+        return self.as_rows(self.tensor())
+
+    def as_rows(self, stored: Tensor) -> Tensor:
+        """Read a tensor that is stored like the weight, such as its gradient."""
+        stored = whole(stored)
+        if self.blocks > 1:
+            stored = stored.unflatten(0, (self.blocks, -1))
+        return as_matrix(stored, self.layout)
+
+    def as_stored(self, rows: Tensor) -> Tensor:
+        """Invert :meth:`as_rows`."""
+        tensor = self.tensor()
+        return shard_like(from_matrix(rows, tensor.shape, self.layout), tensor)
+
+    def key(self) -> Hashable:
+        """Return what the weights of one batch have in common."""
+        leaf = self.parameters()[0]
+        mesh = leaf.device_mesh if is_sharded(leaf) else None  # type: ignore[attr-defined]
+        return self.shape, leaf.dtype, leaf.device, mesh
