@@ -1,0 +1,183 @@
+"""The carried-subgradient prox: its fixed points, its safeguards and the structure it reaches."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from torchortho import DisjointSupport, KSupportNorm, Orthogonality, Penalty, TraceNorm, optim
+from torchortho.optim import _carried
+
+both = pytest.mark.parametrize("kind", [optim.ProxSGD, optim.ProxAdam])
+
+
+class Lasso(Penalty):
+    """A user's penalty, whose prox knows nothing of batches of steps or of warm starts."""
+
+    def forward(self, W):
+        return W.abs().sum()
+
+    def prox(self, W, step):
+        return W.sign() * (W.abs() - step).relu()
+
+
+def approach(optimizer, W, target, steps, noise=0.0):
+    for _ in range(steps):
+        W.grad = W.detach() - target + noise * torch.randn_like(W)
+        optimizer.step()
+
+
+@pytest.mark.parametrize("start", [0.0, 3.0, -2.0])
+def test_adam_does_not_change_the_objective(start):
+    # Adam followed by a plain prox ends at 0. At 3 the loss's own gradient vanishes.
+    w = torch.tensor([start])
+    approach(optim.ProxAdam([w], 0.1, penalty=KSupportNorm(1), alpha=2.0), w, 3.0, 500)
+    assert w.item() == pytest.approx(1.0, abs=1e-3)
+
+
+@both
+def test_a_users_penalty_on_a_batch(kind):
+    target = torch.tensor([[[3.0, 0.2], [-2.0, 0.0]], [[0.1, -30.0], [-0.5, 4.0]]]) / 10
+    W = torch.zeros(2, 2, 2)
+    approach(kind([W], 0.05, penalty=Lasso(), alpha=0.1, layout="batch"), W, target, 400)
+    expected = Lasso().prox(target, 0.1)
+    torch.testing.assert_close(W, expected, rtol=0, atol=2e-3)
+    assert torch.equal(W == 0, expected == 0)
+
+
+@both
+@pytest.mark.parametrize("scale", [0.0, 1.0])
+@pytest.mark.parametrize("noise", [0.0, 0.3])
+def test_an_optimum_at_zero_is_reached_and_held(kind, scale, noise, device):
+    target = torch.randn(4, 6, device=device)
+    W = scale * torch.randn(4, 6, device=device)
+    alpha = 1.2 * TraceNorm().dual(target).item()
+    optimizer = kind([W], 0.05, penalty=TraceNorm(), alpha=alpha)
+    approach(optimizer, W, target, 250, noise)
+    for _ in range(20):
+        approach(optimizer, W, target, 1, noise)
+        assert not W.any()
+    optimizer.param_groups[0]["alpha"] = alpha / 4
+    approach(optimizer, W, target, 60, noise)
+    assert W.norm() > 0.1
+
+
+@both
+def test_alpha_can_jump_and_pass_through_zero(kind):
+    target = torch.tensor([3.0, -0.5, 2.0])
+    w = torch.ones(3)
+    optimizer = kind([w], 0.1, penalty=KSupportNorm(1), alpha=0.0)
+    for alpha in (0.0, 1e-12, 1.0, 0.0, 1e-3, 1.0):
+        optimizer.param_groups[0]["alpha"] = alpha
+        for _ in range(20):
+            approach(optimizer, w, target, 1)
+            assert w[0] > 0.5
+    approach(optimizer, w, target, 300)
+    torch.testing.assert_close(w, torch.tensor([2.0, 0.0, 1.0]), rtol=0, atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", [optim.ProxSGD, optim.ProxAdam, optim.Subgradient])
+def test_small_steps_survive_half_precision(kind, dtype, device):
+    w = torch.ones(4, dtype=dtype, device=device)
+    w.grad = torch.zeros_like(w)
+    optimizer = kind([w], 2e-4, penalty=KSupportNorm(1), alpha=1.0)
+    for _ in range(200):
+        optimizer.step()
+    steps = sum(t**-0.5 for t in range(1, 201)) if kind is optim.Subgradient else 200
+    torch.testing.assert_close(w, torch.full_like(w, 1 - 2e-4 * steps), rtol=0, atol=0)
+    w[0] = 5.0  # An edit from outside wins over the master copy.
+    optimizer.step()
+    assert w[0].item() == pytest.approx(5.0, abs=0.01)
+
+
+def carried_step(penalty, W, gradient, state, rate=0.05):
+    gradient = gradient + _carried.subgradient(penalty, W, 0.3, state)
+    after = (W - rate * gradient).to(W.dtype)
+    return _carried.prox(penalty, W, after, _carried.length(penalty, gradient), 0.3, state)
+
+
+@pytest.mark.parametrize("penalty", [TraceNorm(), Orthogonality(gamma=0), DisjointSupport()])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_skipped_or_non_finite_step_keeps_the_state(penalty, dtype, device):
+    W, state = torch.randn(3, 3, 5, device=device).to(dtype), {}
+    for _ in range(3):
+        W = carried_step(penalty, W, torch.randn_like(W), state)
+    kept = copy.deepcopy(state)
+    assert torch.equal(carried_step(penalty, W, torch.randn_like(W), state, rate=0.0), W)
+    torch.testing.assert_close(state, kept, rtol=0, atol=0)
+
+    gradient = torch.randn_like(W)
+    gradient[0, 0, 0], gradient[1, 0, 0] = torch.nan, torch.inf
+    result = carried_step(penalty, W, gradient, state)
+    assert result.isfinite().flatten(1).all(1).tolist() == [False, False, True]
+    for key in kept:
+        assert torch.equal(state[key][:2], kept[key][:2]), key
+    assert not torch.equal(state["subgradient"][2], kept["subgradient"][2])
+
+
+@both
+def test_a_step_reads_nothing_on_the_host(kind):
+    W = torch.empty(2, 3, 5, device="meta", dtype=torch.bfloat16)
+    W.grad = torch.empty_like(W)
+    optimizer = kind([W], penalty=Lasso(), alpha=0.1, layout="batch")
+    optimizer.step()
+    optimizer.step()
+    assert optimizer.state[W]["prox.subgradient"].shape == W.shape
+
+
+@both
+def test_a_loss_scaler_changes_nothing(kind):
+    start, results = torch.randn(3, 5), []
+    for scaled in (False, True):
+        W = nn.Parameter(start.clone())
+        optimizer = kind([W], 0.05, penalty=TraceNorm(), alpha=0.5)
+        scaler = torch.amp.GradScaler("cpu", enabled=scaled)
+        for factor in [1.0, torch.inf, 1.0, 1.0] if scaled else [1.0] * 3:
+            optimizer.zero_grad()
+            scaler.scale(factor * W.square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append(W)
+    assert torch.equal(*results)
+
+
+def test_too_many_rows_to_be_orthogonal():
+    with pytest.warns(UserWarning, match="5 rows of length 3.*columns") as caught:
+        optim.ProxAdam([torch.randn(5, 3)], penalty=Orthogonality(gamma=0), alpha=0.1)
+    assert [warning.filename for warning in caught] == [__file__]
+    optim.ProxAdam([torch.randn(5, 3)], penalty=Orthogonality(), alpha=0.1, layout="linear.T")
+
+
+@pytest.mark.parametrize("structure", ["rank", "orthogonality", "disjoint"])
+def test_a_network_on_digits_reaches_exact_structure(structure, device):
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    X = torch.tensor(digits.data / 16, dtype=torch.float32, device=device)
+    y = torch.tensor(digits.target, device=device)
+    model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10)).to(device)
+    W, penalty, alpha = {
+        "rank": (model[0].weight, TraceNorm(), 0.01),
+        "orthogonality": (model[2].weight, Orthogonality(gamma=0), 0.01),
+        "disjoint": (model[2].weight, DisjointSupport(gamma=0.1), 0.1),
+    }[structure]
+    rest = [param for param in model.parameters() if param is not W]
+    optimizer = optim.ProxAdam(
+        [{"params": [W], "penalty": penalty, "alpha": alpha}, {"params": rest}], 0.01
+    )
+    for _ in range(700):
+        batch = torch.randint(1400, (128,), device=device)
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(X[batch]), y[batch]).backward()
+        optimizer.step()
+
+    assert (model(X[1400:]).argmax(1) == y[1400:]).float().mean() > 0.85
+    W = W.detach().double()
+    if structure == "rank":
+        assert 5 <= torch.linalg.matrix_rank(W, rtol=1e-6) <= 14
+    elif structure == "orthogonality":
+        unit = nn.functional.normalize(W, dim=1)
+        assert (unit @ unit.T).fill_diagonal_(0).abs().max() < 1e-5
+        assert W.norm(dim=1).min() > 0.1
+    else:
+        assert ((W != 0).sum(0) <= 1).all() and (W != 0).any(1).all()
