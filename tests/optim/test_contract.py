@@ -94,6 +94,21 @@ def test_a_copy_goes_on_alike(name, clone):
 
 
 @every
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_a_state_loads_into_another_dtype(name, dtype):
+    W = nn.Parameter(torch.randn(3, 5))
+    optimizer = build(name, [W])
+    train(optimizer, range(3))
+    other_W = nn.Parameter(W.detach().to(dtype))
+    other = build(name, [other_W])
+    other.load_state_dict(optimizer.state_dict())
+    for each in (optimizer, other):
+        train(each, range(3, 5))
+    tolerance = 1e-5 if dtype == torch.float64 else 0.05
+    torch.testing.assert_close(other_W.float(), W, rtol=0, atol=tolerance)
+
+
+@every
 def test_closures_hooks_and_parameters_with_no_gradient(name, device):
     W, idle = (nn.Parameter(0.05 * torch.randn(3, 5, device=device)) for _ in range(2))
     before = W.detach().clone(), idle.detach().clone()

@@ -118,10 +118,11 @@ def test_a_skipped_or_non_finite_step_keeps_the_state(penalty, dtype, device):
 
 
 @both
-def test_a_step_reads_nothing_on_the_host(kind):
+@pytest.mark.parametrize("penalty", [Lasso(), TraceNorm(), KSupportNorm(2), DisjointSupport()])
+def test_a_step_reads_nothing_on_the_host(kind, penalty):
     W = torch.empty(2, 3, 5, device="meta", dtype=torch.bfloat16)
     W.grad = torch.empty_like(W)
-    optimizer = kind([W], penalty=Lasso(), alpha=0.1, layout="batch")
+    optimizer = kind([W], penalty=penalty, alpha=0.1, layout="batch")
     optimizer.step()
     optimizer.step()
     assert optimizer.state[W]["prox.subgradient"].shape == W.shape
@@ -150,7 +151,37 @@ def test_too_many_rows_to_be_orthogonal():
     optim.ProxAdam([torch.randn(5, 3)], penalty=Orthogonality(), alpha=0.1, layout="linear.T")
 
 
-@pytest.mark.parametrize("structure", ["rank", "orthogonality", "disjoint"])
+@both
+def test_a_zero_weight_leaves_at_once_when_its_gradient_outweighs_alpha(kind):
+    W = torch.zeros(3, 4)
+    approach(kind([W], 0.01, penalty=TraceNorm(), alpha=0.1), W, torch.eye(3, 4), 1)
+    assert W.diagonal().min() > 0.005
+
+
+def test_a_users_prox_keeps_a_warm_start_for_each_matrix():
+    class Counting(Lasso):
+        def prox(self, W, step, *, state=None):
+            if state is not None:
+                state["calls"] = state.get("calls", 0) + 1
+                seen.append(state["calls"])
+            return super().prox(W, step)
+
+    seen, W = [], torch.randn(2, 3, 4)
+    optimizer = optim.ProxSGD([W], penalty=Counting(), alpha=0.1, layout="batch")
+    approach(optimizer, W, 0.0, 2)
+    optimizer.load_state_dict(optimizer.state_dict())
+    approach(optimizer, W, 0.0, 1)
+    assert seen == [1, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        "rank",
+        pytest.param("orthogonality", marks=pytest.mark.slow),
+        pytest.param("disjoint", marks=pytest.mark.slow),
+    ],
+)
 def test_a_network_on_digits_reaches_exact_structure(structure, device):
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     X = torch.tensor(digits.data / 16, dtype=torch.float32, device=device)

@@ -1,6 +1,7 @@
 """Parameter groups, float32 masters and saved state, shared by all the optimizers."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchortho import _checks
 from torchortho._layout import as_matrix, check_layout
+from torchortho.optim._carried import WARM
 from torchortho.optim._penalty import working
 from torchortho.penalties._base import Penalty
 
@@ -156,15 +158,21 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                 group[self._object] = own
                 for param, key in zip(group["params"], saved["params"], strict=True):
                     for name, value in loaded["state"].get(key, {}).items():
-                        if isinstance(value, Tensor):
-                            device = value.device if name == "step" else param.device
-                            self.state[param][name] = value.to(device, copy=True)
+                        self.state[param][name] = _loaded(name, value, param)
 
         with (
             self.register_load_state_dict_pre_hook(remember),
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             yield
+
+
+def _loaded(name: str, value: Any, param: Tensor) -> Any:
+    """Return a copy of a saved entry, on the device and in the precision that ``param`` needs."""
+    if not isinstance(value, Tensor) or name == "step":
+        return copy.deepcopy(value)
+    dtype = value.dtype if WARM in name else torch.promote_types(param.dtype, torch.float32)
+    return value.to(param.device, dtype, copy=True)
 
 
 def _least_axes(penalty: Penalty) -> int:

@@ -8,10 +8,12 @@ alpha·penalty, joins the gradient before the optimizer's step, and afterwards
 At a fixed point ∇loss + U = 0, whatever the preconditioner and whatever s > 0. Across a kink of
 the penalty U is a running mean of −∇loss over s/rate steps, where the rate is the length of the
 optimizer's step over that of its gradient. A long window therefore holds zeros, rank and
-orthogonality against gradient noise, while too long a one slows the movement along them.
+orthogonality against gradient noise, while too long a one slows the movement along them. The
+window grows from one step, as the mean of all gradients so far would: at full length from the
+start, it would hold a zero-initialised layer at zero while the rest of the network shrinks away.
 
 The functions take rows ``(..., T, d)`` and a flat dict of tensors, which starts empty and belongs
-to the caller. Batch items are independent, and nothing here reads a tensor on the host.
+to the caller. Batch items are independent, and nothing here waits for a device.
 """
 
 import inspect
@@ -23,6 +25,7 @@ import warnings
 import torch
 from torch import Tensor
 
+from torchortho._numerics import certainly
 from torchortho.optim._penalty import item_axes, value_and_gradient, working
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._disjoint import DisjointSupport
@@ -33,7 +36,7 @@ State = dict[str, Tensor]
 _WINDOW = 100.0  # s is at most this many times the optimizer's rate.
 _DECAY = 0.9  # Of the two running means whose ratio is that rate.
 _REACH = 0.1  # sU is at most this share of W's length, or of the distance covered in a window.
-_WARM = "warm_start."
+WARM = "warm_start."  # Marks the entries that belong to the penalty's own prox.
 
 
 def check(penalty: Penalty, rows: Tensor) -> None:
@@ -91,12 +94,14 @@ def prox(
     gradient_length: Tensor,
     alpha: float,
     state: State,
+    every: int = 1,
 ) -> Tensor:
     """Return the rows that replace ``after``, to which the optimizer has just moved ``before``.
 
     ``gradient_length`` is the :func:`length` of the unscaled gradient, U included. An item that
     the step left alone, or made non-finite, keeps its value and its state. For half-precision rows
-    the state also keeps what rounding the result lost.
+    the state also keeps what rounding the result lost. ``every`` counts the steps since the last
+    prox, all with U in their gradient; s grows with it, or their drift would make U diverge.
     """
     if alpha == 0:
         state.clear()
@@ -115,12 +120,12 @@ def prox(
     old_window = state.get("window", zero)
     window = (old_window + 1).clamp_max(_WINDOW)
     s = window * mean_step / mean_gradient
-    s = torch.fmin(s, _reach(penalty, before, size, moved * window) / force)
+    s = every * torch.fmin(s, _reach(penalty, before, size, moved * window) / force)
     step = s * alpha
     usable = (moved > 0) & (step > 0) & (step + moved + mean_gradient).isfinite()
 
     step = step.where(usable, 1.0)
-    shifted = torch.addcmul(weight, s, carried).where(usable, 0.0)
+    shifted = _select(usable, carried.mul_(s).add_(weight), zero)
     result, warm = _apply(penalty, shifted, step, state)
     shrinkage = shifted - result
     shrunk = length(penalty, shrinkage)
@@ -128,15 +133,21 @@ def prox(
     # At a minute alpha the shrinkage is rounding noise, which a later, larger alpha would magnify.
     resolved = torch.maximum(shrunk, s * force) > 8 * torch.finfo(size.dtype).eps * size
 
-    state["subgradient"] = shrinkage.div_(step).where(usable & resolved, state["subgradient"])
+    state["subgradient"] = _select(usable & resolved, shrinkage.div_(step), state["subgradient"])
     state["window"] = window.where(usable, old_window)
     state["mean_step"] = mean_step.where(usable, old_step)
     state["mean_gradient"] = mean_gradient.where(usable, old_gradient)
     _keep_warm_start(state, warm, usable.reshape(after.shape[: -item_axes(penalty, after)]))
     rounded = result.to(after.dtype)
     if rounded.dtype != result.dtype:
-        state["remainder"] = (result - rounded).where(usable, state.get("remainder", zero))
-    return rounded.where(usable, after)
+        state["remainder"] = _select(usable, result - rounded, state.get("remainder", zero))
+    return _select(usable, rounded, after)
+
+
+def _select(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+    """Return ``new.where(mask, old)``, skipping the slow pass where a look at the mask is free."""
+    on_host = mask.device.type == "cpu" and not torch.compiler.is_compiling()
+    return new if on_host and certainly(mask) else new.where(mask, old)
 
 
 def _reach(penalty: Penalty, before: Tensor, size: Tensor, travel: Tensor) -> Tensor:
@@ -157,7 +168,11 @@ def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: State) -> tuple[
     """Return the prox, with one step per batch item, and the warm start that it left."""
     batch = rows.shape[: -item_axes(penalty, rows)]
     step = step.reshape(batch)
-    warm = {key[len(_WARM) :]: t.clone() for key, t in state.items() if key.startswith(_WARM)}
+    warm = {
+        key.removeprefix(WARM): value.clone() if isinstance(value, Tensor) else value
+        for key, value in state.items()
+        if key.startswith(WARM)
+    }
     if getattr(penalty.prox, "__module__", "").startswith("torchortho."):
         return penalty.prox(rows, step, state=warm), warm
 
@@ -176,7 +191,8 @@ def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: State) -> tuple[
 def _keep_warm_start(state: State, warm: State, usable: Tensor) -> None:
     """Store ``warm``, except for the batch items whose step was not ``usable``."""
     for key, new in warm.items():
-        old = state.get(_WARM + key)
-        if old is not None and old.shape == new.shape and new.shape[: usable.ndim] == usable.shape:
+        old = state.get(WARM + key)
+        alike = isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape
+        if old is not None and alike and new.shape[: usable.ndim] == usable.shape:
             new = new.where(usable.reshape(usable.shape + (1,) * (new.ndim - usable.ndim)), old)
-        state[_WARM + key] = new
+        state[WARM + key] = new

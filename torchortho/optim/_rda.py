@@ -111,7 +111,8 @@ class RDA(PenalizedOptimizer):
         value, pull = value_and_gradient(penalty, rows)
         slope = gradient.add(from_matrix(pull, weight.shape, layout), alpha=alpha)
         slope.sub_(weight, alpha=sigma)
-        intercept = alpha * value - (slope.add(weight, alpha=sigma / 2) * weight).sum() + loss
+        intercept = alpha * value - (slope.add(weight, alpha=sigma / 2) * weight).sum()
+        intercept = (intercept + loss).to(weight.dtype)
 
         state = self.state[param]
         if "step" not in state:
