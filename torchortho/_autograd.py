@@ -22,6 +22,7 @@ _R = TypeVar("_R")
 #: ``needs`` says for each input whether its gradient will be wanted.
 Rule = Callable[..., Sequence[Tensor | None]]
 #: ``pullback(upstream, *kept)`` returns one gradient, or None, for each input.
+#: It runs under the caller's autocast, so one that multiplies matrices must switch that off.
 Pullback = Callable[..., Sequence[Tensor | None]]
 
 _SECOND_ORDER = (
@@ -47,6 +48,8 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 def _scale_gradients(upstream: Tensor, *gradients: Tensor | None) -> list[Tensor | None]:
+    if upstream.ndim == 0:
+        return [g if g is None else g * upstream for g in gradients]
     return [g if g is None else g * widen(upstream, g.ndim - upstream.ndim) for g in gradients]
 
 
@@ -86,12 +89,12 @@ class _Differentiated(torch.autograd.Function):
         saved, unused = ctx.saved_tensors, (None,) * len(ctx.needs_input_grad)
         if upstream is None:
             return unused
-        with full_precision(upstream.device):
-            gradients = ctx.pullback(upstream, *saved[ctx.count :])
-        gradients = [
-            g if g is None else not_differentiable(g, _SECOND_ORDER, *saved[: ctx.count])
-            for g in gradients
-        ]
+        gradients = ctx.pullback(upstream, *saved[ctx.count :])
+        if torch.is_grad_enabled():
+            gradients = [
+                g if g is None else not_differentiable(g, _SECOND_ORDER, *saved[: ctx.count])
+                for g in gradients
+            ]
         return (*unused[:3], *gradients, *unused[3 + ctx.count :])
 
     @staticmethod

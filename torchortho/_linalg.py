@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchortho._autograd import differentiate, entry_point, first_order, tracked
-from torchortho._numerics import NOISE, accumulator, nonzero, peak, widest
+from torchortho._numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
 
 #: A float64 Gram matrix resolves singular values down to about this share of the largest.
 _GRAM_RESOLUTION = 2e-7
@@ -111,7 +111,8 @@ def _singular_values_rule(method: str, needs: tuple[bool], W: Tensor) -> tuple[T
 def _singular_values_pullback(
     gram: bool, upstream: Tensor, weights: Tensor, left: Tensor, right: Tensor
 ) -> tuple[Tensor]:
-    return (_compose(upstream * weights, left, right, gram),)
+    with full_precision(upstream.device):
+        return (_compose(upstream * weights, left, right, gram),)
 
 
 @entry_point

@@ -54,7 +54,7 @@ def test_prox_meets_moreaus_identity(case, step, device):
 
 
 @over(has_ball)
-@pytest.mark.parametrize("radius", [0.0, 1e-7, 0.3, 2.5, 1e4])
+@pytest.mark.parametrize("radius", [0.0, 1e-20, 0.3, 2.5, 1e4])
 def test_projection_is_feasible_and_nearest(case, radius, device):
     Z = inputs(case, device)
     X = case.penalty.project(Z, radius)

@@ -16,6 +16,20 @@ def tile_side(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 4096
 
 
+def defers(W: Tensor, pairs: Pairs, backend: str) -> bool:
+    """Say whether to keep only :func:`slopes`, and leave S W to the backward pass.
+
+    With a few long rows on a CPU, S is the smaller, and scaling it spares a pass over W.
+    """
+    return (
+        backend != "triton"
+        and W.is_cpu
+        and W.dtype == accumulator(W.dtype)
+        and W.shape[-2] <= min(W.shape[-1], tile_side(W.device))
+        and not pairs.normalize
+    )
+
+
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
     dtype = accumulator(inputs[0].dtype)
@@ -47,103 +61,122 @@ def _products(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Re
     if pairs.power == 2 and uniform and W.shape[1] > max(2 * W.shape[2], 256):
         return _tall_squares(W, pairs, needs[0])
     side = tile_side(W.device)
-    if max(W.shape[1], V.shape[1]) <= side:
-        items = 16 * side * side // (W.shape[1] * V.shape[1])
-        if W.shape[0] <= items:
-            return _single_tile(inputs, pairs, needs)
-    else:
-        items = max(1, side * side // (min(W.shape[1], side) * min(V.shape[1], side)))
+    single = max(W.shape[1], V.shape[1]) <= side
+    items = 4 * side * side // (min(W.shape[1], side) * min(V.shape[1], side))
+    run = _single_tile if single else _walk
+    if W.shape[0] <= items:
+        return run(inputs, pairs, needs)
     value = W.new_empty(W.shape[0])
-    gradients = [x.new_zeros(x.shape) if n else None for x, n in zip(inputs, needs, strict=True)]
+    gradients = [x.new_empty(x.shape) if n else None for x, n in zip(inputs, needs, strict=True)]
     for start in range(0, W.shape[0], items):
         chunk = slice(start, start + items)
-        outputs = [g if g is None else g[chunk] for g in gradients]
-        value[chunk] = _walk([x[chunk] for x in inputs], pairs, outputs, side)
+        results = run([x[chunk] for x in inputs], pairs, needs)
+        for whole, part in zip([value, *gradients], results, strict=True):
+            if whole is not None and part is not None:
+                whole[chunk] = part
     return value, *gradients
 
 
-def _single_tile(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    """Handle rows that fit one tile, where each extra pass over them would show in the time."""
+def slopes(inputs: list[Tensor], pairs: Pairs, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
+    """Return the value of rows that fit one tile, and the S that makes their gradient S V.
+
+    V is the last input, and ``rows`` is the inputs' place in K. Any batch shape will do.
+    """
     W, V, cross = inputs[0], inputs[-1], len(inputs) == 2
-    G = torch.bmm(W, V.mT)
-    scales = None
-    if pairs.power == 1 and cross:
-        scales = _reciprocal_lengths(W), _reciprocal_lengths(V)
-    elif pairs.power == 1:
-        scales = (_reciprocal(G.diagonal(dim1=1, dim2=2).sqrt()),) * 2
-    everything = slice(None)
-    value, S = _slopes(G, scales, pairs, everything, everything, diagonal=not cross)
-    if pairs.power == 2:
-        S.mul_(2)
-    own = torch.bmm(S, V) if needs[0] else None
-    if cross:
-        return value, own, torch.bmm(S.mT, W) if needs[1] else None
-    return value.mul_(0.5), own
+    G = W @ V.mT
+    if pairs.power == 1:
+        # A zero row gives 0 × ∞ below, and the sign of NaN is 0.
+        left = _reciprocal_lengths(W) if cross else G.diagonal(0, -2, -1).rsqrt().unsqueeze(-1)
+        right = _reciprocal_lengths(V) if cross else left
+    if pairs.target:
+        G.diagonal(0, -2, -1).sub_(pairs.target)
+    S = _denoise((G * left).mul_(right.mT)).sign_() if pairs.power == 1 else G.clone()
+    value = G.mul_(_weigh(S, pairs, rows, rows, diagonal=not cross)).sum((-2, -1))
+    return value if cross else value.mul_(0.5), S if pairs.power == 1 else S.mul_(2)
 
 
-def _walk(inputs: list[Tensor], pairs: Pairs, gradients: list[Tensor | None], side: int) -> Tensor:
-    """Add every tile's share to ``gradients``, and return the value."""
+def _single_tile(
+    inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...], rows: slice = slice(None)
+) -> Results:
+    value, S = slopes(inputs, pairs, rows)
+    own = torch.bmm(S, inputs[-1]) if needs[0] else None
+    if len(inputs) == 1:
+        return value, own
+    return value, own, torch.bmm(S.mT, inputs[0]) if needs[1] else None
+
+
+def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+    """Handle more rows than fit one tile.
+
+    Off the diagonal a tile is touched as little as can be. It is made from unit rows, so that
+    one threshold serves all of it, and its value is read off the finished gradient, since
+    ⟨W, ∇f⟩ = n·f for a function of degree n.
+    """
     W, V, cross = inputs[0], inputs[-1], len(inputs) == 2
-    lengths = [_reciprocal_lengths(x) for x in inputs] if pairs.power == 1 else None
+    side, signs = tile_side(W.device), pairs.power == 1
+    scales = [_reciprocal_lengths(x) for x in inputs] if signs else []
+    factors = [x * scale for x, scale in zip(inputs, scales, strict=True)] if signs else inputs
+    gradients = [x.new_zeros(x.shape) if n else None for x, n in zip(inputs, needs, strict=True)]
     of_rows, of_columns = gradients[0], gradients[-1]
-    strips = []
-    for i in range(0, W.shape[1], side):
-        shares = []
-        for j in range(0 if cross else i, V.shape[1], side):
-            rows, columns = slice(i, i + side), slice(j, j + side)
-            diagonal = not cross and i == j
-            A, B = W[:, rows], V[:, columns]
-            scales = (lengths[0][:, rows], lengths[-1][:, columns]) if lengths else None
-            share, S = _slopes(torch.bmm(A, B.mT), scales, pairs, rows, columns, diagonal)
-            shares.append(share / 2 if diagonal else share)
+    shares = [W.new_zeros(W.shape[0])]
+    strips = [slice(start, start + side) for start in range(0, W.shape[1], side)]
+    for rows in strips:
+        for start in range(0 if cross else rows.stop, V.shape[1], side):
+            columns = slice(start, start + side)
+            S = torch.bmm(factors[0][:, rows], factors[-1][:, columns].mT)
+            if not any(needs):
+                S = _denoise(S).abs_() if signs else S.square_()
+                if signs:
+                    S.div_(scales[0][:, rows]).div_(scales[-1][:, columns].mT)
+                shares.append(_weigh(S, pairs, rows, columns).sum((1, 2)))
+                continue
+            S = _weigh(_denoise(S).sign_() if signs else S, pairs, rows, columns)
             if of_rows is not None:
-                of_rows[:, rows].baddbmm_(S, B, alpha=pairs.power)
-            if of_columns is not None and not diagonal:
-                of_columns[:, columns].baddbmm_(S.mT, A, alpha=pairs.power)
-        strips.append(torch.stack(shares).sum(0))
-    return torch.stack(strips).sum(0)
-
-
-def _reciprocal(lengths: Tensor) -> Tensor:
-    limits = torch.finfo(lengths.dtype)
-    return lengths.clamp(limits.tiny, limits.max**0.5).reciprocal_()
+                of_rows[:, rows].baddbmm_(S, V[:, columns], alpha=pairs.power)
+            if of_columns is not None:
+                of_columns[:, columns].baddbmm_(S.mT, W[:, rows], alpha=pairs.power)
+    del factors
+    for x, gradient in zip(inputs, gradients, strict=True):
+        if gradient is not None:
+            shares.append((x * gradient).sum((1, 2)) / (pairs.power * (1 if cross else 2)))
+            break
+    for rows in [] if cross else strips:
+        share, slope, *_ = _single_tile([W[:, rows]], pairs, needs, rows)
+        shares.append(share)
+        if of_rows is not None and slope is not None:
+            of_rows[:, rows].add_(slope)
+    return torch.stack(shares, 1).sum(1), *gradients
 
 
 def _reciprocal_lengths(x: Tensor) -> Tensor:
-    return _reciprocal(torch.linalg.vector_norm(x, dim=-1))
+    limits = torch.finfo(x.dtype)
+    lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    # Where the squares leave the range, the nearest length whose square does not stands in.
+    return lengths.clamp_(limits.tiny**0.5, limits.max**0.5).reciprocal_()
 
 
-def _slopes(
-    G: Tensor,
-    scales: tuple[Tensor, ...] | None,
-    pairs: Pairs,
-    rows: slice,
-    columns: slice,
-    diagonal: bool,
-) -> tuple[Tensor, Tensor]:
-    """Return Σ K |G|^power and K ∘ sign(G) |G|^(power − 1) for one tile, which is overwritten."""
-    if diagonal and pairs.target:
-        G.diagonal(dim1=1, dim2=2).sub_(pairs.target)
-    if scales is None:
-        S = G.clone()
-    else:
-        cosines = (G * scales[0].unsqueeze(2)).mul_(scales[1].unsqueeze(1))
-        S = torch.hardshrink(cosines, NOISE * torch.finfo(G.dtype).eps).sign_()
+def _denoise(cosines: Tensor) -> Tensor:
+    """Zero, in place, the cosines that are only rounding error."""
+    return torch.hardshrink(cosines, NOISE * torch.finfo(cosines.dtype).eps, out=cosines)
+
+
+def _weigh(S: Tensor, pairs: Pairs, rows: slice, columns: slice, diagonal: bool = False) -> Tensor:
+    """Multiply a tile, in place, by its part of K."""
     if pairs.matrix is not None:
         S.mul_(pairs.matrix[rows, columns])
         if diagonal and pairs.normalize:
-            S.diagonal(dim1=1, dim2=2).zero_()
+            S.diagonal(0, -2, -1).zero_()
     elif pairs.labels is None and pairs.within == 1:
         if diagonal and pairs.gamma != 1:
-            S.diagonal(dim1=1, dim2=2).mul_(pairs.gamma)
+            S.diagonal(0, -2, -1).mul_(pairs.gamma)
     else:
-        K = G.new_full(G.shape[1:], pairs.within)
+        K = S.new_full(S.shape[-2:], pairs.within)
         if pairs.labels is not None:
             K.masked_fill_(pairs.labels[rows, None] != pairs.labels[columns], pairs.between)
         if diagonal:
             K.diagonal().fill_(pairs.gamma)
         S.mul_(K)
-    return G.mul_(S).sum((1, 2)), S
+    return S
 
 
 def _tall_squares(W: Tensor, pairs: Pairs, need: bool) -> Results:

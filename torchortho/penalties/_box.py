@@ -26,13 +26,16 @@ def check_box(a: float, b: float, k: float) -> Box:
 def _theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
     """Return θ = clip(β|z| − step, a, b), with β such that Σθ meets its budget."""
     window, width = ranked.proportional((a + step) / (b - a))
-    floor = max(a, b * torch.finfo(step.dtype).tiny ** 0.3)
-    return window.fractions(width, ranked.spare) * (b - a) + floor
+    theta = window.fractions(width, ranked.spare)
+    return theta if (a, b) == (0, 1) else theta * (b - a) + a
 
 
 def _norm_formula(w: Tensor, a: float, b: float, k: float) -> tuple[Tensor, Tensor]:
     w = w.to(widest(w.device))
-    slope = w / _theta(Ranked(w.abs(), k), torch.zeros_like(w[..., :1]), a, b)
+    z = w.abs()
+    # |w|/θ is one number inside the window, and |w|/a or |w|/b outside it.
+    level = Ranked(z, k).proportional(torch.full_like(z[..., :1], a / (b - a)))[1] / (b - a)
+    slope = w.sign() * (level.minimum(z / a) if a else level).maximum(z / b)
     value = (w * slope).sum(-1, keepdim=True).sqrt()
     return value[..., 0], slope / nonzero(value)
 
@@ -74,7 +77,8 @@ def shrink_box(z: Tensor, amount: Tensor, goal: Goal, a: float, b: float, k: flo
     if goal == "squared":
         step = amount.unsqueeze(-1)
         theta = _theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
-        return z * (theta / (theta + step))
+        total = theta + step
+        return z * torch.where(total == 0, 1.0, theta / nonzero(total))
     limit = box_norms(z.detach(), a, b, k, goal == "norm")
     return follow(lambda z: box_path(z, a, b, k), z, amount, goal, limit)
 

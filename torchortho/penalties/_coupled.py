@@ -1,12 +1,13 @@
 """What ``Orthogonality`` and ``DisjointSupport`` share: a coupling given by ``K`` or ``gamma``."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchortho import _checks
-from torchortho._coupling import Coupling, Dense, Uniform, Unread
+from torchortho._coupling import Coupling, Dense, Terms, Uniform, Unread
 from torchortho._numerics import is_plain
 from torchortho.penalties._base import Builtin
 
@@ -41,6 +42,31 @@ def resolve(given: Given, rows: int, convex_gamma: float) -> Coupling:
             "pass `W.mT` if the vectors are its columns."
         )
     return given
+
+
+def _others(z: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
+    """Return ``total(z) − z``, summing afresh for an entry so dominant that this would cancel."""
+    whole = total(z)
+    dominant = z > 0.75 * whole
+    return torch.where(dominant, total(z.masked_fill(dominant, 0.0)), whole - z)
+
+
+def couple(z: Tensor, terms: Terms) -> Tensor:
+    """Return K z for non-negative z and a K that is dense or, in O(T·d), given by groups."""
+    labels = terms.labels
+    if labels is None:
+        assert terms.matrix is not None
+        return terms.matrix @ z
+
+    def by_group(z: Tensor) -> Tensor:
+        return torch.zeros_like(z).index_add(-2, labels, z)
+
+    inner = _others(z, lambda z: by_group(z).index_select(-2, labels))
+    result = terms.gamma * z + terms.within * inner
+    if terms.between:
+        outer = _others(by_group(z), lambda sums: sums.sum(-2, keepdim=True))
+        result = result + terms.between * outer.index_select(-2, labels)
+    return result
 
 
 class Coupled(Builtin):

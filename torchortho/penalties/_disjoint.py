@@ -1,7 +1,5 @@
 """The disjoint-support penalty ½Ω_K(|W|)² of Vervier et al."""
 
-import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,46 +8,35 @@ from torch import Tensor
 from torchortho import _checks
 from torchortho._autograd import differentiate, entry_point, not_differentiable
 from torchortho._coupling import Coupling, Terms
-from torchortho._numerics import accumulator, certainly, nonzero, widen
+from torchortho._numerics import accumulator, nonzero, widen
 from torchortho.penalties._base import State, on_unit_scale, reduce
-from torchortho.penalties._coupled import Coupled, Given, check_coupling, resolve
-from torchortho.penalties._k_support_prox import shrink_exclusive
+from torchortho.penalties._coupled import Coupled, Given, check_coupling, couple, resolve
+from torchortho.penalties._disjoint_prox import closed_prox, iterative_prox
 from torchortho.penalties._norm import evaluate
 from torchortho.penalties._window import magnitudes
 
-_MAX_ITERATIONS = 20_000
 
+def _uniform(W: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Return ½ Σ_columns (‖w‖₁² + (γ − 1)‖w‖₂²) and its gradient, in few passes over W."""
 
-def _column_sums(z: Tensor) -> Tensor:
-    return z.sum(-2, keepdim=True)
+    def squares(x: Tensor) -> Tensor:
+        return torch.linalg.vector_norm(x, dim=-1).square().sum(-1)
 
-
-def _others(z: Tensor, total: Callable[[Tensor], Tensor] = _column_sums) -> Tensor:
-    """Return ``total(z) − z``, summing afresh for an entry so dominant that this would cancel."""
-    whole = total(z)
-    dominant = z.sub(whole, alpha=0.75).sign_().relu_()
-    buffer = torch.addcmul(z, z, dominant, value=-1)
-    rest = total(buffer)
-    return buffer.copy_(whole).sub_(z).lerp_(rest, dominant)
-
-
-def _couple(z: Tensor, terms: Terms) -> Tensor:
-    """Return K z for non-negative z, in O(T·d) unless K is dense."""
-    if terms.matrix is not None:
-        return terms.matrix @ z
-    labels = terms.labels
-    if labels is None:
-        if terms.gamma >= 0.5:
-            return torch.add(_column_sums(z), z, alpha=terms.gamma - 1)
-        return _others(z).add_(z, alpha=terms.gamma)
-
-    def by_group(z: Tensor) -> Tensor:
-        return torch.zeros_like(z).index_add_(-2, labels, z)
-
-    result = _others(z, lambda z: by_group(z).index_select(-2, labels)).mul_(terms.within)
-    if terms.between:
-        result.add_(_others(by_group(z)).index_select(-2, labels), alpha=terms.between)
-    return result.add_(z, alpha=terms.gamma)
+    z = W.abs()
+    total = z.sum(-2, keepdim=True)
+    if gamma >= 0.5:
+        value, ridge = total.square().sum((-2, -1)), gamma - 1
+        slope = torch.sign(W, out=z).mul_(total)
+    else:
+        # For small γ, an entry that dominates its column would cancel against the total.
+        minor = torch.le(z, 0.75 * total, out=torch.empty_like(z))
+        rest = z.mul_(minor).sum(-2, keepdim=True)
+        value, ridge = (rest * (2 * total - rest)).sum((-2, -1)) - squares(z), gamma
+        slope = torch.addcmul(rest, minor, total - rest, out=minor).sub_(z)
+        slope.mul_(torch.sign(W, out=z))
+    if ridge:
+        value, slope = value + ridge * squares(W), slope.add_(W, alpha=ridge)
+    return value / 2, slope
 
 
 @entry_point
@@ -58,10 +45,11 @@ def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any) -> Any:
         def penalty(W: Tensor) -> tuple[Tensor, Tensor]:
+            if labels is None and matrix is None:
+                return _uniform(W, gamma)
             z = W.abs()
-            slope = _couple(z, Terms(gamma, within, between, labels, matrix))
-            value = z.mul_(slope).sum((-2, -1)) / 2
-            return value, slope.mul_(z.copy_(W).sign_()) if needs[0] else slope
+            slope = couple(z, Terms(gamma, within, between, labels, matrix))
+            return z.mul_(slope).sum((-2, -1)) / 2, slope.mul_(W.sign())
 
         def norm(W: Tensor) -> tuple[Tensor, Tensor]:
             value, slope = penalty(W)
@@ -76,67 +64,6 @@ def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
 def _values(W: Tensor, given: Given, *, root: bool = False) -> Tensor:
     terms = resolve(given, W.shape[-2], 1.0)._terms(W.device, accumulator(W.dtype))
     return _coupled_values(W, tuple(terms), root)
-
-
-def _uniform_prox(z: Tensor, decay: Tensor, step: Tensor) -> Tensor:
-    """Minimise ½‖x − z‖² + ½·decay·‖x‖² + step·Σ_{i<j} xᵢxⱼ along the last axis, globally."""
-    ridge = 1 + decay - step
-    convex = ridge > 0
-    ridge = torch.where(convex, ridge, 1.0)
-    shared = (shrink_exclusive(z, ridge, step) / ridge).clamp_min(0)
-    winner = torch.arange(z.shape[-1], device=z.device) == z.argmax(-1, keepdim=True)
-    return torch.where(convex, shared, torch.where(winner, z / (1 + decay), 0.0))
-
-
-def _closed_prox(z: Tensor, step: Tensor, terms: Terms) -> Tensor:
-    if not terms.blocks:
-        return _uniform_prox(z.mT, step * terms.gamma, step).mT
-    columns, step = z.mT, step.unsqueeze(-1)
-    result = torch.zeros_like(columns)
-    for rows in terms.blocks:
-        x = _uniform_prox(columns[..., rows], step * terms.gamma, step * terms.within)
-        result = result.index_add(-1, rows.flatten(), x.flatten(-2))
-    return result.mT
-
-
-def _iterative_prox(z: Tensor, step: Tensor, terms: Terms, state: State | None) -> Tensor:
-    """Solve each column's non-negative QP by accelerated projected gradient, with restarts.
-
-    An entry's step is the reciprocal of its row sum in I + step·K over the entries that can move.
-    That never overshoots, and is Newton's step once the supports are disjoint.
-    """
-    scale = nonzero(z.amax(-2, keepdim=True))
-    z = z / scale
-    tolerance = torch.finfo(z.dtype).eps ** 0.75
-
-    def objective(x: Tensor) -> Tensor:
-        return _column_sums(x * (x + step * _couple(x, terms) - 2 * z))
-
-    # A slight tilt parts tied entries, which would otherwise settle on a saddle together.
-    tilt = torch.linspace(1, 0.999, z.shape[-2], dtype=z.dtype, device=z.device).unsqueeze(-1)
-    x = tilt * z * z / nonzero(z + step * _couple(z, terms))
-    warm = None if state is None else state.get("shares")
-    if warm is not None and warm.shape == z.shape:
-        warm = warm.to(z) * z
-        x = torch.where(objective(warm) < objective(x), warm, x)
-    ahead, age = x, torch.zeros_like(scale)
-    for iteration in range(_MAX_ITERATIONS):
-        slope = ahead + step * _couple(ahead, terms) - z
-        movable = ((ahead > 0) | (slope < 0)).to(z.dtype)
-        new = (ahead - slope / (1 + step * _couple(movable, terms))).clamp_min(0)
-        age = (age + 1) * (_column_sums(slope * (new - x)) <= 0)
-        if iteration % 4 == 0:
-            error = torch.where(ahead > 0, slope.abs(), -slope)
-            if z.is_meta or certainly(error <= tolerance):
-                x = ahead
-                break
-        x, ahead = new, (new + age / (age + 3) * (new - x)).clamp_min(0)
-    else:
-        message = f"DisjointSupport.prox did not converge in {_MAX_ITERATIONS} iterations."
-        warnings.warn(f"{message} Use a smaller step, or call it again with state=.", stacklevel=2)
-    if state is not None:
-        state["shares"] = x / nonzero(z)
-    return x * scale
 
 
 def project_abs_bound(W: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
@@ -215,9 +142,9 @@ class DisjointSupport(Coupled):
             terms = coupling._terms(Z.device, Z.dtype)
             z, sign = magnitudes(Z)
             if terms.blocks or (terms.matrix is None and terms.labels is None):
-                return sign * _closed_prox(z, widen(step, 2), terms)
+                return sign * closed_prox(z, widen(step, 2), terms)
             with torch.no_grad():
-                x = _iterative_prox(z.detach(), widen(step.detach(), 2), terms, state)
+                x = iterative_prox(z.detach(), widen(step.detach(), 2), terms, state)
             message = "DisjointSupport's prox is not differentiable for this K; with gamma it is."
             return not_differentiable(sign * x, message, Z, step)
 

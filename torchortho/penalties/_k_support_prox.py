@@ -50,9 +50,9 @@ def capped_path(x: Tensor, k: float) -> Path:
 
     def point(s: Tensor) -> Point:
         radius = norm / (1 + step_at(s))
-        window = ranked.of_width(radius)
-        lowered = window.mean > window.share * radius
-        fractions = torch.where(lowered, window.fractions(radius), (z / radius).clamp_max(1))
+        window, width = ranked.of_width(radius)
+        lowered = window.mean > window.share * width
+        fractions = torch.where(lowered, window.fractions(width), (z / width).clamp_max(1))
         kept = fractions * radius
         pull = ((z - kept) * fractions).sum(-1, keepdim=True).clamp_min(torch.finfo(z.dtype).tiny)
         return Point(sign * kept, radius.log(), pull.log() - radius.log())

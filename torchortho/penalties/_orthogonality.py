@@ -8,9 +8,9 @@ from torch import Tensor
 from torchortho import _checks
 from torchortho._autograd import differentiate, entry_point, not_differentiable
 from torchortho._coupling import Coupling, Terms
-from torchortho._kernels import BACKENDS, pair_penalty
+from torchortho._kernels import BACKENDS, pair_penalty, tiles
 from torchortho._kernels.pairs import Pairs
-from torchortho._numerics import accumulator, nonzero, peak, widen
+from torchortho._numerics import accumulator, full_precision, nonzero, peak, widen
 from torchortho.penalties._base import State, reduce
 from torchortho.penalties._coupled import Coupled, Given, check_coupling, resolve
 
@@ -53,12 +53,22 @@ def _by_blocks(
     return value, gradient
 
 
+def _product(upstream: Tensor, S: Tensor, W: Tensor) -> tuple[Tensor]:
+    with full_precision(W.device):
+        return ((S * (widen(upstream, 2) if upstream.ndim else upstream)) @ W,)
+
+
 @entry_point
 def coupled_values(
     W: Tensor, terms: tuple[Any, ...], form: tuple[int, bool, float], backend: str, root: bool
 ) -> Tensor:
     """Return each item's penalty, or with ``root`` the square root of twice that."""
     gamma, within, between, labels, matrix, blocks = terms
+    uniform = Pairs(*form, gamma)
+    if labels is None and matrix is None and not root and tiles.defers(W, uniform, backend):
+        return differentiate(
+            lambda _, W: (*tiles.slopes([W], uniform), W.detach()), W, pullback=_product
+        )
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any, *blocks: Tensor) -> Any:
         pairs = Pairs(*form, gamma, within, between, labels, matrix)

@@ -93,17 +93,17 @@ def _root(residual: Callable[[Tensor], tuple[Tensor, Tensor]], s: Tensor) -> Ten
     """Find the zero of increasing functions by secant steps, bisecting when those go astray."""
     tolerance = 16 * torch.finfo(s.dtype).eps
     low, high = torch.full_like(s, -torch.inf), torch.full_like(s, torch.inf)
-    last_move = earlier_move = high
+    last_move, earlier_move = torch.full_like(s, 2.0), high
     last_value = None
     done = torch.zeros_like(s, dtype=torch.bool)
-    for iteration in range(_MAX_EVALUATIONS):
+    for _ in range(_MAX_EVALUATIONS):
         value, close = residual(s)
         low, high = torch.where(value < 0, s, low), torch.where(value < 0, high, s)
         done = done | close | (high - low <= tolerance * (1 + s.abs())) | (s.abs() > 1e15)
         if certainly(done):
             break
         move = -value if last_value is None else -value * last_move / (value - last_value)
-        reach = 4 * 2.0**iteration
+        reach = 4 * last_move.abs()
         bracketed = (high - low).isfinite()
         sound = (s + move > low) & (s + move < high)
         sound = sound & (move.abs() < torch.where(bracketed, earlier_move.abs() / 2, reach))

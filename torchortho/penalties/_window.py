@@ -63,6 +63,8 @@ class Ranked:
     def __init__(self, z: Tensor, k: float, *, host_sort: bool = False) -> None:
         self.z, self.k, d = z, min(k, z.shape[-1]), z.shape[-1]
         self.sorted = ascending(z, host_sort=host_sort)
+        #: A window narrower than this share of its place is lost in the running sum's rounding.
+        self.narrowest = torch.finfo(z.dtype).eps ** 0.7
         self.sums = torch.nn.functional.pad(self.sorted.cumsum(-1), (1, 0))
         zeros = torch.searchsorted(self.sorted, torch.zeros_like(self.sorted[..., :1]), right=True)
         #: The part of k that the non-zero entries can take up, and what is left for each zero.
@@ -71,15 +73,14 @@ class Ranked:
 
     def proportional(self, offset: Tensor) -> tuple[Window, Tensor]:
         """Return the window whose lower edge is ``offset`` times its width, and that width."""
-        limits = torch.finfo(offset.dtype)
-        # A narrower window than this would be lost in the rounding of the running sum.
-        offset = offset.clamp(limits.tiny**0.3, limits.eps**-0.7)
+        offset = offset.clamp(torch.finfo(offset.dtype).tiny ** 0.3, 1 / self.narrowest)
         window = self._place(1 + 1 / offset.detach(), 0.0, self.filled)
         return window, nonzero(window.mean) / (offset + window.share)
 
-    def of_width(self, width: Tensor) -> Window:
-        """Return the window of the given width. Its lower edge may be negative."""
-        return self._place(1.0, width.detach(), torch.full_like(self.filled, self.k))
+    def of_width(self, width: Tensor) -> tuple[Window, Tensor]:
+        """Return the window of about this width, whose lower edge may be negative, and its width."""
+        width = width.maximum(self.narrowest * self.sorted[..., -1:])
+        return self._place(1.0, width.detach(), torch.full_like(self.filled, self.k)), width
 
     def _place(self, ratio: Tensor | float, shift: Tensor | float, k: Tensor) -> Window:
         """Find the highest window with high = ratio·low + shift whose fractions sum to k."""
