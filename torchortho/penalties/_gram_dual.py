@@ -65,13 +65,14 @@ class Problem(NamedTuple):
         """Return the minimiser when the pairs are ignored."""
         return self.linear / (self.curvature + self.diagonal()).clamp_min(_TINY)
 
+    def penalty(self, W: Tensor) -> Tensor:
+        """Return the penalty, counting products within rounding error of 0 as 0."""
+        size = torch.bmm(W, W.mT).abs_()
+        length = size.diagonal(dim1=-2, dim2=-1).sqrt().unsqueeze(-1)
+        return 0.5 * _dot(self.coupling, size * (size > 32 * EPS * length * length.mT))
+
     def objective(self, W: Tensor) -> Tensor:
-        """Return the objective, counting products within rounding error of 0 as 0."""
-        G = W @ W.mT
-        length = G.diagonal(dim1=-2, dim2=-1).sqrt().unsqueeze(-1)
-        size = G.abs()
-        size = size.masked_fill_(size <= 32 * EPS * length * length.mT, 0.0)
-        return _dot(W, 0.5 * self.curvature * W - self.linear) + 0.5 * _dot(self.coupling, size)
+        return _dot(W, 0.5 * self.curvature * W - self.linear) + self.penalty(W)
 
     def best(self, *candidates: Tensor) -> Tensor:
         """Return the first candidate of least objective, for a batch of one."""

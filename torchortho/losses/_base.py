@@ -1,0 +1,142 @@
+"""What the solvers ask of a loss, and the loss that wraps any function."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+
+
+def dot(A: Tensor, B: Tensor) -> float:
+    """Return ⟨A, B⟩."""
+    return torch.dot(A.reshape(-1), B.reshape(-1)).item()
+
+
+class Loss:
+    """The type of every loss. Calling one gives its value at a weight, as a differentiable tensor.
+
+    To bring a loss of your own, use :class:`Custom` rather than a subclass.
+
+    Attributes:
+        shape: The weight's shape, (T, d).
+        dtype, device: Those of the weight that ``solve`` returns.
+    """
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    _working_dtype = torch.float64
+    _convex = True
+    _smooth = True
+    #: A number that the loss never falls below.
+    _least = 0.0
+
+    def __call__(self, W: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(weight of shape {self.shape})"
+
+    def _checked(self, name: str, W: Tensor) -> Tensor:
+        """Return W in the working dtype, if it has this loss's shape."""
+        if _checks.weights(name, W, 1).shape != self.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(W.shape)}, but this loss takes {self.shape}: one row per "
+                "task and one column per feature."
+            )
+        return W.to(self.device, self._working_dtype)
+
+    def _reset(self) -> None:
+        """Forget any warm start, so that a solve does not depend on the ones before it."""
+
+    def _value(self, W: Tensor) -> float:
+        return self(W).item()
+
+    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        """Return the value and a subgradient."""
+        raise NotImplementedError
+
+    def _hessian(self, W: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """Return the product with the Hessian at W, if it is known."""
+        return None
+
+    def _strong_convexity(self) -> float:
+        """Return a lower bound on the curvature in every direction."""
+        return 0.0
+
+    def _minorant(self, value: float, offset: float, share: float) -> float:
+        """Return c with loss ≥ c + share·⟨g, ·⟩, given a tangent offset + ⟨g, ·⟩ at ``value``."""
+        return offset if share == 1 else share * offset + (1 - share) * self._least
+
+    def _intercept(self, W: Tensor) -> Tensor | None:
+        """Return the best intercepts for W, if the loss has any."""
+        return None
+
+
+class Custom(Loss):
+    """Any differentiable function from a weight to a scalar tensor.
+
+    ``solve`` also takes the bare function, with ``init=`` to give the shape, dtype and device.
+
+    Args:
+        function: Takes a tensor of ``shape``. Its gradient comes from autograd.
+        shape: The weight's shape.
+        convex: Your promise that the function is convex, on which a gap can then rest.
+        dtype, device: What the function expects. ``dtype`` is float32 or float64, and by default
+            torch's default.
+
+    >>> Custom(lambda W: (W - 1).square().sum(), (2, 3))(torch.zeros(2, 3))
+    tensor(6.)
+    """
+
+    _least = -torch.inf
+
+    def __init__(
+        self,
+        function: Callable[[Tensor], Tensor],
+        shape: Sequence[int],
+        *,
+        convex: bool = False,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+    ) -> None:
+        if not callable(function):
+            raise TypeError(f"function must be callable, but got {type(function).__name__}.")
+        if not isinstance(shape, Sequence) or not shape:
+            raise TypeError(f"shape must be a tuple such as (T, d), but got {shape!r}.")
+        self.shape = tuple(_checks.integer("Each size in shape", size) for size in shape)
+        example = torch.empty(0, dtype=dtype, device=device)
+        if example.dtype not in (torch.float32, torch.float64):
+            raise TypeError(f"A solver needs float32 or float64 weights, but got {example.dtype}.")
+        self.dtype = self._working_dtype = example.dtype
+        self.device = example.device
+        self._function, self._convex = function, _checks.flag("convex", convex)
+
+    def __call__(self, W: Tensor) -> Tensor:
+        value = self._function(self._checked("W", W))
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise TypeError(f"The loss must return a tensor with one element, but gave {found}.")
+        return value.reshape(())
+
+    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        value, gradient = value_and_gradient(self, W)
+        if gradient is None:
+            raise ValueError(
+                "The loss has no gradient with respect to W. Compute it from W by torch "
+                "operations, without detach, item or NumPy."
+            )
+        return value, gradient
+
+
+def value_and_gradient(
+    function: Callable[[Tensor], Tensor], W: Tensor
+) -> tuple[float, Tensor | None]:
+    """Differentiate ``function`` at W, touching no ``.grad``; None if it does not depend on W."""
+    with torch.enable_grad():
+        W = W.detach().requires_grad_()
+        value = function(W)
+        if not value.requires_grad:
+            return value.item(), None
+        return value.item(), torch.autograd.grad(value, W, allow_unused=True)[0]

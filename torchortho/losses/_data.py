@@ -1,0 +1,220 @@
+"""Checked data, and the linear map from weights to predictions."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+
+
+@contextlib.contextmanager
+def _quiet_sparse() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message="Sparse (CSR|CSC|invariant)")
+        yield
+
+
+def _coo(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    with _quiet_sparse():
+        indices = torch.stack([rows, columns])
+        return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
+
+
+def as_tensor(name: str, value: Any) -> Tensor:
+    """Return real numbers as a dense or coalesced COO tensor, in their own dtype."""
+    if not isinstance(value, Tensor):
+        if hasattr(value, "tocoo") and value.ndim == 2:
+            value = value.tocoo()
+            rows, columns = (torch.from_numpy(i.astype(np.int64)) for i in (value.row, value.col))
+            return _coo(rows, columns, as_tensor(name, value.data), value.shape)
+        try:
+            array = (
+                np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else np.array(value)
+            )
+            array = array.astype(float) if array.dtype == object else array
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from error
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
+        value = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
+    if value.is_complex():
+        raise TypeError(f"{name} must hold real numbers, but has dtype {value.dtype}.")
+    value = value.detach()
+    return value if value.layout == torch.strided else value.to_sparse_coo().coalesce()
+
+
+def features(X: Any, name: str = "X") -> Tensor:
+    """Return X if it is a finite matrix with rows and columns."""
+    X = as_tensor(name, X)
+    if X.ndim != 2 or X.shape[1] == 0:
+        raise ValueError(f"{name} has shape {tuple(X.shape)}, but must be (n, d) with d ≥ 1.")
+    values = X.values() if X.is_sparse else X
+    if not values.isfinite().all():
+        found = "NaN" if values.isnan().any() else "infinity"
+        raise ValueError(f"{name} holds {found}; impute those entries or drop their rows.")
+    return X
+
+
+def result_dtype(*data: Tensor) -> torch.dtype:
+    """Return float32 if that is the widest floating dtype in the data, and otherwise float64."""
+    floats = [item.dtype for item in data if item.is_floating_point()]
+    return torch.float32 if floats and torch.float64 not in floats else torch.float64
+
+
+class Matrix:
+    """A dense or sparse float64 matrix, stored for fast products on either side."""
+
+    def __init__(self, X: Tensor) -> None:
+        X = X.double()
+        with _quiet_sparse():
+            self.rows = X.to_sparse_csr() if X.is_sparse else X
+            self.columns = X.t().coalesce().to_sparse_csr() if X.is_sparse else X.T
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Matrix, (self.rows.to_sparse_coo() if self.rows.is_sparse_csr else self.rows,)
+
+    def predict(self, W: Tensor) -> Tensor:
+        """Return X Wᵀ."""
+        return self.rows @ (W.T.contiguous() if self.rows.is_sparse_csr else W.T)
+
+    def adjoint(self, Z: Tensor) -> Tensor:
+        """Return Zᵀ X."""
+        return (self.columns @ Z).T.contiguous()
+
+
+def _is_per_task(X: Any) -> bool:
+    if isinstance(X, (list, tuple)):
+        first = X[0] if X else None
+        return (first.ndim if hasattr(first, "ndim") else np.ndim(first)) == 2  # type: ignore
+    return getattr(X, "ndim", None) == 3
+
+
+def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn one design and one target vector per task into long format."""
+    if not hasattr(Y, "__len__") or len(Y) != len(X):
+        raise ValueError(f"X has designs for {len(X)} tasks, so Y must be {len(X)} target vectors.")
+    designs = [features(x, f"X[{t}]") for t, x in enumerate(X)]
+    targets = [as_tensor(f"Y[{t}]", y) for t, y in enumerate(Y)]
+    for t, (x, y) in enumerate(zip(designs, targets, strict=True)):
+        if x.shape[1] != designs[0].shape[1]:
+            raise ValueError(
+                f"X[{t}] has {x.shape[1]} features, but X[0] has {designs[0].shape[1]}."
+            )
+        if y.shape not in ((len(x),), (len(x), 1)):
+            raise ValueError(f"Y[{t}] has shape {tuple(y.shape)}, but X[{t}] has {len(x)} rows.")
+    dtype = result_dtype(*designs)
+    sparse = any(x.is_sparse for x in designs)
+    stacked = torch.cat([(x.to_sparse() if sparse else x).to(dtype) for x in designs])
+    tasks = torch.repeat_interleave(torch.tensor([len(x) for x in designs]))
+    return (
+        stacked.coalesce() if sparse else stacked,
+        torch.cat([y.flatten() for y in targets]),
+        tasks,
+    )
+
+
+def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
+    ids = as_tensor("tasks", tasks)
+    if ids.shape != (n,):
+        raise ValueError(
+            f"tasks has shape {tuple(ids.shape)}, but X has {n} rows; give one id each."
+        )
+    if ids.is_floating_point() and not (ids.isfinite() & (ids == ids.round())).all():
+        raise ValueError("tasks must hold whole numbers, each the row of W that predicts its row.")
+    ids = ids.long()
+    low, high = int(ids.min()), int(ids.max())
+    T = high + 1 if n_tasks is None else _checks.integer("n_tasks", n_tasks)
+    if low < 0 or high >= T:
+        raise ValueError(f"tasks must lie in 0 … {T - 1}, but holds {low if low < 0 else high}.")
+    return ids, T
+
+
+class Design:
+    """Features and targets in either layout, with one prediction for each entry of ``targets``.
+
+    With a shared design the targets are (n, T). In long format they are (n, 1), and ``tasks`` says
+    which row of W predicts each. Missing targets are stored as 0, and are 0 in ``observed``.
+    """
+
+    def __init__(self, X: Any, Y: Any, tasks: Any, n_tasks: int | None) -> None:
+        if _is_per_task(X):
+            if tasks is not None:
+                raise ValueError("X already has one design per task, so leave out tasks=.")
+            n_tasks = len(X) if n_tasks is None else n_tasks
+            X, Y, tasks = _stack(X, Y)
+        X, Y = features(X), as_tensor("Y", Y)
+        self.n, d = X.shape
+        if self.n == 0:
+            raise ValueError("X has no rows.")
+        if Y.ndim not in (1, 2) or len(Y) != self.n or Y.numel() == 0:
+            raise ValueError(
+                f"Y has shape {tuple(Y.shape)}, but X has {self.n} rows, so it must be "
+                f"({self.n},) or ({self.n}, T)."
+            )
+        self.dtypes = result_dtype(X), result_dtype(X, Y)
+        self.X, Y = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(self.n, -1)
+        if Y.isinf().any():
+            raise ValueError("Y holds infinity; mark a missing target with NaN.")
+        missing = Y.isnan()
+        if missing.all():
+            raise ValueError("Every target in Y is NaN, so there is nothing to fit.")
+        self.observed = (~missing).double() if missing.any() else None
+        self.targets = Y.masked_fill(missing, 0.0)
+        self.tasks, T = None, Y.shape[1]
+        if tasks is not None:
+            if T != 1:
+                raise ValueError(f"With tasks=, Y has one target per row, but it has {T} columns.")
+            ids, T = _task_ids(tasks, self.n, n_tasks)
+            self.tasks = ids.to(X.device)
+        elif n_tasks is not None and n_tasks != T:
+            raise ValueError(
+                f"n_tasks is {n_tasks}, but Y has {T} columns and tasks= is not given."
+            )
+        self.shape = T, d
+        self.counts = self.total(self.masked(torch.ones_like(Y)))
+        self._matrix: Matrix | None = None
+
+    @property
+    def matrix(self) -> Matrix:
+        """X itself; or in long format the sparse (n, T·d) matrix that acts on W's entries."""
+        if self._matrix is None:
+            X, (T, d) = self.X, self.shape
+            if self.tasks is not None:
+                X = X if X.is_sparse else X.to_sparse()
+                rows, columns = X.indices()
+                X = _coo(rows, columns + d * self.tasks[rows], X.values(), (self.n, T * d))
+            self._matrix = Matrix(X)
+        return self._matrix
+
+    def predict(self, W: Tensor) -> Tensor:
+        if self.tasks is None:
+            return self.matrix.predict(W)
+        if W.requires_grad and not self.X.is_sparse:
+            return (self.X * W[self.tasks]).sum(1, keepdim=True)
+        return self.matrix.predict(W.reshape(1, -1))
+
+    def adjoint(self, Z: Tensor) -> Tensor:
+        return self.matrix.adjoint(Z).view(self.shape)
+
+    def masked(self, Z: Tensor) -> Tensor:
+        """Return Z with zeros at the missing targets."""
+        return Z if self.observed is None else Z * self.observed
+
+    def total(self, Z: Tensor) -> Tensor:
+        """Return each task's sum."""
+        if self.tasks is None:
+            return Z.sum(0)
+        return Z.new_zeros(self.shape[0]).index_add_(0, self.tasks, Z[:, 0])
+
+    def mean(self, Z: Tensor) -> Tensor:
+        """Return each task's mean over its observed targets, or 0 if it has none."""
+        return self.total(self.masked(Z)) / self.counts.clamp_min(1)
+
+    def spread(self, b: Tensor) -> Tensor:
+        """Give each prediction its task's entry of b."""
+        return b if self.tasks is None else b.index_select(0, self.tasks).unsqueeze(1)

@@ -1,0 +1,108 @@
+"""The hierarchical hinge loss of Zhou, Xiao and Wu."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import couplings
+from torchortho.losses._base import Loss
+from torchortho.losses._data import Matrix, features, result_dtype
+
+
+def _contests(parents: Mapping[Any, Any]) -> list[list[tuple[int, int]]]:
+    """List, for each node, the rows (v, u) with v on its path and u a sibling of v."""
+    rows = {node: row for row, node in enumerate(parents)}
+    above = [rows.get(parent, -1) for parent in parents.values()]
+    children = defaultdict(list)
+    for row, parent in enumerate(above):
+        children[parent].append(row)
+    contests: list[list[tuple[int, int]]] = [[] for _ in rows]
+    for v, pairs in enumerate(contests):
+        while v >= 0:
+            pairs += [(v, u) for u in children[above[v]] if u != v]
+            v = above[v]
+    return contests
+
+
+class HierarchicalHinge(Loss):
+    """The mean over examples of the largest hinge max(0, 1 − w_v·x + w_u·x) on a class tree.
+
+    v ranges over the path from the root to the example's label, and u over the siblings of v. This
+    is the loss of orthogonal transfer (Zhou, Xiao and Wu, 2010). On a tree of depth one it is the
+    multiclass hinge of Crammer and Singer. For an intercept, append a constant column to X.
+
+    Args:
+        X: (n, d), dense or sparse, as a tensor or a NumPy or SciPy array.
+        y: Each example's node, usually a leaf.
+        parents: The tree, as ``couplings.tree`` takes it: a mapping from child to parent, or each
+            row's parent by index. W has one row per key, in order.
+
+    >>> tree = {"animal": "root", "stone": "root", "cat": "animal", "dog": "animal"}
+    >>> loss = HierarchicalHinge(torch.eye(2), ["cat", "stone"], tree)
+    >>> loss.shape, loss(torch.zeros(4, 2))
+    ((4, 2), tensor(1.))
+    """
+
+    _smooth = False
+
+    def __init__(self, X: Any, y: Any, parents: Mapping[Any, Any] | Sequence[int | None]) -> None:
+        couplings.tree(parents)  # Rejects anything that is not a tree.
+        if not isinstance(parents, Mapping):
+            parents = dict(enumerate(couplings._listed("parents", parents)))
+        X, labels = features(X), couplings._listed("y", y)
+        if len(labels) != len(X) or not labels:
+            raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
+        rows = {node: row for row, node in enumerate(parents)}
+        for label in labels:
+            if isinstance(label, list) or label not in rows:
+                raise ValueError(
+                    f"y holds {label!r}, which is not a node with a parent in the tree."
+                )
+        self.shape, self.dtype, self.device = (len(rows), X.shape[1]), result_dtype(X), X.device
+        self._n, self._matrix = len(X), Matrix(X)
+        contests = _contests(parents)
+        width = max(1, *map(len, contests))
+        # A node against itself pads the table. Its threshold of 0 makes it the hinge's floor.
+        table = torch.tensor([pairs + [(0, 0)] * (width - len(pairs)) for pairs in contests])
+        table = table[[rows[label] for label in labels]].to(X.device)
+        self._winners, self._rivals = table[..., 0].contiguous(), table[..., 1].contiguous()
+        self._thresholds = (self._winners != self._rivals).double()
+
+    def _margins(self, W: Tensor) -> Tensor:
+        scores = self._matrix.predict(W)
+        return scores.gather(1, self._winners) - scores.gather(1, self._rivals)
+
+    def _slope(self, shares: Tensor) -> Tensor:
+        """Return the gradient of the mean of Σ shares·(threshold − margin)."""
+        scores = shares.new_zeros(self._n, self.shape[0])
+        scores.scatter_add_(1, self._rivals, shares).scatter_add_(1, self._winners, -shares)
+        return self._matrix.adjoint(scores.div_(self._n))
+
+    @functools.cached_property
+    def _gain(self) -> float:
+        """The largest eigenvalue of W ↦ −slope(margins(W)), by power iteration, with a margin."""
+        generator = torch.Generator().manual_seed(0)
+        W = torch.randn(self.shape, dtype=torch.float64, generator=generator).to(self.device)
+        gain = 0.0
+        for count in range(200):
+            W = self._slope(self._margins(W / W.norm()))
+            before, gain = gain, W.norm().item()
+            if gain == 0 or (count >= 10 and gain <= 1.001 * before):
+                break
+        return 1.1 * gain or 1.0
+
+    def __call__(self, W: Tensor) -> Tensor:
+        """Return the loss at W."""
+        violations = self._thresholds - self._margins(self._checked("W", W))
+        return violations.amax(1).relu().mean().to(torch.promote_types(W.dtype, torch.float32))
+
+    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        violations = self._thresholds - self._margins(W)
+        worst = violations.amax(1, keepdim=True).relu_()
+        # Tied contests share the example, so that the order of the nodes does not matter.
+        shares = ((violations == worst) & (worst > 0)).double()
+        return worst.mean().item(), self._slope(shares / shares.sum(1, keepdim=True).clamp_min_(1))

@@ -1,0 +1,63 @@
+"""The base of losses that sum over one linear prediction per target."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho.losses._base import Loss
+from torchortho.losses._data import Design, as_tensor
+
+
+class Linear(Loss):
+    """A loss of the predictions x·w_t + b_t.
+
+    The intercepts are minimised out at every evaluation. What is left is a smooth convex function
+    of W alone, so no solver or duality gap needs to know about them.
+    """
+
+    def __init__(
+        self,
+        X: Any,
+        Y: Any,
+        *,
+        tasks: Any = None,
+        n_tasks: int | None = None,
+        intercept: bool = False,
+    ) -> None:
+        self._has_intercept = _checks.flag("intercept", intercept)
+        self._design = Design(X, Y, tasks, n_tasks)
+        self.shape, self.device = self._design.shape, self._design.X.device
+        self._prepare()
+
+    def _prepare(self) -> None:
+        raise NotImplementedError
+
+    def _total(self, Z: Tensor) -> Tensor:
+        """Return the loss of the predictions Z."""
+        raise NotImplementedError
+
+    def _best_intercept(self, Z: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _predict(self, W: Tensor) -> Tensor:
+        Z = self._design.predict(W)
+        return Z + self._design.spread(self._best_intercept(Z)) if self._has_intercept else Z
+
+    def _intercept(self, W: Tensor) -> Tensor | None:
+        return self._best_intercept(self._design.predict(W)) if self._has_intercept else None
+
+    def __call__(self, W: Tensor, intercept: Tensor | None = None) -> Tensor:
+        """Return the loss at W. Without ``intercept``, a loss that has them uses the best ones."""
+        weight = self._checked("W", W)
+        if intercept is None:
+            Z = self._predict(weight)
+        else:
+            b = intercept if isinstance(intercept, Tensor) else as_tensor("intercept", intercept)
+            if b.shape != self.shape[:1]:
+                raise ValueError(
+                    f"intercept has shape {tuple(b.shape)}, but must be {self.shape[:1]}."
+                )
+            Z = self._design.predict(weight) + self._design.spread(b.to(weight))
+        return self._total(Z).to(torch.promote_types(W.dtype, torch.float32))

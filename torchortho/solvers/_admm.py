@@ -1,0 +1,104 @@
+"""ADMM for least squares, whose prox is exact in the singular vectors of its designs."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchortho.losses._least_squares import LeastSquares
+from torchortho.losses._spectrum import Spectrum
+from torchortho.solvers._conjugates import OfNorm
+from torchortho.solvers._problem import Problem, length
+from torchortho.solvers._run import Run
+
+_MEMORY = 10
+
+
+class _Anderson:
+    """Extrapolate a fixed-point iteration from its last few steps, to the least residual."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.images = like.new_zeros(_MEMORY, like.numel())
+        self.residuals = like.new_zeros(_MEMORY, like.numel())
+        self.gram, self.count = np.zeros((_MEMORY, _MEMORY)), 0
+
+    def next(self, image: Tensor, residual: Tensor) -> Tensor:
+        slot, self.count = self.count % _MEMORY, self.count + 1
+        size = min(self.count, _MEMORY)
+        self.images[slot], self.residuals[slot] = image.flatten(), residual.flatten()
+        products = (self.residuals[:size] @ self.residuals[slot]).cpu().numpy()
+        self.gram[slot, :size] = self.gram[:size, slot] = products
+        gram = self.gram[:size, :size]
+        if size == 1 or not 0 < gram.diagonal().min() < math.inf:
+            return image
+        weights = np.linalg.solve(gram + 1e-9 * np.diag(gram.diagonal()), np.ones(size))
+        mixture = torch.from_numpy(weights / weights.sum()).to(image.device)
+        return (mixture @ self.images[:size]).view_as(image)
+
+
+class _FreeMean:
+    """Shifts every row alike, to where the loss's prox leaves the mean row alone.
+
+    The cluster norm ignores the mean, which plain ADMM would then move only at the pace of the
+    design's weakest direction.
+    """
+
+    def __init__(self, spectrum: Spectrum) -> None:
+        self.spectrum, self.rho = spectrum, math.nan
+
+    def shift(self, V: Tensor, rho: float) -> Tensor:
+        spectrum = self.spectrum
+        if rho != self.rho:
+            weights = spectrum.sigma / (spectrum.sigma.square() + rho).sqrt()
+            rows = (weights.unsqueeze(-1) * spectrum.basis).flatten(0, 1)
+            total = rows.T @ rows * (len(V) / len(weights))
+            self.rho, self.inverse = rho, torch.linalg.pinv(total, hermitian=True)
+        return self.inverse @ (spectrum.prox(V, 1 / rho) - V).sum(0)
+
+
+def admm(problem: Problem, run: Run, W: Tensor) -> None:
+    """ADMM as a Douglas–Rachford iteration on V = W + U/ρ, with Anderson acceleration.
+
+    U is the penalty's subgradient. An extrapolation that raises the residual is thrown away.
+    """
+    assert isinstance(problem.loss, LeastSquares)
+    spectrum, warm = problem.loss._spectrum, problem.warm
+    squares = spectrum.sigma[spectrum.sigma > 0].square()
+    typical = squares.log().mean().exp().item() if len(squares) else 1.0
+    rho = warm.get("rho", typical)
+    V = W + warm["subgradient"] / rho if "subgradient" in warm else spectrum.prox(W, 1 / rho)
+    free = isinstance(problem.conjugate, OfNorm) and problem.conjugate.free
+    mean = _FreeMean(spectrum) if free and W.shape[1] <= 1000 else None
+    anderson, safe, least, review = _Anderson(W), None, math.inf, 2
+    for age in run:
+        W = problem.prox(V, 1 / rho)
+        if mean is not None:
+            shift = mean.shift(2 * W - V, rho)
+            V, W = V + shift, W + shift
+        X = spectrum.prox(2 * W - V, 1 / rho)
+        U, residual = rho * (V - W), X - W
+        size = length(residual)
+        if run.due:
+            at = problem.tangent(X)
+            error = math.inf
+            if not problem.provable:
+                error = length(problem.tangent(W).gradient + U) * max(length(W), length(X))
+            run.check(W, at, error)
+        if safe is not None and size > least:
+            V, safe, anderson.count = safe, None, 0
+            continue
+        if age >= review:
+            review = 2 * age
+            # Between the curvature of the loss and that of the penalty, ‖U‖/‖W‖.
+            extent = max(length(Z - Z.mean(0) if free else Z) for Z in (W, X))
+            secant = length(U) / max(extent, 1e-300)
+            best = math.sqrt(secant) * math.sqrt(typical) if secant else rho / 100
+            best = max(best, 1e-12 * typical)
+            if not 0.5 < best / rho < 2:
+                V, rho, safe, anderson.count = X + U / best, best, None, 0
+                continue
+        image, least = V.add(residual, alpha=1.5), size
+        V = anderson.next(image, residual)
+        safe = None if V is image else image
+    warm.update(rho=rho, subgradient=U)

@@ -1,0 +1,186 @@
+"""Lower bounds on the least value of ⟨G, X⟩ + (μ/2)‖X‖² + alpha·penalty(X).
+
+A convex loss lies above its tangent, and above a paraboloid of curvature μ that touches it. Putting
+either in the loss's place leaves the problem above, whose value is minus a convex conjugate.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from torchortho.losses._base import dot
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._cluster import ClusterNorm
+from torchortho.penalties._disjoint import DisjointSupport
+from torchortho.penalties._norm import Norm
+from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.penalties._spectral import Spectral
+
+# How far towards its diagonal a singular matrix of multipliers may be moved.
+_SHRINKAGES = (0.0, *(10.0 ** (power / 2) for power in range(-28, 1)))
+
+
+def is_builtin(penalty: Penalty) -> bool:
+    """Say whether our formulas describe the penalty. A subclass may have changed its meaning."""
+    ours = type(penalty).__module__.startswith("torchortho.")
+    return ours and (not isinstance(penalty, Spectral) or is_builtin(penalty.base))
+
+
+def is_plain(penalty: Penalty) -> bool:
+    """Say whether the penalty is ½Ω_K², the form that has a T × T dual."""
+    return type(penalty) is Orthogonality and penalty._options[:3] == (1, False, 0.0)
+
+
+def coupling(penalty: Penalty, like: Tensor) -> Tensor:
+    """Return K in float64, with ``average`` applied, for weights such as ``like``."""
+    assert isinstance(penalty, (Orthogonality, DisjointSupport))
+    T = like.shape[-2]
+    factor = penalty._factor(T) if isinstance(penalty, Orthogonality) else 1.0
+    return penalty._coupling(T).dense().to(like.device) * factor
+
+
+def inverse_form(M: Tensor, U: Tensor) -> float:
+    """Return the least ½ tr(Uᵀ N⁻¹ U) over a few positive definite N between M and its diagonal."""
+    used = M.any(1) | U.any(1)
+    if not used.all():
+        M, U = M[used][:, used], U[used]
+    if len(M) == 0:
+        return 0.0
+    if not M.isfinite().all() or M.diagonal().min() <= 0:
+        return math.inf
+    scale = M.diagonal().rsqrt().unsqueeze(1)
+    values, vectors = torch.linalg.eigh(scale * M * scale.T)
+    energy = (vectors.T @ (scale * U)).square().sum(1)
+    shifted = values.lerp(torch.ones_like(values), M.new_tensor(_SHRINKAGES).unsqueeze(1))
+    shifted = shifted - 8 * torch.finfo(M.dtype).eps * values[-1]
+    forms = (energy / shifted).sum(1).masked_fill_(shifted[:, 0] <= 0, math.inf)
+    return forms.min().item() / 2
+
+
+class Conjugate:
+    """No penalty at all, and the base of the others.
+
+    Attributes:
+        free: Whether the penalty ignores some directions. G must then have no part along them.
+        curved: Whether `floor` can use μ.
+    """
+
+    free = True
+    curved = False
+
+    def free_part(self, G: Tensor) -> Tensor:
+        return G
+
+    def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
+        """Return a share s in [0, 1] and the bound for s·G, given a near-minimiser W.
+
+        S holds the multipliers of the last prox, if it has any.
+        """
+        return 1.0, 0.0
+
+
+class OfNorm(Conjugate):
+    """A norm, its square, or the constraint to its ball."""
+
+    def __init__(self, norm: Norm, alpha: float, radius: float | None) -> None:
+        self.norm, self.alpha, self.radius = norm, alpha, radius
+        self.free = isinstance(norm, ClusterNorm) and not norm.mean_weight
+
+    def free_part(self, G: Tensor) -> Tensor:
+        return G.mean(-2, keepdim=True).expand_as(G)
+
+    def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
+        duals = self.norm.dual(G - self.free_part(G) if self.free else G)
+        if self.radius is not None:
+            return 1.0, -self.radius * duals.sum().item()
+        if self.norm.squared:
+            return 1.0, -dot(duals, duals) / (2 * self.alpha)
+        return self.alpha / max(duals.max().item(), self.alpha), 0.0
+
+
+class OfCoupled(Conjugate):
+    curved = True
+
+    def __init__(self, penalty: Orthogonality | DisjointSupport, alpha: float, W: Tensor) -> None:
+        self.penalty, self.alpha, self.K = penalty, alpha, coupling(penalty, W)
+        self.unpenalised = ~self.K.any(1, keepdim=True)
+        self.free = bool(self.unpenalised.any())
+
+    def free_part(self, G: Tensor) -> Tensor:
+        return G * self.unpenalised
+
+    def shifted(self, S: Tensor, mu: float) -> Tensor:
+        M = self.alpha * S
+        M.diagonal().add_(mu)
+        return M
+
+
+class OfOrthogonality(OfCoupled):
+    """The penalty is at least ½⟨S, X Xᵀ⟩ for every S in the box, convex K or not."""
+
+    def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
+        S = self.K * (W @ W.T).sign() if S is None else (S + S.T) / 2
+        S = S.clamp(-self.K, self.K)
+        S.diagonal().copy_(self.K.diagonal())
+        return 1.0, -inverse_form(self.shifted(S, mu), G)
+
+
+class OfSquaredProducts(OfCoupled):
+    """With ``power=2``, each square lies above its tangent at W's products."""
+
+    def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
+        assert isinstance(self.penalty, Orthogonality)
+        target, E = float(self.penalty.target), W @ W.T
+        E.diagonal().sub_(target)
+        S = self.K * E
+        constant = target * S.trace().item() + dot(S, E) / 2
+        return 1.0, -self.alpha * constant - inverse_form(self.shifted(2 * S, mu), G)
+
+
+class OfDisjointSupport(OfCoupled):
+    """If M = alpha·K + μI is positive semidefinite, any V with M V ≥ |G| bounds by −½⟨V, M V⟩."""
+
+    def __init__(self, penalty: DisjointSupport, alpha: float, W: Tensor) -> None:
+        super().__init__(penalty, alpha, W)
+        self.least = penalty._coupling(len(W)).least_eigenvalue()
+
+    def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
+        if self.penalty.K is None:
+            return 1.0, -self._uniform(G.abs(), self.alpha * self.K[0, 0].item() + mu)
+        if self.alpha * self.least + mu < 0:
+            return 1.0, -math.inf
+        M, V = self.shifted(self.K, mu), W.abs()
+        V = V + (G.abs() - M @ V).relu_() / M.diagonal().clamp_min(1e-300).unsqueeze(1)
+        return 1.0, -dot(V, M @ V) / 2
+
+    def _uniform(self, U: Tensor, diagonal: float) -> float:
+        """Return the exact conjugate when M is alpha off its diagonal, convex or not."""
+        ridge = diagonal - self.alpha
+        if ridge <= 1e-12 * diagonal:  # One row takes each column.
+            peaks = U.amax(0)
+            return dot(peaks, peaks) / (2 * min(diagonal, self.alpha)) if diagonal else math.inf
+        counts = torch.arange(1, len(U) + 1, dtype=U.dtype, device=U.device).unsqueeze(1)
+        sums = U.sort(0, descending=True).values.cumsum_(0)
+        level = (sums / (ridge / self.alpha + counts)).amax(0)
+        above = (U - level).relu_()
+        return dot(level, level) / (2 * self.alpha) + dot(above, above) / (2 * ridge)
+
+
+def conjugate(penalty: Penalty, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
+    """Return the bound for this penalty on weights such as W, if one is known."""
+    if alpha == 0 and radius is None:
+        return Conjugate()
+    if not is_builtin(penalty):
+        return None
+    if isinstance(penalty, Norm):
+        return OfNorm(penalty, alpha, radius)
+    if W.ndim != 2:
+        return None
+    if isinstance(penalty, DisjointSupport):
+        return OfDisjointSupport(penalty, alpha, W)
+    if isinstance(penalty, Orthogonality) and penalty.power == 2 and not penalty.normalize:
+        return OfSquaredProducts(penalty, alpha, W)
+    if isinstance(penalty, Orthogonality) and is_plain(penalty):
+        return OfOrthogonality(penalty, alpha, W)
+    return None

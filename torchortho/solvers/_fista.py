@@ -1,0 +1,55 @@
+"""Accelerated proximal gradient."""
+
+import math
+
+from torch import Tensor
+
+from torchortho.losses._base import dot
+from torchortho.solvers._problem import Problem, Tangent, length
+from torchortho.solvers._run import Run
+
+
+def _step(problem: Problem, at: Tangent, curvature: float) -> tuple[Tensor, float, float]:
+    """Return a proximal gradient step, its loss, and the curvature that made it safe."""
+    for _ in range(100):
+        W = problem.prox(at.point.sub(at.gradient, alpha=1 / curvature), 1 / curvature)
+        value, move = problem.loss._value(W), W - at.point
+        allowed = curvature / 2 * dot(move, move)
+        bend = value - at.value - dot(at.gradient, move)
+        if allowed < abs(bend) < 100 * problem.eps * max(abs(value), problem.scale):
+            # The difference of values is lost in rounding, but that of gradients is not.
+            bend = dot(problem.tangent(W).gradient - at.gradient, move) / 2
+        if bend <= allowed or length(move) <= 8 * problem.eps * length(W):
+            break
+        curvature *= 2
+    return W, value, curvature
+
+
+def fista(problem: Problem, run: Run, W: Tensor) -> None:
+    """FISTA with backtracking. Momentum restarts when it points uphill.
+
+    In a non-convex problem it also restarts, and the step is dropped, if the objective rises.
+    """
+    at = problem.tangent(W)
+    curvature = problem.warm.get("curvature") or problem.curvature(at)
+    monotone = not (problem.convex and problem.loss._convex)
+    t, current = 1.0, math.inf
+    for _ in run:
+        new, value, used = _step(problem, at, curvature)
+        objective = value + problem.penalise(new) if monotone or run.due else math.nan
+        rose = monotone and t > 1 and not objective <= current + 8 * problem.eps * problem.scale
+        if run.due and rose:
+            run.check(W, at, objective=current)
+        elif run.due:
+            residual = used * length(new - at.point) * max(length(new), length(at.point))
+            run.check(new, at, residual, objective)
+        curvature = 0.9 * used if length(new - at.point) else used
+        if rose:
+            at, t = problem.tangent(W), 1.0
+            continue
+        before = 1.0 if dot(at.point - new, new - W) > 0 else t
+        t = (1 + math.sqrt(1 + 4 * before**2)) / 2
+        at, W, current = problem.tangent(new.lerp(W, (1 - before) / t)), new, objective
+        if not math.isfinite(at.value):  # Momentum has left the loss's domain.
+            at, t = problem.tangent(W), 1.0
+    problem.warm["curvature"] = curvature

@@ -1,0 +1,129 @@
+"""The methods that need no prox: the papers' own, through ``torchortho.optim``, and L-BFGS."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import optim
+from torchortho.losses._base import dot
+from torchortho.solvers._problem import Problem, Tangent, length
+from torchortho.solvers._run import Run
+
+
+def _default_rate(problem: Problem) -> float:
+    """Return the reciprocal of the objective's curvature, as one gradient step finds it."""
+    at = problem.origin
+    curvature = problem.curvature(at)
+    W = at.point - at.gradient / curvature
+    return 1 / (curvature + length(problem.penalty_tangent(W)[1]) / (length(W) or 1.0))
+
+
+def _drive(problem: Problem, run: Run, W: Tensor, optimizer: Any) -> None:
+    for _ in run:
+        at = problem.tangent(W)
+        if run.due:
+            run.check(W, at, objective=at.value + problem.penalise(W), proximal=False)
+        W.grad = at.gradient
+        optimizer.step()
+
+
+def subgradient(problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
+    W, lr = W.clone(), lr or _default_rate(problem)
+    _drive(
+        problem, run, W, optim.Subgradient([W], lr, penalty=problem.penalty, alpha=problem.alpha)
+    )
+
+
+def projected_subgradient(problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
+    W, lr = W.clone(), lr or _default_rate(problem)
+    optimizer = optim.ProjectedSubgradient([W], lr, penalty=problem.penalty, alpha=problem.alpha)
+    _drive(problem, run, W, optimizer)
+
+
+def rda(problem: Problem, run: Run, W: Tensor) -> None:
+    W = W.clone()
+    optimizer = optim.RDA([W], penalty=problem.penalty, alpha=problem.alpha)
+    for _ in run:
+        at = problem.tangent(W.clone())
+        W.grad = at.gradient
+        optimizer.step(loss=at.value)
+        if run.due:
+            bound = optimizer.lower_bound() if problem.loss._convex else None
+            if bound is not None and math.isfinite(bound):
+                run.lower = max(run.lower, bound)
+            run.check(at.point, at, objective=at.value + problem.penalise(at.point), proximal=False)
+
+
+def frank_wolfe(problem: Problem, run: Run, W: Tensor) -> None:
+    assert problem.radius is not None
+    W = W.clone()
+    optimizer = optim.FrankWolfe([W], norm=problem.penalty, radius=problem.radius)
+
+    def line_search(directions: list[Tensor]) -> float:
+        """Find where the slope along the segment vanishes, by a few secant steps."""
+        D = directions[0]
+        start, fraction = dot(at.gradient, D), 1.0
+        for _ in range(20 if start < 0 else 0):
+            slope = dot(problem.tangent(at.point + fraction * D).gradient, D)
+            if slope <= -0.1 * start:
+                return fraction
+            fraction *= start / (start - slope) if math.isfinite(slope) else 0.5
+        return 0.0
+
+    for _ in run:
+        at = problem.tangent(W.clone())
+        W.grad = at.gradient
+        optimizer.step(line_search=line_search if problem.loss._smooth else None)
+        if run.due:
+            gap = optimizer.gap() or 0.0
+            run.report(
+                at.point, at.value, at.value - gap if problem.loss._convex else -math.inf, gap
+            )
+
+
+def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
+    """L-BFGS on the whole objective, rescaled because torch's version has absolute thresholds."""
+    rate = _default_rate(problem)
+    unit = max(length(W), rate * length(problem.origin.gradient)) or 1.0
+    x = W / unit
+    # Its curvature pairs must exceed 1e-10, which this scale puts below rounding error.
+    gain = 1e12 * rate / unit**2
+    latest: list[Any] = [None]
+
+    def evaluate() -> tuple[Tangent, float, Tensor]:
+        point = unit * x
+        if latest[0] is None or not torch.equal(latest[0].point, point):
+            at = problem.tangent(point)
+            value, gradient = problem.penalty_tangent(point)
+            latest[:] = at, at.value + value, at.gradient + gradient
+        return latest[0], latest[1], latest[2]
+
+    def closure() -> float:
+        _, objective, gradient = evaluate()
+        x.grad = gain * unit * gradient
+        return gain * objective
+
+    optimizer = torch.optim.LBFGS(
+        [x],
+        max_iter=1,
+        max_eval=40,
+        history_size=20,
+        tolerance_grad=0,
+        tolerance_change=0,
+        line_search_fn="strong_wolfe",
+    )
+    least, stale = math.inf, 0
+    for _ in run:
+        at, objective, gradient = evaluate()
+        least, stale = (objective, 0) if objective < least else (least, stale + 1)
+        if run.due or stale > 10:
+            # A gradient whose full step gains less than rounding error is as small as can be seen.
+            slope = length(gradient)
+            residual = slope * max(length(at.point), rate * slope)
+            unseen = stale > 10 and rate * slope**2 <= 64 * problem.eps * problem.scale
+            run.check(at.point, at, 0.0 if unseen else residual, objective, proximal=False)
+        if stale > 10:
+            break
+        optimizer.step(closure)

@@ -1,0 +1,98 @@
+"""Warm-started paths over alpha."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho.losses import LeastSquares, Loss
+from torchortho.losses._base import dot
+from torchortho.penalties._base import Penalty
+from torchortho.solvers._conjugates import OfNorm
+from torchortho.solvers._problem import Problem, length
+from torchortho.solvers._solution import Solution
+from torchortho.solvers._solve import check_terms, solve, starting_weight
+
+
+def _grid(loss: Loss, penalty: Penalty, W: Tensor, count: int, ratio: float | None) -> list[float]:
+    problem = Problem(loss, penalty, 1.0, None, W)
+    at, conjugate = problem.origin, problem.conjugate
+    if isinstance(conjugate, OfNorm) and conjugate.free:
+        at = problem.settle(at)
+        G = at.gradient - conjugate.free_part(at.gradient)
+        at = at._replace(
+            gradient=G if length(G) > 1e-10 * length(problem.origin.gradient) else 0 * G
+        )
+    curvature, G = problem.curvature(at), at.gradient
+    if isinstance(conjugate, OfNorm) and not conjugate.norm.squared:
+        top, span = penalty.dual(G).max().item(), 1e-3
+    else:
+        # Where the penalty of the best gradient step would cancel what that step gains.
+        cost = problem.penalise(G / curvature)
+        balance = dot(G, G) / (2 * curvature * cost) if cost > 0 else curvature
+        top, span = 10 * balance, 1e-4 if loss._smooth else 1e-5
+    if isinstance(loss, LeastSquares) and loss._factored:
+        # Features of unequal scale put the useful strengths far below the strongest direction's.
+        sigma = loss._spectrum.sigma
+        if sigma.any():
+            span *= min(1.0, 10 * sigma[sigma > 0].median().item() ** 2 / curvature)
+    top = top if 0 < top < np.inf else 1.0
+    return np.geomspace(top, top * (max(span, 1e-10) if ratio is None else ratio), count).tolist()
+
+
+def alpha_grid(
+    loss: Loss, penalty: Penalty, count: int = 20, *, ratio: float | None = None
+) -> list[float]:
+    """Return ``count`` strengths that suit the data's scale, falling geometrically.
+
+    For a norm the first is the least alpha that gives W = 0. A squared penalty never gives 0, so
+    it starts where about a tenth of the fit is left. The last is ``ratio`` times the first: by
+    default 1e-3 for a norm and 1e-4 otherwise, or less if the design is ill-conditioned.
+    """
+    if not isinstance(loss, Loss):
+        raise TypeError(f"loss must come from torchortho.losses, such as Custom, but got {loss!r}.")
+    check_terms(loss, penalty, None)
+    count = _checks.integer("count", count)
+    if ratio is not None and _checks.number("ratio", ratio, strict=True) >= 1:
+        raise ValueError(f"ratio must be below 1; got {ratio}.")
+    with torch.inference_mode(False), torch.no_grad():
+        return _grid(loss, penalty, starting_weight(loss, None), count, ratio)
+
+
+def path(
+    loss: Loss | Callable[[Tensor], Tensor],
+    penalty: Penalty,
+    alphas: Iterable[float] | None = None,
+    *,
+    init: Tensor | Solution | None = None,
+    **options: Any,
+) -> list[Solution]:
+    """Solve at each of ``alphas``, from the largest down, starting each from the one before.
+
+    The solutions come back in the order of ``alphas``, which defaults to `alpha_grid`. The other
+    options are those of `solve`.
+
+    >>> from torchortho import TraceNorm, losses
+    >>> loss = losses.LeastSquares(torch.eye(2), torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
+    >>> fits = path(loss, TraceNorm(), [0.1, 1.0, 2.0])
+    >>> [int(torch.linalg.matrix_rank(fit.weight)) for fit in fits]
+    [2, 1, 0]
+    """
+    loss = check_terms(loss, penalty, init)
+    if alphas is None:
+        alphas = alpha_grid(loss, penalty)
+    given = alphas.tolist() if hasattr(alphas, "tolist") else alphas
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        raise TypeError(
+            f"alphas must be a sequence of numbers, but got {alphas!r}; see alpha_grid."
+        )
+    strengths = [_checks.number("Each of alphas", alpha) for alpha in given]
+    if not strengths:
+        raise ValueError("alphas is empty; give at least one strength, or None for a default grid.")
+    solutions = {}
+    for alpha in sorted(set(strengths), reverse=True):
+        init = solutions[alpha] = solve(loss, penalty, alpha, init=init, **options)
+    return [solutions[alpha] for alpha in strengths]

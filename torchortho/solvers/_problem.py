@@ -1,0 +1,189 @@
+"""A loss and a penalty together: the objective, its operators and its lower bounds."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchortho.losses._base import Loss, dot, value_and_gradient
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.penalties._spectral import Spectral
+from torchortho.solvers._conjugates import conjugate, is_plain
+
+
+def length(W: Tensor) -> float:
+    return torch.linalg.vector_norm(W).item()
+
+
+def has_prox(penalty: Penalty) -> bool:
+    if isinstance(penalty, Spectral):
+        return has_prox(penalty.base)
+    if type(penalty).prox is Orthogonality.prox and isinstance(penalty, Orthogonality):
+        return penalty._options[:3] == (1, False, 0.0)
+    return type(penalty).prox is not Penalty.prox
+
+
+class Tangent(NamedTuple):
+    """The loss's value and gradient at a point."""
+
+    point: Tensor
+    value: float
+    gradient: Tensor
+
+
+class Problem:
+    """Minimise loss + alpha·penalty; or, given a radius, the loss over the penalty's ball.
+
+    Attributes:
+        scale: The size of the objective's terms, which sets the size of its rounding errors.
+        warm: Whatever is worth carrying to a neighbouring problem.
+        provable: Whether the gap is certain to close, so that a run should wait for it.
+    """
+
+    def __init__(
+        self, loss: Loss, penalty: Penalty, alpha: float, radius: float | None, start: Tensor
+    ) -> None:
+        self.loss, self.penalty, self.alpha, self.radius = loss, penalty, alpha, radius
+        self.unpenalised = alpha == 0 and radius is None
+        self.warm: dict[str, Any] = {"prox": {}}
+        loss._reset()
+        # A user's function may be undefined at 0.
+        self.origin = self.tangent(torch.zeros_like(start) if loss._least == 0 else start)
+        self.scale, self.eps = abs(self.origin.value), torch.finfo(start.dtype).eps
+        self.convex = self.unpenalised or penalty.is_convex(
+            start.shape[-2 if start.ndim > 1 else 0]
+        )
+        self.conjugate = conjugate(penalty, alpha, radius, start) if loss._convex else None
+        self.provable = self.conjugate is not None and self.convex
+        if self.conjugate is not None and self.conjugate.free:
+            self.provable &= self._settled(self.origin) or loss._hessian(start) is not None
+
+    def tangent(self, W: Tensor) -> Tangent:
+        return Tangent(W, *self.loss._evaluate(W))
+
+    def penalise(self, W: Tensor) -> float:
+        """Return alpha·penalty(W)."""
+        return self.alpha * float(self.penalty(W)) if self.alpha else 0.0
+
+    def penalty_tangent(self, W: Tensor) -> tuple[float, Tensor]:
+        """Return alpha·penalty(W) and a subgradient of it."""
+        value, gradient = value_and_gradient(self.penalty, W) if self.alpha else (0.0, None)
+        return self.alpha * value, torch.zeros_like(
+            W
+        ) if gradient is None else self.alpha * gradient
+
+    def objective(self, W: Tensor) -> float:
+        return self.loss._value(W) + self.penalise(W)
+
+    def prox(self, Z: Tensor, step: float) -> Tensor:
+        """Return the prox of step·alpha·penalty, or the projection onto the ball."""
+        if self.radius is not None:
+            return self.penalty.project(Z, self.radius)
+        if self.alpha == 0:
+            return Z
+        return call_prox(self.penalty, Z, step * self.alpha, self.warm["prox"])
+
+    def curvature(self, at: Tangent) -> float:
+        """Estimate the loss's curvature along its gradient."""
+        slope, size = length(at.gradient), length(at.point)
+        if slope == 0:
+            return (self.scale or 1.0) / (size**2 or 1.0)
+        reach = abs(at.value) / slope or size or 1.0
+        if not self.loss._smooth:
+            return slope / reach
+        reach = 1e-2 * min(reach, size or math.inf)
+        moved = self.tangent(at.point - reach / slope * at.gradient)
+        estimate = length(moved.gradient - at.gradient) / reach
+        return estimate if 0 < estimate < math.inf else slope / reach
+
+    def multipliers(self, at: Tangent) -> Tensor:
+        """Return S for Orthogonality by a proximal step, for the methods that take none."""
+        if "curvature" not in self.warm:
+            self.warm["curvature"] = self.curvature(self.origin)
+        step = 1 / self.warm["curvature"]
+        self.prox(at.point - step * at.gradient, step)
+        return self.warm["prox"]["multipliers"]
+
+    def lower(self, W: Tensor, at: Tangent, wanted: float, *, proximal: bool) -> float:
+        """Return a lower bound on the optimum from a tangent near the iterate W, or −inf.
+
+        A bound that would need a costly extra solve is skipped unless it can reach ``wanted``.
+        """
+        if self.conjugate is None:
+            return -math.inf
+        if not proximal and self.alpha and is_plain(self.penalty):
+            self.multipliers(at)
+        bound = self._bound(W, at)
+        if self.conjugate.free and not self._settled(at):
+            if bound < wanted:
+                return -math.inf
+            at = self.settle(at)
+            bound = self._bound(W, at) if self._settled(at) else -math.inf
+        return bound if bound == bound else -math.inf
+
+    def _bound(self, W: Tensor, at: Tangent) -> float:
+        assert self.conjugate is not None
+        V, G = at.point.double(), at.gradient.double()
+        offset = at.value - dot(G, V)
+        if self.conjugate.free:
+            drift = self.conjugate.free_part(G)
+            G, offset = G - drift, offset + dot(drift, V)
+        mu = self.loss._strong_convexity() if self.conjugate.curved else 0.0
+        if mu:
+            G, offset = G - mu * V, offset + mu / 2 * dot(V, V)
+        share, floor = self.conjugate.floor(G, mu, W.double(), self.warm["prox"].get("multipliers"))
+        return self.loss._minorant(at.value, offset, share) + floor
+
+    def _settled(self, at: Tangent) -> bool:
+        """Say whether the gradient along the unpenalised directions is only rounding error."""
+        assert self.conjugate is not None
+        return length(self.conjugate.free_part(at.gradient)) <= 1e-12 * length(self.origin.gradient)
+
+    def settle(self, at: Tangent) -> Tangent:
+        """Minimise the loss along the unpenalised directions, by damped Newton steps."""
+        assert self.conjugate is not None
+        free, allowed = self.conjugate.free_part, 1e-13 * length(self.origin.gradient)
+        for _ in range(20):
+            if self._settled(at) or (hessian := self.loss._hessian(at.point)) is None:
+                break
+            move = _conjugate_gradients(hessian, free, -free(at.gradient), allowed)
+            for size in (1.0, 0.25, 0.05):
+                trial = self.tangent(at.point + size * move)
+                if trial.value <= at.value + 8 * self.eps * self.scale:
+                    break
+            else:
+                break
+            at = trial
+        return at
+
+
+def call_prox(penalty: Penalty, Z: Tensor, step: float, state: dict[str, Any]) -> Tensor:
+    """Call a prox, passing ``state`` only if it takes one: a user's closed form may not."""
+    code = getattr(type(penalty).prox, "__code__", None)
+    names = () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    return penalty.prox(Z, step, state=state) if "state" in names else penalty.prox(Z, step)
+
+
+def _conjugate_gradients(
+    product: Callable[[Tensor], Tensor],
+    project: Callable[[Tensor], Tensor],
+    residual: Tensor,
+    allowed: float,
+) -> Tensor:
+    x, direction, size = torch.zeros_like(residual), residual, dot(residual, residual)
+    allowed = max(allowed**2, 1e-16 * size)
+    for _ in range(500):
+        image = project(product(direction))
+        curvature = dot(direction, image)
+        if curvature <= 0:
+            break
+        x = x.add(direction, alpha=size / curvature)
+        residual = residual.sub(image, alpha=size / curvature)
+        before, size = size, dot(residual, residual)
+        if size <= allowed:
+            break
+        direction = residual.add(direction, alpha=size / before)
+    return x

@@ -1,0 +1,52 @@
+"""What a solver returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver stopped before it reached ``tol``."""
+
+
+class Record(NamedTuple):
+    """The least objective and gap that a run had reached by some iteration."""
+
+    iteration: int
+    seconds: float
+    objective: float
+    gap: float | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Solution:
+    """The best point that ``solve`` found, with the evidence for it.
+
+    Attributes:
+        weight: W, of the loss's shape, dtype and device.
+        intercept: One per task, or None if the loss has none.
+        objective: loss + alpha·penalty at ``weight``; the loss alone under a constraint.
+        gap: A proved bound on objective − optimum, or None if there is no proof.
+        converged: Whether the gap reached ``tol``·objective. Where no gap need close, as in a
+            non-convex problem, it is enough that ``weight`` is stationary to that tolerance.
+        n_iter: The iterations of all starts together.
+        history: A `Record` for each iteration at which the run was checked.
+        solver: The method that ran.
+        alpha, radius: The one that defined the problem; the other is None.
+        pairwise_bound: The lower bound on the optimum that ``pairwise=`` asks for, or None.
+    """
+
+    weight: Tensor = field(repr=False)
+    intercept: Tensor | None = field(repr=False)
+    objective: float
+    gap: float | None
+    converged: bool
+    n_iter: int
+    history: tuple[Record, ...] = field(repr=False)
+    solver: str
+    alpha: float | None
+    radius: float | None
+    pairwise_bound: float | None = field(default=None, repr=False)
+    # Multipliers and step sizes for ``init=``. Only ever hints, so any key may be absent.
+    _warm: dict[str, Any] = field(default_factory=dict, repr=False)

@@ -1,0 +1,275 @@
+"""The entry point: checking a problem, choosing its method, and assembling the solution."""
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchortho import _checks
+from torchortho._numerics import full_precision
+from torchortho.losses import Custom, HierarchicalHinge, LeastSquares, Loss
+from torchortho.losses._spectrum import is_shared
+from torchortho.penalties._base import Penalty
+from torchortho.solvers import _gradient
+from torchortho.solvers._admm import admm
+from torchortho.solvers._conjugates import is_plain
+from torchortho.solvers._fista import fista
+from torchortho.solvers._gram import gram
+from torchortho.solvers._pairwise import check_pairwise, pairwise_bound
+from torchortho.solvers._primal_dual import primal_dual
+from torchortho.solvers._problem import Problem, has_prox, length
+from torchortho.solvers._run import Run
+from torchortho.solvers._solution import ConvergenceWarning, Solution
+
+Method = Callable[..., None]
+
+# In order of preference: "auto" takes the first that applies.
+_METHODS: dict[str, Method] = {
+    "gram": gram,
+    "admm": admm,
+    "fista": fista,
+    "primal-dual": primal_dual,
+    "lbfgs": _gradient.lbfgs,
+    "frank-wolfe": _gradient.frank_wolfe,
+    "subgradient": _gradient.subgradient,
+    "projected-subgradient": _gradient.projected_subgradient,
+    "rda": _gradient.rda,
+}
+
+
+def _obstacle(solver: str, problem: Problem) -> str | None:
+    """Say what a method needs that the problem lacks. The optimizers check the rest themselves."""
+    loss, penalty, constrained = problem.loss, problem.penalty, problem.radius is not None
+    if solver == "frank-wolfe":
+        return None if constrained else "radius= in place of alpha"
+    if solver not in ("admm", "fista", "primal-dual"):
+        if constrained:
+            return "alpha in place of radius="
+    elif constrained and type(penalty).project is Penalty.project:
+        return "a norm with a projection"
+    elif not (constrained or problem.unpenalised or has_prox(penalty)):
+        return "a penalty with a prox"
+    if solver in ("gram", "admm") and not isinstance(loss, LeastSquares):
+        return "the LeastSquares loss"
+    if solver == "gram" and isinstance(loss, LeastSquares) and not problem.unpenalised:
+        if not is_shared(loss._design):
+            return "one design for all tasks and no missing targets"
+        if not is_plain(penalty):
+            return "Orthogonality with power=1, no target and no normalize"
+    if solver == "admm" and not problem.convex:
+        return "a convex penalty"
+    if solver in ("fista", "lbfgs") and not loss._smooth:
+        return "a differentiable loss"
+    if solver == "primal-dual" and not isinstance(loss, HierarchicalHinge):
+        return "the HierarchicalHinge loss"
+    return None
+
+
+def _choose(solver: str, problem: Problem) -> str:
+    usable = [name for name in _METHODS if _obstacle(name, problem) is None]
+    if not getattr(problem.loss, "_factored", False):
+        usable = [name for name in usable if name not in ("gram", "admm")]
+    if solver == "auto":
+        return usable[0]
+    if obstacle := _obstacle(solver, problem):
+        raise ValueError(
+            f'solver="{solver}" needs {obstacle}. For {problem.loss!r} with {problem.penalty!r}, '
+            f'use "auto", which takes "{usable[0]}".'
+        )
+    return solver
+
+
+def check_terms(loss: Any, penalty: Any, init: Tensor | Solution | None) -> Loss:
+    """Return the loss as a `Loss`, once it and the penalty are known to be usable."""
+    if not isinstance(penalty, Penalty):
+        raise TypeError(f"penalty must be a Penalty such as TraceNorm(), but got {penalty!r}.")
+    if penalty.reduction != "sum":
+        raise ValueError(f'solve needs reduction="sum", but the penalty has {penalty.reduction!r}.')
+    if isinstance(loss, Loss):
+        return loss
+    if not callable(loss) or isinstance(loss, type):
+        raise TypeError(
+            f"loss must come from torchortho.losses or be a function of W, but got {loss!r}."
+        )
+    if init is None:
+        raise ValueError(
+            "A loss that is a bare function needs init=, such as torch.zeros(T, d), to give the "
+            "weight's shape. Or wrap it in torchortho.losses.Custom."
+        )
+    W = _checks.weights("init", init.weight if isinstance(init, Solution) else init, 1)
+    return Custom(loss, W.shape, dtype=W.dtype, device=W.device)
+
+
+def starting_weight(loss: Loss, init: Tensor | Solution | None) -> Tensor:
+    if init is None:
+        return torch.zeros(loss.shape, dtype=loss._working_dtype, device=loss.device)
+    W = loss._checked("init", init.weight if isinstance(init, Solution) else init)
+    if not W.isfinite().all():
+        raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
+    return W.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _carried(warm: dict[str, Any], device: torch.device) -> dict[str, Any]:
+    """Copy a warm start, so that using it leaves its solution as it was."""
+
+    def copy(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _carried(value, device)
+        return value.to(device, copy=True) if isinstance(value, Tensor) else value
+
+    return {key: copy(value) for key, value in warm.items()}
+
+
+def _feasible(problem: Problem, W: Tensor) -> Tensor:
+    """Return W scaled into the ball, if there is one."""
+    if problem.radius is None or not W.any():
+        return W
+    return W * (problem.radius / max(problem.penalty.norm(W).max().item(), problem.radius, 1e-300))
+
+
+def _search(
+    method: Method, problem: Problem, run: Run, W: Tensor, restarts: int, seed: int
+) -> None:
+    """Run from W, then from random points for as long as no global minimum is proved."""
+    method(problem, run, W)
+    generator, best = torch.Generator().manual_seed(seed), _carried(problem.warm, W.device)
+    for _ in range(0 if problem.provable else restarts):
+        if run.proved or run.weight is None:
+            break
+        noise = torch.randn(W.shape, dtype=W.dtype, generator=generator).to(W.device)
+        start = _feasible(problem, noise * ((length(run.weight) or 1.0) / length(noise)))
+        before, problem.warm = run.weight, {"prox": {}}
+        run.restart()
+        method(problem, run, start)
+        best = best if run.weight is before else problem.warm
+    problem.warm = best
+
+
+def solve(
+    loss: Loss | Callable[[Tensor], Tensor],
+    penalty: Penalty,
+    alpha: float | None = None,
+    *,
+    radius: float | None = None,
+    solver: str = "auto",
+    tol: float = 1e-6,
+    max_iter: int = 10_000,
+    init: Tensor | Solution | None = None,
+    restarts: int = 0,
+    seed: int = 0,
+    lr: float | None = None,
+    pairwise: str | None = None,
+    progress: bool = True,
+) -> Solution:
+    """Minimise loss(W) + alpha·penalty(W), or loss(W) subject to penalty.norm(W) ≤ radius.
+
+    A built-in loss with a convex built-in penalty runs until its duality gap proves the answer. A
+    non-convex problem gets a gap where one can be proved, and otherwise a stationary point.
+
+    Args:
+        loss: From ``torchortho.losses``, or a differentiable function of W together with ``init``.
+        penalty: Any ``Penalty`` with ``reduction="sum"``.
+        alpha: The penalty's strength.
+        radius: In place of ``alpha``: the bound on a norm, or on each row's for a vector norm.
+        solver: ``"auto"``; ``"gram"``, ``"admm"``, ``"fista"``, ``"primal-dual"`` or ``"lbfgs"``;
+            or the papers' ``"frank-wolfe"``, ``"subgradient"``, ``"projected-subgradient"`` and
+            ``"rda"``.
+        tol: The gap at which to stop, relative to the objective.
+        max_iter: The most iterations for each start. Stopping short of ``tol`` gives a warning.
+        init: A weight to start from, or an earlier ``Solution``, which also brings its multipliers.
+        restarts: Further runs from random points, unless the minimum is known to be global.
+        seed: For those random points. The global generator is not used.
+        lr: The first step of the two subgradient methods; by default, estimated from curvature.
+        pairwise: ``"closed"`` or ``"sdp"``, to report Vervier et al.'s bound (17) for the limit K,
+            by ``AtomicNorm.dual`` or by ``AtomicDualSDP``.
+        progress: Show a progress bar once the run has taken two seconds.
+
+    >>> from torchortho import TraceNorm, losses
+    >>> loss = losses.LeastSquares(torch.eye(2), torch.tensor([[3.0, 0.0], [0.0, 0.5]]))
+    >>> fit = solve(loss, TraceNorm(), alpha=0.5)
+    >>> fit.converged, round(fit.objective, 4), int(torch.linalg.matrix_rank(fit.weight))
+    (True, 1.3125, 1)
+    """
+    loss = check_terms(loss, penalty, init)
+    if (alpha is None) == (radius is None):
+        found = "neither" if alpha is None else "both"
+        raise ValueError(f"Give alpha to penalise or radius to constrain, but got {found}.")
+    alpha = None if alpha is None else _checks.number("alpha", alpha)
+    radius = None if radius is None else _checks.number("radius", radius)
+    _checks.choice("solver", solver, ("auto", *_METHODS))
+    tol, max_iter = _checks.number("tol", tol), _checks.integer("max_iter", max_iter)
+    restarts, seed = _checks.integer("restarts", restarts, 0), _checks.integer("seed", seed, 0)
+    progress = _checks.flag("progress", progress)
+    if lr is not None and solver not in ("subgradient", "projected-subgradient"):
+        raise ValueError(
+            f'lr is for solver="subgradient" or "projected-subgradient", not {solver!r}.'
+        )
+    options = {} if lr is None else {"lr": _checks.number("lr", lr, strict=True)}
+    if pairwise is not None:
+        _checks.choice("pairwise", pairwise, ("closed", "sdp"))
+
+    with torch.inference_mode(False), torch.no_grad(), full_precision(loss.device):
+        W = starting_weight(loss, init)
+        penalty(W)  # Whatever is wrong with the shapes, the penalty says it best.
+        problem = Problem(loss, penalty, alpha or 0.0, radius, W)
+        if not math.isfinite(problem.origin.value + length(problem.origin.gradient)):
+            raise ValueError(
+                f"The loss is {problem.origin.value} at the start, or its gradient is not finite. "
+                "Rescale the data, or give an init at which both are finite."
+            )
+        solver = _choose(solver, problem)
+        if pairwise is not None:
+            check_pairwise(problem, W)
+        if isinstance(init, Solution) and init.solver == solver:
+            problem.warm.update(_carried(init._warm, W.device))
+        # Rounding the weight to float32 will use up some of the tolerance.
+        run = Run(problem, tol if loss.dtype == W.dtype else tol / 2, max_iter, progress)
+        try:
+            method = functools.partial(_METHODS[solver], **options)
+            _search(method, problem, run, _feasible(problem, W), restarts, seed)
+        finally:
+            run.close()
+
+        weight = (_feasible(problem, W) if run.weight is None else run.weight).to(loss.dtype)
+        W = weight.to(W.dtype)
+        objective, intercept = loss(W).item() + problem.penalise(W), loss._intercept(W)
+        rounding = 16 * problem.eps * max(problem.scale, abs(objective))
+        gap = max(objective - run.lower, 0.0) + rounding if run.lower > -math.inf else None
+        solution = Solution(
+            weight=weight,
+            intercept=None if intercept is None else intercept.to(loss.dtype),
+            objective=objective,
+            gap=gap,
+            converged=bool(run.converged),
+            n_iter=run.n_iter,
+            history=tuple(run.history),
+            solver=solver,
+            alpha=alpha,
+            radius=radius,
+            _warm=_carried(problem.warm, W.device),
+            pairwise_bound=None if pairwise is None else pairwise_bound(problem, W, pairwise),
+        )
+    if not solution.converged:
+        warnings.warn(_complaint(solution, run, tol), ConvergenceWarning, stacklevel=2)
+    return solution
+
+
+def _complaint(solution: Solution, run: Run, tol: float) -> str:
+    evidence = "no gap" if solution.gap is None else f"a gap of {solution.gap:.3g}"
+    if run.age >= run.max_iter:
+        remedy = "Raise max_iter or tol, or go on from here with init="
+        remedy += (
+            ", or try solver='auto'." if solution.solver.endswith(("gradient", "rda")) else "."
+        )
+    elif run.finished:
+        remedy = "The objective became non-finite; lower lr, or rescale the data."
+    else:
+        remedy = "It can make no more progress, as happens at a kink of a penalty with no prox."
+    return (
+        f"The {solution.solver} solver stopped after {solution.n_iter} iterations at an objective "
+        f"of {solution.objective:.6g} with {evidence}, short of tol={tol:g}. {remedy}"
+    )
