@@ -99,7 +99,9 @@ def test_subgradient(kind, name, device):
         assert (problem.W.abs() <= optimizer.state[problem.W]["bound"]).all()
 
 
-@pytest.mark.parametrize("name", ["hinge orthogonality", "hinge disjoint"])
+@pytest.mark.parametrize(
+    "name", ["hinge orthogonality", pytest.param("hinge disjoint", marks=pytest.mark.slow)]
+)
 def test_rda_closes_in_from_both_sides(name, device):
     problem = Problem(name, device)
     optimizer = problem.build(optim.RDA)
@@ -114,7 +116,7 @@ def test_rda_closes_in_from_both_sides(name, device):
     ("name", "norm", "radius"),
     [("trace ball", TraceNorm(), 1.5), ("lasso balls", KSupportNorm(1, squared=True), 0.8)],
 )
-@pytest.mark.parametrize("search", [False, True])
+@pytest.mark.parametrize("search", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_frank_wolfe(name, norm, radius, search, device):
     problem = Problem(name, device)
     optimizer = optim.FrankWolfe([problem.W], norm=norm, radius=radius)

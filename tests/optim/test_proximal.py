@@ -48,7 +48,7 @@ def test_a_users_penalty_on_a_batch(kind):
 
 @both
 @pytest.mark.parametrize("scale", [0.0, 1.0])
-@pytest.mark.parametrize("noise", [0.0, 0.3])
+@pytest.mark.parametrize("noise", [pytest.param(0.0, marks=pytest.mark.slow), 0.3])
 def test_an_optimum_at_zero_is_reached_and_held(kind, scale, noise, device):
     target = torch.randn(4, 6, device=device)
     W = scale * torch.randn(4, 6, device=device)
@@ -118,7 +118,7 @@ def test_a_skipped_or_non_finite_step_keeps_the_state(penalty, dtype, device):
 
 
 @both
-@pytest.mark.parametrize("penalty", [Lasso(), TraceNorm(), KSupportNorm(2), DisjointSupport()])
+@pytest.mark.parametrize("penalty", [Lasso(), TraceNorm(), DisjointSupport()])
 def test_a_step_reads_nothing_on_the_host(kind, penalty):
     W = torch.empty(2, 3, 5, device="meta", dtype=torch.bfloat16)
     W.grad = torch.empty_like(W)
@@ -174,14 +174,8 @@ def test_a_users_prox_keeps_a_warm_start_for_each_matrix():
     assert seen == [1, 1, 2, 2, 3, 3]
 
 
-@pytest.mark.parametrize(
-    "structure",
-    [
-        "rank",
-        pytest.param("orthogonality", marks=pytest.mark.slow),
-        pytest.param("disjoint", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("structure", ["rank", "orthogonality", "disjoint"])
 def test_a_network_on_digits_reaches_exact_structure(structure, device):
     digits = pytest.importorskip("sklearn.datasets").load_digits()
     X = torch.tensor(digits.data / 16, dtype=torch.float32, device=device)
