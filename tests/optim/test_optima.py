@@ -77,7 +77,7 @@ def test_proximal(name, method, device):
         exact = (problem.best @ problem.best.T).abs() < 1e-5
         assert exact.any() and (problem.W @ problem.W.T)[exact].abs().max() < 1e-8
     else:
-        assert torch.equal(problem.W.float() == 0, problem.best.abs() < 1e-4)
+        assert torch.equal(problem.W == 0, problem.best.abs() < 1e-4)
 
 
 @pytest.mark.parametrize(
