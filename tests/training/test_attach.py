@@ -101,7 +101,7 @@ def lbfgs(parameters):
 
 @pytest.mark.parametrize(
     ("make", "steps", "every"),
-    [(lambda p: torch.optim.Adam(p, lr=0.05), 500, 1), (momentum, 400, 1)],
+    [(lambda p: torch.optim.Adam(p, lr=0.05), 500, 1), (momentum, 400, 1), (momentum, 640, 16)],
 )
 def test_prox_reaches_the_true_optimum_and_its_rank(make, steps, every):
     found, target = denoise([(TraceNorm(), 1.8, "prox")], make, steps, every)
@@ -269,6 +269,28 @@ def test_an_interrupted_step_leaves_no_trace(mode):
     with pytest.raises(ZeroDivisionError):
         optimizer.step(lambda: 1 / 0)
     assert_same(train(model, optimizer, 2), plain_run(mode, 3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", MODES)
+def test_distributed_checkpointings_dummy_step_is_not_a_step(mode):
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model = network()
+    optimizer, reg = momentum(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.02)
+    reg.attach(optimizer, mode)
+    get_optimizer_state_dict(model, optimizer)
+    assert reg.steps == 0
+    assert_same(train(model, optimizer, 3), plain_run(mode, 3, make=momentum))
+
+
+@pytest.mark.parametrize(("mode", "share"), [("grad", 0.5), ("prox", 0), ("decoupled", 0)])
+def test_what_a_step_with_a_closure_returns(mode, share):
+    model = network()
+    optimizer = momentum(model.parameters())
+    Regularizer(model, TraceNorm(), alpha=0.5).attach(optimizer, mode)
+    expected = (task(model) + share * by_hand(model)).item()
+    assert optimizer.step(lambda: task(model).item()) == pytest.approx(expected)
 
 
 def test_sparse_gradients():

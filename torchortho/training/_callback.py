@@ -23,6 +23,9 @@ class Attacher:
         self._mode = _checks.choice("mode", mode, MODES)
         self._every = _checks.integer("every", every)
         self._handle: Handle | None = None
+        # Tells this callback's saved state from that of another in the same run.
+        text = " ".join([repr(regularizer.penalty), mode, *regularizer.names])
+        self._identity = hashlib.sha256(text.encode()).hexdigest()[:8]
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Attach to the optimizer that holds the most of the selected weights."""
@@ -40,11 +43,6 @@ class Attacher:
         if self._handle is not None:
             self._handle.remove()
         self._handle = None
-
-    def _identity(self) -> str:
-        """Tell this callback's saved state from that of another in the same run."""
-        text = " ".join([repr(self._regularizer.penalty), self._mode, *self._regularizer.names])
-        return hashlib.sha256(text.encode()).hexdigest()[:8]
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_handle": None}

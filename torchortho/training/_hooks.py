@@ -51,16 +51,20 @@ def _overflowed(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
-def _nested(optimizer: Optimizer) -> bool:
-    """Say whether this is a subclass's ``super().step()``, for which torch runs the hooks again.
+def _spurious(optimizer: Optimizer) -> bool:
+    """Say whether torch is running the hooks for something that is no step of training.
 
-    The stack is read because a depth counter would stay wrong after an interrupted step.
+    It does so for a subclass's ``super().step()``, and for the dummy step by which distributed
+    checkpointing fills an empty optimizer state. The stack is read because a depth counter would
+    stay wrong after an interrupted step.
     """
     depth = 0
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
             depth += frame.f_locals.get("self") is optimizer
+        elif frame.f_code.co_qualname == "_init_optim_state":
+            return True
         frame = frame.f_back
     return depth > 1
 
@@ -93,7 +97,7 @@ class Hooks:
                 handle.remove()
 
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        if _nested(optimizer):
+        if _spurious(optimizer):
             return None
         self._skipped = _overflowed(optimizer)
         if self._skipped:
@@ -124,7 +128,7 @@ class Hooks:
         return loss
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-        if not self._skipped and not _nested(optimizer):
+        if not self._skipped and not _spurious(optimizer):
             for rule in self.rules:
                 rule.finish(optimizer)
 
@@ -155,6 +159,6 @@ def listen(listener: Listener) -> None:
 
 
 def _announce(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    if _LISTENERS and not _nested(optimizer) and not _overflowed(optimizer):
+    if _LISTENERS and not _spurious(optimizer) and not _overflowed(optimizer):
         for listener in list(_LISTENERS):
             listener._stepped(optimizer)

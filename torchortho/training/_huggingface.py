@@ -33,10 +33,10 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         if args.should_save:
             folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
             if folder.is_dir():  # A hyperparameter search keeps its checkpoints elsewhere.
-                torch.save(saved, folder / _FILE.format(self._identity()))
+                torch.save(saved, folder / _FILE.format(self._identity))
 
     def _resume(self, args: Any, step: int) -> None:
-        name = _FILE.format(self._identity())
+        name = _FILE.format(self._identity)
         folders = [Path(args.output_dir, f"checkpoint-{step}")]
         if isinstance(args.resume_from_checkpoint, (str, Path)):
             folders.insert(0, Path(args.resume_from_checkpoint))

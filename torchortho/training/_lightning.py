@@ -25,7 +25,7 @@ class LightningCallback(Attacher, Callback):
 
     @property
     def state_key(self) -> str:
-        return f"torchortho.{self._identity()}"
+        return f"torchortho.{self._identity}"
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.optimizers:

@@ -190,6 +190,7 @@ class Proximal(Mode):
         terms = self.terms(optimizer) if self._alpha else []
         self._batches = batches(self.regularizer.penalty, terms, _PROX_ENTRIES)
         self._seen: list[tuple[list[Tensor], Tensor]] = []
+        self._origins: dict[str, Tensor] = {}
         for name in self.regularizer._state.keys() - set(map(_name, self._batches)):
             del self.regularizer._state[name]
 
@@ -205,7 +206,9 @@ class Proximal(Mode):
                 weight = term.weights[0]
                 _accumulate(weight.tensor(), weight.as_stored(part), scale)
             if value:
-                values.append((carried * rows).sum())
+                # U is the gradient of ⟨U, W − W₀⟩, which is 0 where the step begins.
+                product = (carried * rows).sum()
+                values.append(product - self._origins.setdefault(_name(batch), product))
         return values
 
     @torch.no_grad()
@@ -228,7 +231,13 @@ class Proximal(Mode):
             after = stack([weight.rows() for weight in weights])
             with self._state(batch) as state:
                 rows = _carried.prox(
-                    self.regularizer.penalty, before, after, length, self._alpha, state
+                    self.regularizer.penalty,
+                    before,
+                    after,
+                    length,
+                    self._alpha,
+                    state,
+                    every=self.every,
                 )
             for weight, part in zip(weights, _unstack(rows, batch), strict=True):
                 weight.tensor().copy_(weight.as_stored(part))
