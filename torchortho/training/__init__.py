@@ -3,6 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchortho.training._factorize import factorize
+from torchortho.training._lora import LoRARegularizer
+from torchortho.training._product import product_penalty
 from torchortho.training._regularizer import Regularizer
 from torchortho.training._report import Report
 
@@ -11,7 +14,7 @@ if TYPE_CHECKING:
     from torchortho.training._lightning import LightningCallback as LightningCallback
 
 # The callbacks are left out, so that `import *` needs none of the frameworks.
-__all__ = ["Regularizer", "Report"]
+__all__ = ["LoRARegularizer", "Regularizer", "Report", "factorize", "product_penalty"]
 
 _CALLBACKS = {
     "HuggingFaceCallback": ("_huggingface", "transformers"),

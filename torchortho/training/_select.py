@@ -195,7 +195,7 @@ def _check_adapters(parts: Sequence[_Single], chosen: Sequence[_Candidate]) -> N
                 raise ValueError(
                     f"{name} is a PEFT layer, whose `.weight` is the frozen base weight. Select "
                     "its factors with '*.lora_A.*' or '*.lora_B.*'; for the product B A, or for "
-                    "orthogonality to earlier adapters, see the LoRA tools in torchortho.training."
+                    "orthogonality to earlier adapters, use torchortho.training.LoRARegularizer."
                 )
 
 

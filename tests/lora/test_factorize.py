@@ -1,0 +1,133 @@
+"""Two thin layers give the output of the one that they replace."""
+
+import pytest
+import torch
+from torch import nn
+
+import torchortho
+from torchortho._layout import from_matrix
+from torchortho.training import factorize
+
+
+def conv1d():
+    return pytest.importorskip("transformers.pytorch_utils").Conv1D(12, 20)
+
+
+def channels_last():
+    return nn.Conv2d(4, 12, 3).to(memory_format=torch.channels_last)
+
+
+LAYERS = {
+    "linear": (lambda: nn.Linear(20, 12), "linear", (5, 20)),
+    "no bias": (lambda: nn.Linear(12, 20, bias=False), "linear", (2, 5, 12)),
+    "GPT-2": (conv1d, "inputs_first", (2, 5, 20)),
+    "1-D": (lambda: nn.Conv1d(4, 12, 4, padding="same", dilation=2), "conv", (2, 4, 9)),
+    "2-D": (lambda: nn.Conv2d(4, 12, (3, 2), 2, 1, padding_mode="reflect"), "conv", (2, 4, 7, 7)),
+    "3-D": (lambda: nn.Conv3d(3, 12, 2), "conv", (1, 3, 4, 4, 4)),
+    "channels last": (channels_last, "conv", (2, 4, 5, 5)),
+    "grouped": (lambda: nn.Conv2d(6, 18, 3, groups=3), ("conv", 3), (2, 6, 5, 5)),
+    "transposed": (
+        lambda: nn.ConvTranspose2d(4, 12, 3, 2, 1, output_padding=1, groups=2),
+        ("conv_transpose", 2),
+        (2, 4, 5, 5),
+    ),
+}
+
+
+def low_rank(layer, layout="linear", rank=2):
+    *batch, T, d = torchortho.as_matrix(layer.weight, layout).shape
+    rows = torch.randn(*batch, T, rank) @ torch.randn(*batch, rank, d) / d
+    with torch.no_grad():
+        layer.weight.copy_(from_matrix(rows, layer.weight.shape, layout))
+        if layer.bias is not None:
+            layer.bias.normal_()
+    return layer
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_same_output_at_the_weights_rank(name, device):
+    make, layout, shape = LAYERS[name]
+    layer = low_rank(make(), layout).to(device, torch.float32)
+    x, before = torch.randn(shape, device=device), layer.weight.clone()
+    random = torch.get_rng_state()
+    thin = factorize(layer)
+    assert torch.equal(random, torch.get_rng_state())
+    assert thin[0](x).shape[-1 if layer.weight.ndim == 2 else 1] == 2 * getattr(layer, "groups", 1)
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        torch.testing.assert_close(thin(x), layer(x))
+    assert torch.equal(layer.weight, before)
+    assert not {p.data_ptr() for p in thin.parameters()} & {
+        p.data_ptr() for p in layer.parameters()
+    }
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16, torch.float16])
+def test_keeps_dtype_mode_and_freezing(dtype):
+    layer = low_rank(nn.Linear(20, 12)).eval().to(dtype)
+    if dtype == torch.float64:
+        layer.weight.data = torch.randn(12, 2, dtype=dtype) @ torch.randn(2, 20, dtype=dtype)
+    layer.weight.requires_grad_(False)
+    thin, x = factorize(layer), torch.randn(5, 20, dtype=dtype)
+    assert thin[0].out_features == 2 and not thin[0].training
+    assert [p.requires_grad for p in thin.parameters()] == [False, False, True]
+    tol = 64 * torch.finfo(dtype).eps if dtype == torch.float64 else 2 * torch.finfo(dtype).eps
+    assert (thin(x) - layer(x)).norm() <= tol * layer(x).norm()
+
+
+def test_after_training_by_prox():
+    layer, x = nn.Linear(16, 12), torch.randn(200, 16)
+    y = x @ torch.randn(16, 3) @ torch.randn(3, 12) / 4 + 0.1 * torch.randn(200, 12)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.3)
+    reg = torchortho.Regularizer(layer, torchortho.TraceNorm(), alpha=0.2)
+    reg.attach(optimizer, "prox")
+    for _ in range(60):
+        optimizer.zero_grad()
+        ((layer(x) - y).square().sum(1).mean() / 2).backward()
+        optimizer.step()
+    thin = factorize(layer)
+    assert thin[0].out_features == reg.report()[0]["rank"] == 3
+    torch.testing.assert_close(thin(x), layer(x))
+
+
+def test_rank_and_tol_give_the_best_approximation():
+    layer = nn.Linear(8, 8)
+    layer.weight.data = torch.diag(torch.tensor([0.5, 4, 0.01, 2, 0, 0, 0, 0]))
+    for thin in factorize(layer, rank=2), factorize(layer, tol=0.2):
+        torch.testing.assert_close(
+            thin[1].weight @ thin[0].weight, layer.weight * (layer.weight > 1)
+        )
+
+
+def test_zero_and_parametrized_weights():
+    x = torch.randn(3, 20)
+    for layer in (
+        low_rank(nn.Linear(20, 12), rank=0),
+        nn.utils.parametrizations.weight_norm(low_rank(nn.Linear(20, 12))),
+    ):
+        torch.testing.assert_close(factorize(layer)(x), layer(x))
+
+
+def test_a_full_rank_layer_warns_and_stays_exact():
+    layer, x = nn.Linear(6, 5), torch.randn(3, 6)
+    with pytest.warns(UserWarning, match="no smaller"):
+        torch.testing.assert_close(factorize(layer)(x), layer(x))
+
+
+def test_bad_input():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    broken = nn.Linear(3, 3)
+    broken.weight.data[0, 0] = torch.nan
+    for layer, options, error, message in [
+        (nn.Sequential(nn.Linear(3, 3)), {}, TypeError, "one at a time"),
+        (Doubled(3, 3), {}, TypeError, "forward pass of its own"),
+        (nn.LazyLinear(3), {}, ValueError, "lazy"),
+        (broken, {}, ValueError, "finite"),
+        (nn.Linear(3, 5), {"rank": 4}, ValueError, "at most 3"),
+        (nn.Linear(3, 5), {"rank": 0}, ValueError, "at least 1"),
+        (nn.Linear(3, 5), {"rank": 1, "tol": 0.1}, ValueError, "both"),
+    ]:
+        with pytest.raises(error, match=message):
+            factorize(layer, **options)

@@ -1,0 +1,245 @@
+"""Penalties on the LoRA adapters of a PEFT model. PEFT itself is never imported."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from torchortho import _checks
+from torchortho._layout import Layout
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.penalties._spectral import Spectral
+from torchortho.training._lora_terms import Crossed, Product
+from torchortho.training._product import check_spectral
+from torchortho.training._regularizer import Alpha, Handle, Regularizer
+from torchortho.training._report import Report, describe
+from torchortho.training._select import Selector, derives_from, matches, parse, places
+from torchortho.training._terms import Term, evaluate
+from torchortho.training._weight import Weight
+
+# PEFT's variants in which B A is still the adapter's low-rank term.
+_PRODUCT_VARIANTS = ("Dora", "ALora")
+
+
+class LoRARegularizer(Regularizer):
+    """alpha times a sum over the LoRA layers of a PEFT model, of one of two things.
+
+    - A spectral penalty gives ``penalty(scaling · B A)``, computed from the factors.
+    - ``Orthogonality`` gives ``penalty(A, other=earlier adapters' A)``, which keeps a new adapter
+      out of the others' subspace (O-LoRA). The earlier adapters get no gradient.
+
+    It is used as a :class:`~torchortho.Regularizer` is, except that it has no ``mode="prox"``.
+
+    Args:
+        model: A model with PEFT LoRA layers, bare or wrapped.
+        penalty: ``Orthogonality``, or ``TraceNorm`` or another ``Spectral`` penalty.
+        select: A selector of LoRA layers, such as ``"*.q_proj"``. The default is all of them.
+        alpha: The strength, or a function from the number of steps taken to the strength.
+        exclude: A selector of layers to leave out.
+        adapter: The name of the adapter to penalise. The default is the only trainable one.
+        against: For ``Orthogonality``, the names of the earlier adapters; by default, all others.
+        factor: For ``Orthogonality``, ``"A"`` (the default) to compare the directions that the
+            adapters read, or ``"B"`` for those that they write.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        penalty: Penalty,
+        select: Selector = None,
+        *,
+        alpha: Alpha = 1.0,
+        exclude: Selector = None,
+        adapter: str | None = None,
+        against: str | Sequence[str] | None = None,
+        factor: str | None = None,
+    ) -> None:
+        self._start(model, penalty, alpha)
+        _check_penalty(penalty, against, factor)
+        layers = _layers(model, select, exclude)
+        known = list(dict.fromkeys(name for layer in layers.values() for name in _adapters(layer)))
+        adapter = _only_trainable(layers) if adapter is None else adapter
+        _checks.choice("adapter", adapter, known)
+        layers = {name: layer for name, layer in layers.items() if adapter in _adapters(layer)}
+        terms: list[Term]
+        if isinstance(penalty, Orthogonality):
+            factor = _checks.choice("factor", "A" if factor is None else factor, ("A", "B"))
+            terms = _crossed(layers, adapter, _earlier(against, adapter, known), factor)
+        else:
+            terms = [_product(name, layer, adapter) for name, layer in layers.items()]
+        self._terms = [term for term in terms if term.parameters()]
+        if not self._terms:
+            raise ValueError(
+                f"The adapter {adapter!r} is frozen, so the penalty would do nothing. Call "
+                f"model.set_adapter({adapter!r}) first, or load it with is_trainable=True."
+            )
+
+    def attach(self, optimizer: Optimizer, mode: str = "grad", *, every: int = 1) -> Handle:
+        """Apply the penalty in each ``optimizer.step()``, by ``"grad"`` or ``"decoupled"``."""
+        if mode == "prox":
+            raise ValueError(
+                "A penalty on B A, or against other adapters, has no prox in terms of the "
+                "factors; use mode='grad' or mode='decoupled'."
+            )
+        return super().attach(optimizer, mode, every=every)
+
+    @torch.no_grad()
+    def report(self, *, tol: float | None = None) -> Report:
+        """Describe each layer's update scaling · B A, or for ``Orthogonality`` the new factor."""
+        if isinstance(self._penalty, Orthogonality):
+            return super().report(tol=tol)
+        tol = None if tol is None else _checks.number("tol", tol)
+        report = Report()
+        for term in self._current_terms():
+            assert isinstance(term, Product)
+            row = describe(term.name, term.condensed(), evaluate(self._penalty, [term]), tol)
+            update = term.matrix()
+            row.update(
+                shape=tuple(update.shape), sparsity=int((update == 0).sum()) / update.numel()
+            )
+            report.append(row)
+        return report
+
+
+def _check_penalty(penalty: Penalty, against: object, factor: object) -> None:
+    if isinstance(penalty, Orthogonality):
+        if penalty.K is not None or penalty.target:
+            raise ValueError(
+                "All pairs of a new and an earlier row weigh alike, so the penalty takes neither K "
+                "nor target. For the pairs within a factor, add a Regularizer on '*.lora_A.*'."
+            )
+    elif not isinstance(penalty, Spectral):
+        raise TypeError(
+            "penalty must be Orthogonality, or a Spectral penalty such as TraceNorm, but got "
+            f"{penalty!r}. To penalise each factor alone, use a Regularizer on '*.lora_A.*'."
+        )
+    elif against is not None or factor is not None:
+        raise ValueError(
+            f"against= and factor= are for Orthogonality; {type(penalty).__name__} acts on B A."
+        )
+    else:
+        check_spectral(penalty)
+
+
+def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, Any]:
+    """Return the chosen LoRA layers by name, each once."""
+    found = [place for place in places(model) if derives_from(place.module, "LoraLayer", "peft")]
+    if not found:
+        raise ValueError(
+            "The model has no PEFT LoRA layer. Pass the result of peft.get_peft_model, or use "
+            "product_penalty or Orthogonality()(A, other=earlier) on factors of your own."
+        )
+    wanted, unwanted = parse("select", select), parse("exclude", exclude)
+    examples = ", ".join(place.name for place in found[:4])
+    for what, parts in (("select", wanted), ("exclude", unwanted)):
+        for part in parts:
+            if isinstance(part, str) and not any(matches(part, place) for place in found):
+                raise ValueError(
+                    f"{what}={part!r} matches no LoRA layer. A glob must match a whole name, and "
+                    f"the layers include {examples}."
+                )
+    seen = {place.module for place in found if any(matches(part, place) for part in unwanted)}
+    layers = {}
+    for place in found:
+        if place.module not in seen and (select is None or any(matches(p, place) for p in wanted)):
+            seen.add(place.module)
+            layers[place.name] = place.module
+    if not layers:
+        raise ValueError(
+            f"select={select!r} and exclude={exclude!r} leave no LoRA layer; the layers include "
+            f"{examples}."
+        )
+    return layers
+
+
+def _adapters(layer: Any) -> list[str]:
+    return [*layer.lora_A, *layer.lora_embedding_A]
+
+
+def _only_trainable(layers: dict[str, Any]) -> str:
+    names = {
+        adapter: None
+        for name, layer in layers.items()
+        for adapter in _adapters(layer)
+        for factor in "AB"
+        if any(p.requires_grad for p in _factor(name, layer, adapter, factor).parameters())
+    }
+    if not names:
+        raise ValueError(
+            "Every adapter is frozen, so the penalty would do nothing. Call "
+            "model.set_adapter(name) first, or load the adapter with is_trainable=True."
+        )
+    if len(names) > 1:
+        raise ValueError(
+            f"The adapters {list(names)} are all trainable. Freeze the earlier ones with "
+            "model.set_requires_grad(names, False), or name the one to penalise with adapter=."
+        )
+    return next(iter(names))
+
+
+def _earlier(against: object, adapter: str, known: Sequence[str]) -> list[str]:
+    others = [name for name in known if name != adapter]
+    if not others:
+        raise ValueError(
+            f"{adapter!r} is the only adapter, so there is nothing to keep it orthogonal to. The "
+            "first task needs no penalty; keep its adapter in the model when you add the next."
+        )
+    if against is None:
+        return others
+    names = [against] if isinstance(against, str) else against
+    if not isinstance(names, (list, tuple, set, frozenset)):
+        raise TypeError(f"against must be a name or a list of names, but got {against!r}.")
+    chosen = {_checks.choice("Each name in against", name, others) for name in names}
+    return [name for name in others if name in chosen]
+
+
+def _factor(name: str, layer: Any, adapter: str, factor: str, columns: bool = False) -> Weight:
+    """Return A as ``(..., r, in)`` or B as ``(..., out, r)``; a grouped convolution is a batch."""
+    suffix = ".T" if columns else ""
+    if adapter in layer.lora_embedding_A:
+        held = f"lora_embedding_{factor}"
+        return Weight(f"{name}.{held}.{adapter}", getattr(layer, held), adapter, "linear" + suffix)
+    module = getattr(layer, f"lora_{factor}")[adapter]
+    layout: Layout = None
+    if isinstance(module, nn.Linear) and getattr(layer, "num_experts", 1) == 1:
+        layout = "linear" + suffix
+    elif isinstance(module, (nn.Conv1d, nn.Conv2d, nn.Conv3d)):
+        layout = "conv" + suffix, layer.lora_B[adapter].groups
+    if layout is None:
+        raise ValueError(
+            f"The adapter {adapter!r} of {name}, a {type(layer).__name__}, is not a plain pair of "
+            "factors, as with AdaLoRA, block-diagonal LoRA and fused experts. Leave the layer out "
+            "with exclude=, or pass its factors to product_penalty."
+        )
+    return Weight(f"{name}.lora_{factor}.{adapter}.weight", module, "weight", layout)
+
+
+def _product(name: str, layer: Any, adapter: str) -> Product:
+    variant = getattr(layer, "lora_variant", {}).get(adapter)
+    if variant is not None and not type(variant).__name__.startswith(_PRODUCT_VARIANTS):
+        raise ValueError(
+            f"The adapter {adapter!r} of {name} uses {type(variant).__name__}, whose update may "
+            "not be B A. Leave the layer out with exclude=, or pass its factors to product_penalty."
+        )
+    B, A = (_factor(name, layer, adapter, factor) for factor in "BA")
+    return Product(name, B, A, layer, adapter)
+
+
+def _crossed(
+    layers: dict[str, Any], adapter: str, earlier: Sequence[str], factor: str
+) -> list[Term]:
+    terms: list[Term] = []
+    for name, layer in layers.items():
+        present = [adapter, *(other for other in earlier if other in _adapters(layer))]
+        if len(present) > 1:
+            weights = [_factor(name, layer, one, factor, factor == "B") for one in present]
+            terms.append(Crossed(weights[0].name, weights))
+    if not terms:
+        raise ValueError(
+            f"No selected layer has both {adapter!r} and one of the adapters {list(earlier)}, so "
+            "there is nothing to keep orthogonal. Give them the same target_modules."
+        )
+    return terms

@@ -1,0 +1,141 @@
+"""The two summands that LoRA adds: a product of factors, and a factor against earlier ones."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from torchortho._numerics import NOISE, accumulator, is_plain, nonzero, peak
+from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.training._product import product_values, root
+from torchortho.training._terms import Term, stack
+from torchortho.training._weight import Weight
+
+
+class Product(Term):
+    """A spectral penalty of scaling · B A. PEFT may change the scaling, so each use reads it."""
+
+    def __init__(self, name: str, B: Weight, A: Weight, layer: Any, adapter: str) -> None:
+        super().__init__(name, [B, A])
+        self.layer, self.adapter = layer, adapter
+
+    @property
+    def scaling(self) -> float:
+        return self.layer.scaling[self.adapter]
+
+    @classmethod
+    def total(cls, penalty: Any, terms: Sequence[Any]) -> Tensor:
+        B, A = (stack([term.weights[i].rows() for term in terms]) for i in range(2))
+        return product_values(penalty, B, A, terms[0].scaling).sum()
+
+    def key(self) -> Hashable:
+        return super().key(), self.scaling
+
+    def matrix(self) -> Tensor:
+        B, A = (weight.rows() for weight in self.weights)
+        return self.scaling * B @ A.to(B.dtype)
+
+    def condensed(self) -> Tensor:
+        """Return m × r rows with the product's Gram matrix, and so its cosines and spectrum."""
+        B, A = (weight.rows() for weight in self.weights)
+        of_A = root(A)
+        return (self.scaling * B.to(of_A.dtype) @ of_A.mT).to(B.dtype)
+
+
+class _Joined(NamedTuple):
+    """The earlier adapters' rows for a whole batch, with what shows that they are current."""
+
+    rows: Tensor
+    lengths: Tensor
+    stamp: list[object]
+    #: Holding the memory keeps its addresses, which are in the stamp, from being used again.
+    sources: list[Tensor]
+
+
+class Crossed(Term):
+    """Σ |a·v|^power between the rows of the first weight and those of the others, held fixed.
+
+    The time goes on reading the earlier rows. So they are joined and measured once, and a step
+    reads them twice: for the products and for the gradient.
+    """
+
+    _joined: _Joined | None = None
+
+    @classmethod
+    def total(cls, penalty: Any, terms: Sequence[Any]) -> Tensor:
+        rows = stack([term.weights[0].rows() for term in terms])
+        if type(penalty) is not Orthogonality or penalty.backend == "triton":
+            return penalty(rows, other=_join(terms, rows))
+        rows = rows.to(accumulator(rows.dtype))
+        if penalty.normalize:
+            rows = _units(rows)
+        joined = _current(terms, rows, penalty.normalize)
+        products = rows @ joined.rows.mT
+        if penalty.power == 2:
+            value = products.square().sum()
+        else:
+            with torch.no_grad():
+                lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+                noise = NOISE * torch.finfo(rows.dtype).eps * lengths * joined.lengths
+                signs = products.sign() * (products.abs() > noise)
+            value = (signs * products).sum()
+        return value / math.prod(products.shape[-2:]) if penalty.average else value
+
+    def key(self) -> Hashable:
+        return Crossed, self.weights[0].key(), sum([w.shape[-2] for w in self.weights[1:]])
+
+    def entries(self) -> int:
+        return math.prod(self.weights[0].shape)
+
+    def parameters(self) -> list[Tensor]:
+        return [p for p in self.weights[0].parameters() if p.requires_grad]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_joined": None}
+
+
+def _units(rows: Tensor) -> Tensor:
+    rows = rows / peak(rows, 1)
+    return rows / nonzero(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
+
+
+@torch.no_grad()
+def _join(terms: Sequence[Crossed], like: Tensor) -> Tensor:
+    return stack([torch.cat([w.rows().to(like) for w in term.weights[1:]], -2) for term in terms])
+
+
+def _frozen(terms: Sequence[Crossed]) -> list[Tensor]:
+    """Return the earlier adapters' tensors if all are frozen, plain and whole; otherwise none."""
+    if torch.compiler.is_compiling():
+        return []
+    found: list[Any] = [
+        weight.shard is None and weight.module._parameters.get(weight.attribute)
+        for term in terms
+        for weight in term.weights[1:]
+    ]
+    plain = all(
+        type(p) is nn.Parameter and not (p.requires_grad or p.is_inference()) for p in found
+    )
+    return found if plain else []
+
+
+def _current(terms: Sequence[Crossed], like: Tensor, normalize: bool) -> _Joined:
+    """Return the earlier rows, joined again only if one of them has been written or replaced."""
+    sources = _frozen(terms) if is_plain(like) else []
+    stamp: list[object] = [like.shape, like.dtype, like.device, normalize]
+    stamp += [(p.data_ptr(), p._version) for p in sources]
+    joined = terms[0]._joined
+    if sources and joined is not None and joined.stamp == stamp:
+        return joined
+    # A report takes the terms one at a time, and should not displace a training step's batches.
+    keep = sources and torch.is_grad_enabled()
+    for term in terms if keep else []:
+        term._joined = None
+    rows = _units(_join(terms, like)) if normalize else _join(terms, like)
+    lengths = torch.linalg.vector_norm(rows, dim=-1).unsqueeze(-2)
+    joined = _Joined(rows, lengths, stamp, [p.detach() for p in sources])
+    if keep:
+        terms[0]._joined = joined
+    return joined
