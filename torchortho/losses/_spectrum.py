@@ -66,12 +66,17 @@ def _by_svd(X: Tensor, Y: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]
 def _shared(X: Tensor, Y: Tensor, centre: bool) -> tuple[Tensor, Tensor, Tensor]:
     size = torch.linalg.matrix_norm(X)
     X = X - X.mean(0) if centre else X
-    if len(X) > X.shape[1]:
-        # Several times quicker than the SVD, and as good unless X is ill-conditioned.
-        squares, vectors = torch.linalg.eigh(X.T @ X)
-        if squares[0] > 1e-3 * squares[-1] + _EPS * size**2:
-            sigma = squares.sqrt()
+    # The small side's Gram matrix is several times quicker than the SVD, and as good unless X is
+    # ill-conditioned. Centring costs a wide X one rank.
+    tall = len(X) > X.shape[1]
+    squares, vectors = torch.linalg.eigh(X.T @ X if tall else X @ X.T)
+    if centre and not tall and len(X) > 1:
+        squares, vectors = squares[1:], vectors[:, 1:]
+    if squares[0] > 1e-3 * squares[-1] + _EPS * size**2:
+        sigma = squares.sqrt()
+        if tall:
             return vectors.T, sigma[None], (Y.T @ X @ vectors) / sigma
+        return (vectors / sigma).T @ X, sigma[None], Y.T @ vectors
     V, sigma, target = _by_svd(X, Y, size)
     rank = max(int(sigma.count_nonzero()), 1)
     return V[:rank], sigma[None, :rank], target[:, :rank].contiguous()

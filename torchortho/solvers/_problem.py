@@ -11,7 +11,7 @@ from torchortho.losses._base import Loss, dot, value_and_gradient
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
 from torchortho.penalties._spectral import Spectral
-from torchortho.solvers._conjugates import conjugate, is_plain
+from torchortho.solvers._conjugates import OfNorm, conjugate, is_plain
 
 
 def length(W: Tensor) -> float:
@@ -58,6 +58,9 @@ class Problem:
         )
         self.conjugate = conjugate(penalty, alpha, radius, start) if loss._convex else None
         self.provable = self.conjugate is not None and self.convex
+        if isinstance(self.conjugate, OfNorm) and radius is None and not self.conjugate.norm.squared:
+            # Its bound scales the gradient into the dual ball, which needs a floor under the loss.
+            self.provable &= loss._least > -math.inf
         if self.conjugate is not None and self.conjugate.free:
             self.provable &= self._settled(self.origin) or loss._hessian(start) is not None
 
