@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+from sklearn.utils.estimator_checks import check_estimator
+
+from torchortho import TraceNorm
+from torchortho.estimators import MatrixCompletion, SpectralImputer
+
+
+def table(rows=120):
+    rng = np.random.default_rng(0)
+    truth = rng.standard_normal((rows, 2)) @ rng.standard_normal((2, 10))
+    truth += 0.05 * rng.standard_normal(truth.shape)
+    return np.where(rng.random(truth.shape) < 0.2, np.nan, truth), truth
+
+
+def test_fills_seen_and_unseen_rows_at_any_scale(device):
+    X, truth = table()
+    scales = np.logspace(-200, 200, 10)
+    scaled = (X + 50) * scales
+    scaled.flags.writeable = False
+    filled = SpectralImputer(device=device).fit(scaled[:80]).transform(scaled)
+    gaps = np.isnan(X)
+    np.testing.assert_array_equal(filled[~gaps], scaled[~gaps])
+    errors = np.where(gaps, filled / scales - 50 - truth, np.nan) / truth.std(axis=0)
+    assert np.nanstd(errors[:80]) < 0.25 and np.nanstd(errors[80:]) < 0.25
+
+
+def test_agrees_with_completion_of_the_standardised_table():
+    X, _ = table(30)
+    Z, gaps = (X - np.nanmean(X, 0)) / np.nanstd(X, 0), np.isnan(X)
+    model = MatrixCompletion(TraceNorm(), 1.0, biases=False, clip=False, tol=1e-8)
+    expected = model.fit(np.argwhere(~gaps), Z[~gaps]).predict(np.argwhere(gaps))
+    filled = SpectralImputer(TraceNorm(), 1.0, tol=1e-8).fit_transform(X)
+    np.testing.assert_allclose(
+        ((filled - np.nanmean(X, 0)) / np.nanstd(X, 0))[gaps], expected, atol=1e-4
+    )
+
+
+def test_empty_rows_and_empty_or_constant_columns():
+    X, _ = table(30)
+    X[:, 0], X[:, 1], X[4] = np.nan, 0.1, np.nan
+    filled = SpectralImputer().fit_transform(X)
+    np.testing.assert_array_equal(filled[:, :2], [[0, 0.1]] * 30)
+    np.testing.assert_allclose(filled[4, 1:], np.nanmean(X[:, 1:], axis=0))
+    np.testing.assert_array_equal(
+        SpectralImputer().fit_transform([[3, 1], [np.nan, 1]]), [[3, 1]] * 2
+    )
+    with pytest.raises(ValueError, match="only NaN"):
+        SpectralImputer().fit([[np.nan]])
+    with pytest.raises(ValueError, match="infinity"):
+        SpectralImputer().fit([[1, np.inf]])
+
+
+def test_pandas_output():
+    pd = pytest.importorskip("pandas")
+    X = pd.DataFrame(table(20)[0], index=range(100, 120), columns=list("abcdefghij"))
+    before = X.copy()
+    filled = SpectralImputer(alpha=0.1).set_output(transform="pandas").fit_transform(X)
+    assert not filled.isna().any(axis=None)
+    pd.testing.assert_frame_equal(filled.where(X.notna()), before)
+    pd.testing.assert_frame_equal(X, before)
+
+
+@pytest.mark.slow
+def test_check_estimator():
+    results = check_estimator(SpectralImputer(), on_skip=None)
+    assert sum(result["status"] == "passed" for result in results) > 35

@@ -1,0 +1,71 @@
+import numpy as np
+import pytest
+
+from tests.completion.reference import cells, problem
+from torchortho import SpectralBoxNorm, SpectralKSupportNorm, TraceNorm
+from torchortho.estimators import MatrixCompletion
+
+PAIRS, Y, TRUTH = problem((50, 40), 0.5, noise=0.5)
+HELD = np.random.default_rng(1).random(len(Y)) < 0.25
+TRAIN, VALIDATION = (PAIRS[~HELD], Y[~HELD]), {"X_val": PAIRS[HELD], "y_val": Y[HELD]}
+GRID = cells(TRUTH.shape)
+
+
+def error(model):
+    return np.sqrt(np.square(model.predict(GRID) - TRUTH.ravel()).mean())
+
+
+@pytest.mark.parametrize("penalty", [None, TraceNorm(), SpectralBoxNorm(1e-3, 1, 2)], ids=str)
+def test_auto_is_near_the_best_alpha_and_refits_on_everything(penalty, device):
+    model = MatrixCompletion(penalty, tol=1e-4, device=device).fit(PAIRS, Y)
+    others = [
+        MatrixCompletion(penalty, model.alpha_ * ratio, bias_alpha=model.bias_alpha_, tol=tol)
+        for ratio, tol in ((1, 1e-4), (0.3, 1e-2), (3, 1e-2))
+    ]
+    errors = [error(other.fit(PAIRS, Y)) for other in others]
+    assert others[0].objective_ == pytest.approx(model.objective_, rel=2e-4)
+    assert error(model) < min(0.4, 1.05 * min(errors))
+    assert len(model.path_) >= 3 and others[0].path_ == []
+
+
+@pytest.mark.parametrize("biases", [False, True])
+@pytest.mark.parametrize("metric", ["rmse", "mae"])
+def test_given_validation_set_scores_but_never_trains(metric, biases):
+    model = MatrixCompletion(metric=metric, biases=biases, threshold="auto")
+    model.fit(*TRAIN, **VALIDATION)
+    residual = model.predict(PAIRS[HELD]) - Y[HELD]
+    actual = np.abs(residual).mean() if metric == "mae" else np.sqrt(np.square(residual).mean())
+    assert actual == pytest.approx(min(trial["error"] for trial in model.path_), rel=0.01)
+    unseen = {(row, c) for row, found in enumerate(model.recommend(n=40)) for c in found}
+    assert unseen >= set(map(tuple, PAIRS[HELD]))
+    assert model.rank_ <= 5
+
+
+def test_a_list_of_penalties_is_chosen_from():
+    frobenius, box = (
+        SpectralKSupportNorm(40, squared=True),
+        SpectralBoxNorm(0.5, 1, 2, squared=True),
+    )
+    penalties = [frobenius, SpectralKSupportNorm(2, 3, squared=True), box]
+    for alpha in ("auto", 0.03):
+        model = MatrixCompletion(penalties, alpha).fit(*TRAIN, **VALIDATION)
+        assert (model.penalty_.k, model.penalty_.p) == (2, 3)
+        assert model.penalty_ is not penalties[1]
+        assert {trial["candidate"] for trial in model.path_} == {0, 1, 2}
+
+
+def test_threshold_drops_small_singular_values():
+    whole = MatrixCompletion(alpha=0.01, bias_alpha=0.1).fit(PAIRS, Y)
+    level = whole.singular_values_[1:3].mean()
+    cut = MatrixCompletion(alpha=0.01, bias_alpha=0.1, threshold=level).fit(PAIRS, Y)
+    assert whole.rank_ > cut.rank_ == 2
+    np.testing.assert_allclose(cut.row_factors_, whole.row_factors_[:, :2])
+    assert error(cut) < error(whole)
+
+
+def test_bias_ridge_estimates_the_ratio_of_variances():
+    rng = np.random.default_rng(0)
+    pairs = np.argwhere(rng.random((300, 300)) < 0.1)
+    b, c = rng.standard_normal((2, 300)) / 2
+    y = b[pairs[:, 0]] + c[pairs[:, 1]] + rng.standard_normal(len(pairs))
+    assert MatrixCompletion(TraceNorm(), 1e3).fit(pairs, y).bias_alpha_ == pytest.approx(4, rel=0.2)

@@ -1,0 +1,1 @@
+"""Matrix completion on factors, behind ``MatrixCompletion`` and ``SpectralImputer``."""

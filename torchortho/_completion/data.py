@@ -1,0 +1,180 @@
+"""Fits of one set of observed entries under any supported norm, in the user's units."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from torchortho._completion.entries import Entries, sides
+from torchortho._completion.linalg import inner
+from torchortho._completion.norms import Family
+from torchortho._completion.problem import Factors, Problem
+from torchortho._completion.solver import Result, minimise
+from torchortho._completion.term import Form, Term
+
+
+@dataclass(frozen=True)
+class Options:
+    biases: bool
+    max_rank: int | None
+    tol: float
+    max_iter: int
+    device: torch.device
+
+
+@dataclass(frozen=True)
+class Setting:
+    """One problem to solve. A ``bias_alpha`` of None is estimated from the data."""
+
+    family: Family
+    form: Form
+    strength: float
+    bias_alpha: float | None
+
+
+@dataclass(frozen=True)
+class Fit:
+    """A solution. ``factors`` describes (values − mean)/scale; all else is in the user's units."""
+
+    setting: Setting
+    factors: Factors
+    bias_alpha: float | None
+    bias_ridge: float | None  # the same in the reduced problem
+    share: float  # of the residual that the box norm adds to W at the observed entries
+    norm: float
+    objective: float
+    gap: float
+    converged: bool
+    n_iter: int
+
+
+class Data:
+    """Observed entries on a device, centred and scaled so that float32 suffices in any unit."""
+
+    def __init__(self, entries: Entries, options: Options, like: "Data | None" = None) -> None:
+        """``like`` lends its scale, so that its factors can start a fit of these entries."""
+        self.options = options
+        self.range = float(entries.values.min()), float(entries.values.max())
+        self.baseline = float(np.clip(entries.values.mean(), *self.range))
+        self.mean = self.baseline if options.biases else 0.0
+        values = entries.values - self.mean
+        self.scale: float = like.scale if like else float(np.abs(values).max()) or 1.0
+        values /= self.scale
+        dtype = torch.float32 if options.tol >= 1e-4 else torch.float64
+        self.sides = sides(entries, torch.as_tensor(values, dtype=dtype, device=options.device))
+        self.density = len(entries) / math.prod(entries.shape)
+        self._bias_ridge: float | None = None
+
+    def estimated_bias_ridge(self) -> float:
+        """The noise's variance over the biases', by MacKay's updates in the model with W = 0."""
+        if self._bias_ridge is None:
+            residual, ridge = self.sides[0].values, 3.0
+            biases = [torch.zeros_like(side.occupied) for side in self.sides]
+            for _ in range(4):
+                freedom = 0.0
+                for side, bias in zip(self.sides, biases, strict=True):
+                    counts = side.offsets.diff().to(bias)
+                    change = (side.row_sums(residual) - ridge * bias) / (counts + ridge)
+                    bias += change
+                    residual = side.transposed(residual - change.index_select(0, side.rows))
+                    freedom += float((counts / (counts + ridge)).sum())
+                noise = inner(residual, residual) / max(len(residual) - freedom, 1.0)
+                spread = sum(inner(bias, bias) for bias in biases) / freedom
+                ridge = min(max(noise / spread, 0.01), 1000.0) if spread else 1000.0
+            self._bias_ridge = ridge
+        return self._bias_ridge
+
+    def fit(self, setting: Setting, start: Fit | None = None, *, rough: bool = False) -> Fit:
+        """Solve one problem. A ``rough`` fit is for validation, and its gap is only an estimate."""
+        family, form, strength = setting.family, setting.form, setting.strength
+        tol = max(self.options.tol, 0.01) if rough else self.options.tol
+        if form == "squared":
+            return self._reduced_fit(setting, strength, start, tol, rough)
+        if family.a == 0:
+            return self._reduced_fit(setting, None, start, tol, rough)
+
+        # Only the squared box norm reduces, so find the squared penalty that has the same solution,
+        # by the secant method. In logarithms the equation's slope lies between 0 and 1.
+        alpha = family.b * self.density
+        if start and 0 < start.share < 1:
+            alpha = family.a * (1 / start.share - 1)
+        slope, n_iter, before = 0.5, 0, None
+        for _ in range(60):
+            start = fit = self._reduced_fit(setting, alpha, start, tol / 4, rough)
+            n_iter += fit.n_iter
+            if fit.converged or not fit.norm or fit.n_iter == self.options.max_iter:
+                break
+            excess = math.log(
+                alpha * fit.norm / strength if form == "plain" else strength / fit.norm
+            )
+            if before is not None:
+                slope = min(max((excess - before[0]) / before[1], slope / 4, 1e-3), 1.0)
+            move = min(max(-excess / slope, -2.0), 2.0)
+            if abs(move) <= tol**2:
+                break
+            alpha, before = alpha * math.exp(move), (excess, move)
+        norm = min(fit.norm, strength) if form == "ball" else fit.norm
+        return replace(fit, n_iter=n_iter, norm=norm)
+
+    def _reduced_fit(
+        self, setting: Setting, alpha: float | None, start: Fit | None, tol: float, rough: bool
+    ) -> Fit:
+        """Solve the squared problem at ``alpha``, or with None the setting's own, for a = 0."""
+        family = setting.family
+        if alpha is None:
+            unit = family.b**0.5 if setting.form == "ball" else family.b**-0.5
+            term = Term(family.k, family.p, setting.form, setting.strength * unit / self.scale)
+        else:
+            term = Term(family.k, family.p, "squared", family.reduced(alpha))
+        kept = 1.0 if alpha is None else alpha / (alpha + family.a)
+        ridge = None
+        if self.options.biases:
+            ridge = setting.bias_alpha / kept if setting.bias_alpha else self.estimated_bias_ridge()
+        problem = Problem(self.sides, ridge, term)
+        result = minimise(
+            problem,
+            start.factors if start else None,
+            tol=tol,
+            max_iter=self.options.max_iter,
+            max_rank=self.options.max_rank,
+            certify=not rough,
+        )
+        return self._report(setting, problem, result, kept)
+
+    def _report(self, setting: Setting, problem: Problem, result: Result, kept: float) -> Fit:
+        """Judge the reduced problem's solution by the objective and the dual of ``setting``."""
+        family, factors, share = setting.family, result.factors, 1 - kept
+        strength = setting.strength / (1.0 if setting.form == "squared" else self.scale)
+        term = Term(family.k, family.p, setting.form, strength)
+        residual = problem.residual(factors)
+        squares = inner(residual, residual)
+        norm = term.norm(factors.spectrum) / math.sqrt(family.b - family.a)
+        norm = math.hypot(norm, share * math.sqrt(squares / family.a)) if family.a else norm
+        left_over = kept * residual
+        if setting.form == "ball" and family.a and norm > strength:
+            shrink = strength / norm
+            factors = replace(factors, spectrum=shrink * factors.spectrum)
+            # Both parts of W shrink alike, though the sparse one follows the new residual.
+            after = problem.residual(factors)
+            share *= shrink * math.sqrt(squares / (inner(after, after) or 1.0))
+            left_over = (1 - share) * after
+        ridge = kept * (problem.bias_ridge or 0) * sum(inner(b, b) for b in factors.biases)
+        objective = (inner(left_over, left_over) + ridge) / 2 + term.value(norm)
+
+        linear, quadratic = problem.dual_coefficients(residual)
+        dual = math.sqrt(family.a * squares + (family.b - family.a) * result.dual**2)
+        quadratic = squares + max(quadratic - squares, 0.0) / kept
+        gap = max(objective - term.lower_bound(linear, quadratic, dual), 0.0)
+        return Fit(
+            setting,
+            factors,
+            problem.bias_ridge and (setting.bias_alpha or kept * problem.bias_ridge),
+            problem.bias_ridge,
+            share,
+            norm=norm * self.scale,
+            objective=objective * self.scale * self.scale,
+            gap=gap * self.scale * self.scale,
+            converged=gap <= problem.slack(objective, self.options.tol),
+            n_iter=result.n_iter,
+        )

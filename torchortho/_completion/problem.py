@@ -1,0 +1,83 @@
+"""The problem that the solver takes, and the factors that it works on."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from torchortho._completion.entries import Side
+from torchortho._completion.linalg import inner
+from torchortho._completion.term import Term
+
+
+@dataclass(frozen=True)
+class Factors:
+    """W = U diag(σ) Vᵀ and the biases. Each pair holds the rows' item and then the columns'."""
+
+    bases: tuple[Tensor, Tensor]  # orthonormal: U or V, followed by spare directions
+    biases: tuple[Tensor, Tensor]
+    spectrum: Tensor  # σ > 0
+    slopes: Tensor  # g
+
+    @property
+    def rank(self) -> int:
+        return len(self.spectrum)
+
+    @property
+    def vectors(self) -> tuple[Tensor, Tensor]:
+        return self.bases[0][:, : self.rank], self.bases[1][:, : self.rank]
+
+    @property
+    def ridges(self) -> Tensor:
+        """g/σ. At the optimum, each row of U diag(σ) is a regression on V with these ridges."""
+        return self.slopes / self.spectrum
+
+    def transposed(self) -> "Factors":
+        return replace(self, bases=self.bases[::-1], biases=self.biases[::-1])
+
+    def extended(self) -> tuple[Tensor, Tensor]:
+        """Two matrices whose product is W plus the biases."""
+        (left, right), (b, c) = self.vectors, (bias[:, None] for bias in self.biases)
+        return (
+            torch.cat([left * self.spectrum.to(left), b, torch.ones_like(b)], dim=1),
+            torch.cat([right, torch.ones_like(c), c], dim=1),
+        )
+
+
+@dataclass(frozen=True)
+class Problem:
+    """½Σ(y − b_i − c_j − W_ij)² + (bias_ridge/2)(‖b‖² + ‖c‖²) + term(W); None fixes b = c = 0."""
+
+    sides: tuple[Side, Side]
+    bias_ridge: float | None
+    term: Term
+
+    def transposed(self) -> "Problem":
+        return replace(self, sides=self.sides[::-1])
+
+    def zero(self) -> Factors:
+        b, c = (torch.zeros_like(side.occupied) for side in self.sides)
+        empty = torch.zeros(0, dtype=torch.float64)
+        return Factors((b.new_zeros(len(b), 0), c.new_zeros(len(c), 0)), (b, c), empty, empty)
+
+    def residual(self, factors: Factors) -> Tensor:
+        return self.sides[0].values - self.sides[0].sample(*factors.extended())
+
+    def objective(self, factors: Factors, residual: Tensor) -> float:
+        ridge = (self.bias_ridge or 0) * sum(inner(bias, bias) for bias in factors.biases)
+        return (inner(residual, residual) + ridge) / 2 + self.term.value(
+            self.term.norm(factors.spectrum)
+        )
+
+    def dual_coefficients(self, residual: Tensor) -> tuple[float, float]:
+        """The first two arguments of ``Term.lower_bound``."""
+        side, other = self.sides
+        quadratic = inner(residual, residual)
+        if self.bias_ridge:
+            sums = side.row_sums(residual), other.row_sums(side.transposed(residual))
+            quadratic += sum(inner(part, part) for part in sums) / self.bias_ridge
+        return inner(residual, side.values), quadratic
+
+    def slack(self, objective: float, tol: float) -> float:
+        """The gap that counts as closed. An optimum of 0 can only be met to rounding."""
+        return tol * objective + self.sides[0].rounding

@@ -1,0 +1,182 @@
+"""Choose the penalty, its strength, the biases' ridge and the threshold on validation entries."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from torchortho._completion.data import Data, Fit, Setting
+from torchortho._completion.entries import Entries
+from torchortho._completion.norms import Family
+from torchortho._completion.term import Term
+
+_RATIO = 2.0  # between neighbouring strengths on a path
+_BIAS_RATIO = 4.0
+_PATH_LENGTH = 20
+_GAIN = 5e-4  # the least share of the error that a move must save for a walk to go on
+
+
+@dataclass(frozen=True)
+class Trial:
+    candidate: int
+    fit: Fit
+    threshold: float
+    error: float
+
+
+class Search:
+    """Fits of the training entries, each started from a near one and scored on ``held_out``.
+
+    A ``threshold`` of None is chosen afresh for each fit.
+    """
+
+    def __init__(
+        self,
+        data: Data,
+        held_out: Entries,
+        *,
+        metric: str,
+        threshold: float | None,
+        clip: bool,
+    ) -> None:
+        self.data, self.metric, self.threshold, self.clip = data, metric, threshold, clip
+        like = data.sides[0].values
+        self.rows, self.columns = (
+            torch.as_tensor(index, device=like.device)
+            for index in (held_out.rows, held_out.columns)
+        )
+        self.values = torch.as_tensor((held_out.values - data.mean) / data.scale).to(like)
+        self.records: list[dict[str, Any]] = []
+
+    def _errors(self, fit: Fit, ranks: Sequence[int]) -> np.ndarray:
+        """The validation error when only the leading singular values are kept, for each rank."""
+        data, factors = self.data, fit.factors
+        left, right = factors.vectors
+        left = left * factors.spectrum.to(left)
+        # Column r of this matrix adds up the first ranks[r] terms of a product.
+        keep = (torch.arange(factors.rank)[:, None] < torch.tensor(ranks)).to(left)
+        low, high, baseline = ((x - data.mean) / data.scale for x in (*data.range, data.baseline))
+        total = left.new_zeros(len(ranks), dtype=torch.float64)
+        parts = (part.split(2**12) for part in (self.rows, self.columns, self.values))
+        for rows, columns, values in zip(*parts, strict=True):
+            known = data.sides[0].occupied[rows] * data.sides[1].occupied[columns]
+            offset = factors.biases[0][rows] + factors.biases[1][columns] + (1 - known) * baseline
+            terms = left.index_select(0, rows) * right.index_select(0, columns)
+            predicted = torch.addmm(offset[:, None], terms, keep)
+            errors = (predicted.clamp_(low, high) if self.clip else predicted) - values[:, None]
+            total += (errors.abs_() if self.metric == "mae" else errors.square_()).sum(0)
+        mean = total.cpu().numpy() / len(self.values)
+        return data.scale * (mean if self.metric == "mae" else np.sqrt(mean))
+
+    def trial(self, candidate: int, setting: Setting, start: Trial | None) -> Trial:
+        fit = self.data.fit(setting, start.fit if start else None, rough=True)
+        spectrum = fit.factors.spectrum.numpy() * self.data.scale
+        if self.threshold is None:
+            # One level in each gap of the spectrum, from the one that drops nothing upward.
+            levels = np.append(0.0, np.sqrt(spectrum[1:] * spectrum[:-1])[::-1])
+        else:
+            levels = np.array([self.threshold])
+        ranks = (spectrum > levels[:, None]).sum(axis=1)
+        errors = self._errors(fit, ranks.tolist())
+        best = int(errors.argmin())
+        trial = Trial(candidate, fit, float(levels[best]), float(errors[best]))
+        self.records.append(
+            {
+                "candidate": candidate,
+                "alpha": stated_strength(fit) if setting.form != "ball" else None,
+                "bias_alpha": fit.bias_alpha,
+                "threshold": trial.threshold,
+                "rank": int(ranks[best]),
+                "error": trial.error,
+            }
+        )
+        return trial
+
+    def _first_strength(self, family: Family, near: Trial | None) -> float:
+        """A strength for the reduced problem: strong, or else one that shrinks as ``near`` does."""
+        if near is None or not near.fit.factors.rank:
+            return self.data.density
+        factors, term = near.fit.factors, Term(family.k, family.p, "squared", 1.0)
+        dual = term.dual(factors.slopes, min(self.data.sides[0].shape))
+        return dual / term.norm(factors.spectrum) or self.data.density
+
+    def path(self, candidate: int, family: Family, near: Trial | None, bias: float | None) -> Trial:
+        """Walk along the strengths while the error falls, then try the vertex of a parabola.
+
+        The squared penalty has the same path of solutions as the plain one, and a strength that is
+        free of the data's units.
+        """
+        floor = 1.01 * family.reduced(0.0)
+        origin = max(self._first_strength(family, near), floor)
+
+        def visit(place: float, start: Trial | None) -> Trial:
+            alpha = family.restored(max(origin * _RATIO**place, floor))
+            return self.trial(candidate, Setting(family, "squared", alpha, bias), start)
+
+        best, place = visit(0, near), 0
+        errors = {0: best.error}
+        for direction in (-1, 1):
+            while len(errors) < _PATH_LENGTH and place + direction not in errors:
+                if direction < 0 and origin * _RATIO**place <= floor:
+                    break
+                trial = visit(place + direction, best)
+                errors[place + direction] = trial.error
+                gain = best.error - trial.error
+                if gain > 0:
+                    best, place = trial, place + direction
+                if gain <= _GAIN * best.error:
+                    break
+        if place - 1 in errors and place + 1 in errors:
+            below, above = errors[place - 1] - best.error, errors[place + 1] - best.error
+            offset = (below - above) / (2 * (below + above)) if below + above else 0.0
+            if (below + above) * offset**2 / 2 > _GAIN / 5 * best.error:
+                best = min(best, visit(place + offset, best), key=_error)
+        return best
+
+    def bias_walk(self, best: Trial) -> Trial:
+        """Move the biases' ridge from its estimate for as long as that lowers the error."""
+        first = best
+        for ratio in (1 / _BIAS_RATIO, _BIAS_RATIO):
+            for _ in range(4):
+                ridge = (best.fit.bias_alpha or math.nan) * ratio
+                trial = self.trial(
+                    best.candidate, replace(best.fit.setting, bias_alpha=ridge), best
+                )
+                if trial.error >= best.error * (1 - _GAIN):
+                    break
+                best = trial
+            if best is not first:
+                break
+        return best
+
+    def best_path(self, families: Sequence[Family], bias: float | None) -> Trial:
+        """Validate the strength of every family, and on the first the ridge if ``bias`` is None."""
+        best = last = self.path(0, families[0], None, bias)
+        if bias is None and self.data.options.biases:
+            best = last = self.bias_walk(best)
+        for candidate, family in enumerate(families[1:], 1):
+            last = self.path(candidate, family, last, best.fit.setting.bias_alpha)
+            best = min(best, last, key=_error)
+        return best
+
+    def best_setting(self, settings: Sequence[Setting]) -> Trial:
+        best = last = self.trial(0, settings[0], None)
+        for candidate, setting in enumerate(settings[1:], 1):
+            last = self.trial(candidate, setting, last)
+            best = min(best, last, key=_error)
+        return best
+
+
+def _error(trial: Trial) -> float:
+    return trial.error
+
+
+def stated_strength(fit: Fit) -> float:
+    """The alpha at which the penalty as the user wrote it, squared or not, has this solution."""
+    setting = fit.setting
+    if setting.form == "squared" and not setting.family.squared and fit.norm:
+        return setting.strength * fit.norm
+    return setting.strength

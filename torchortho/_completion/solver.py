@@ -1,0 +1,227 @@
+"""Minimise a ``Problem`` on the factors of W = U diag(σ) Vᵀ, in O(entries × rank) a step.
+
+Each step works on one side of W, and the next on the other:
+
+1. If g is a subgradient of the term at σ, the optimal A = U diag(σ) solves one ridge regression
+   per row, with ridges g/σ. Preconditioned conjugate gradients go most of the way, and fit the
+   row's bias too.
+2. A proximal-gradient step with momentum follows, among matrices whose rows lie in the span of V
+   and some spare directions. It sets σ and g, drops directions, and takes up spare ones as needed.
+   Those left over have undergone a power iteration, and so track the residual's leading directions.
+
+The first part makes the method fast on unevenly observed data. The second makes it right for
+every term: a step that raises the objective is repeated with less of the first.
+"""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchortho._completion import linalg
+from torchortho._completion.entries import Side
+from torchortho._completion.problem import Factors, Problem
+
+_CG_STEPS = 2
+_MOMENTUM = 0.6
+_SPARE = 16  # the fewest spare directions
+_WIDTH = 40  # the fewest directions in all
+_WARY = 12  # the caution at which a step is a plain proximal-gradient step
+
+
+class Result(NamedTuple):
+    factors: Factors
+    dual: float  # the dual norm of the residual matrix
+    n_iter: int
+
+
+def _with_width(factors: Factors, other: Side, width: int, generator: torch.Generator) -> Factors:
+    """Give the right basis ``width`` columns, by dropping spare ones or adding random ones."""
+    basis = factors.bases[1][:, :width]
+    if basis.shape[1] < width:
+        noise = torch.randn(len(basis), width - basis.shape[1], generator=generator).to(basis)
+        basis = torch.cat([basis, linalg.extension(basis, noise * other.occupied[:, None])], dim=1)
+    return replace(factors, bases=(factors.bases[0], basis.contiguous()))
+
+
+def _regress(
+    problem: Problem, factors: Factors, residual: Tensor, pull: Tensor, reach: float
+) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
+    """Move A and b ``reach`` of the way to their ridge fit; return A, the biases and the residual.
+
+    ``pull`` is the residual matrix times V.
+    """
+    side, other = problem.sides
+    (left, design), (b, c) = factors.vectors, factors.biases
+    weights = left * factors.spectrum.to(left)
+    ridge = factors.ridges.to(left)
+    if problem.bias_ridge:
+        weights = torch.cat([weights, b[:, None]], dim=1)
+        design = torch.cat([design, torch.ones_like(c)[:, None]], dim=1)
+        ridge = torch.cat([ridge, ridge.new_tensor([problem.bias_ridge])])
+        pull = torch.cat([pull, side.row_sums(residual)[:, None]], dim=1)
+    if not len(ridge):
+        return weights, (b, c), residual
+
+    tiny = torch.finfo(left.dtype).tiny
+    design = design.contiguous()
+    diagonal = side.times(None, design.square()).add_(ridge + 1e-12)
+    descent = torch.addcmul(pull, weights, ridge, value=-1)
+    direction = descent / diagonal
+    energy = torch.linalg.vecdot(descent, direction)
+    for remaining in reversed(range(_CG_STEPS)):
+        image = side.sample(direction, design)
+        curvature = side.row_sums(image.square()) + direction.square() @ ridge
+        length = energy / (curvature + tiny)
+        weights.addcmul_(direction, length[:, None], value=reach)
+        residual = torch.addcmul(residual, image, length.index_select(0, side.rows), value=-reach)
+        if remaining:
+            curved = side.times(image, design).addcmul_(direction, ridge)
+            descent.addcmul_(curved, length[:, None], value=-1)
+            scaled = descent / diagonal
+            energy, before = torch.linalg.vecdot(descent, scaled), energy
+            direction = scaled.addcmul_(direction, (energy / (before + tiny))[:, None])
+    if not problem.bias_ridge:
+        return weights, (b, c), residual
+
+    # What all rows share can move into the column biases with no change to the fit. Alternation
+    # is slow to find the cheapest such move, which is a small linear system.
+    design = design * other.occupied[:, None]
+    system = problem.bias_ridge * linalg.gram(design) + (ridge * side.occupied.sum()).diag().cpu()
+    target = problem.bias_ridge * (c @ design) - ridge * (side.occupied @ weights)
+    shift, singular = torch.linalg.solve_ex(system, target.double().cpu())
+    if not singular:
+        weights.addr_(side.occupied, shift.to(left), alpha=reach)
+        c = c - reach * (design @ shift.to(left))
+    return weights[:, :-1], (weights[:, -1].clone(), c), residual
+
+
+def _curvature(side: Side, factors: Factors) -> float:
+    """The loss's curvature along W's own directions: about the share of them that is observed.
+
+    On sparse data this is far below the bound of 1 that holds in every direction.
+    """
+    density = len(side.values) / math.prod(side.shape)
+    if not factors.bases[0].shape[1]:
+        return density
+    left, right = (basis.square().mean(1) for basis in factors.bases)
+    return max(density, linalg.inner(left, side.row_sums(right.index_select(0, side.columns))))
+
+
+def _step(
+    problem: Problem,
+    factors: Factors,
+    residual: Tensor,
+    pull: Tensor,
+    *,
+    past: Factors | None,
+    reach: float,
+    curvature: float,
+    limit: int,
+) -> Factors:
+    """Update the left side. ``pull`` is the residual matrix times the right basis."""
+    side, basis, rank = problem.sides[0], factors.bases[1], factors.rank
+    if reach:
+        weights, biases, residual = _regress(problem, factors, residual, pull[:, :rank], reach)
+        pull = side.times(residual, basis)
+    else:
+        weights, biases = factors.vectors[0] * factors.spectrum.to(basis), factors.biases
+    target = pull / curvature
+    target[:, :rank].add_(weights, alpha=1 + _MOMENTUM if past else 1)
+    if past:
+        left, right = past.vectors
+        target.addmm_(left, past.spectrum.to(left)[:, None] * (right.mT @ basis), alpha=-_MOMENTUM)
+    left, values, rotation = linalg.thin_svd(target.mul_(side.occupied[:, None]))
+    values = values[:limit]
+    spectrum = problem.term.prox(values, 1 / curvature) if len(values) else values
+    spectrum = spectrum[spectrum > 1e-14 * values[:1]]
+    slopes = curvature * (values[: len(spectrum)] - spectrum).clamp_min(0)
+    return Factors((left, basis @ rotation), biases, spectrum, slopes)
+
+
+def _residual_dual(problem: Problem, factors: Factors, residual: Tensor, accuracy: float) -> float:
+    """The dual norm of the residual matrix, plus the last change in Lanczos's estimate of it."""
+    side, other = problem.sides
+    length = side.shape[1]
+    if length > side.shape[0]:
+        flipped = problem.transposed(), factors.transposed(), side.transposed(residual)
+        return _residual_dual(*flipped, accuracy)
+    width = factors.bases[1].shape[1] + 4
+    width = length if 3 * width >= length else width
+    start = _with_width(factors, other, width, torch.Generator().manual_seed(1)).bases[1]
+    dual = 0.0
+    for depth, values in enumerate(linalg.lanczos(side, other, residual, start), 1):
+        dual, before = problem.term.dual(values, length), dual
+        change = abs(dual - before)
+        settled = depth == 10 or (depth > 2 and change <= accuracy * dual)
+        if settled and len(values) < length:
+            return dual + change
+    return dual
+
+
+def minimise(
+    problem: Problem,
+    start: Factors | None,
+    *,
+    tol: float,
+    max_iter: int,
+    max_rank: int | None,
+    certify: bool,
+) -> Result:
+    """Step until the gap is within ``tol`` of the objective, or ``max_rank`` halts progress.
+
+    The spare directions give a low estimate of the gap for free. ``certify`` checks it by Lanczos.
+    """
+    factors, past = start or problem.zero(), None
+    length = min(problem.sides[0].shape)
+    limit = min(max_rank or length, length)
+    generator = torch.Generator().manual_seed(0)
+    residual = problem.residual(factors)
+    noise = 8 * torch.finfo(residual.dtype).eps
+    objectives = [math.inf] * 3
+    steps, next_check, caution = 0, 3, 0.0
+    while True:
+        side, other = problem.sides
+        rank, objective = factors.rank, objectives[-1]
+        width = max(_WIDTH, rank + max(_SPARE, rank // 2))
+        factors = _with_width(factors, other, min(width, limit + _SPARE // 2, length), generator)
+        pull = side.times(residual, factors.bases[1])
+
+        stalled = objectives[-3] - objective <= problem.slack(objective, tol / 10)
+        last = steps == max_iter or (stalled and rank == limit < length)
+        if last or steps >= next_check:
+            coefficients = problem.dual_coefficients(residual)
+            enough = objective - problem.slack(objective, tol)
+            dual = problem.term.dual(linalg.roots(linalg.gram(pull)), length)
+            if certify and (last or problem.term.lower_bound(*coefficients, dual) >= enough):
+                dual = _residual_dual(problem, factors, residual, tol / 4)
+                next_check = steps + 2 + steps // 8
+            if last or problem.term.lower_bound(*coefficients, dual) >= enough:
+                return Result(factors.transposed() if steps % 2 else factors, dual, steps)
+
+        curvature = 1.5 * _curvature(side, factors)
+        while True:
+            # A warm start's ridges belong to another problem, until a proximal step renews them.
+            plain = caution >= _WARY or (start is not None and not steps)
+            moved = _step(
+                problem,
+                factors,
+                residual,
+                pull,
+                past=past,
+                reach=0.0 if plain else 0.5**caution,
+                curvature=1.0 if caution >= _WARY else min(1.0, curvature * 2**caution),
+                limit=limit,
+            )
+            after = problem.residual(moved)
+            value = problem.objective(moved, after)
+            if value <= objective * (1 + noise) or (past is None and caution >= _WARY):
+                break
+            caution, past = caution + (past is None), None
+        steps, caution = steps + 1, max(0.0, min(0.75 * caution, caution - 0.25))
+        objectives = [*objectives[1:], value]
+        past = factors.transposed() if steps > 2 else None
+        problem, factors = problem.transposed(), moved.transposed()
+        residual = side.transposed(after)

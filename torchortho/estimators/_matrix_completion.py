@@ -1,0 +1,304 @@
+"""Predict the missing entries of a sparsely observed matrix."""
+
+import copy
+import warnings
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from torchortho import _checks
+from torchortho._completion import inputs
+from torchortho._completion.entries import Entries
+from torchortho._completion.fold import regress_rows
+from torchortho._completion.plan import Plan, arrays, check_device
+from torchortho.penalties._base import Penalty
+
+
+class MatrixCompletion(RegressorMixin, BaseEstimator):
+    """Minimise ½Σ(y − μ − bᵢ − cⱼ − Wᵢⱼ)² + (bias_alpha/2)(‖b‖² + ‖c‖²) + alpha·penalty(W).
+
+    The sum runs over the observed entries, and μ is their mean. W is kept as factors, so a step
+    costs O(entries × rank). A repeated pair counts once, with the mean of its values. A pair whose
+    row or column is unknown or empty gets the baseline: μ plus the bias that is known.
+
+    Args:
+        penalty: A ``TraceNorm``, ``SpectralKSupportNorm`` or ``SpectralBoxNorm``, or a list of
+            them to choose from by validation. None is ``SpectralKSupportNorm(2, squared=True)``.
+        alpha: The penalty's strength, or ``"auto"`` to validate it along a warm-started path.
+        radius: If given, W is constrained to ``penalty.norm(W) <= radius`` and not penalised.
+        biases: Whether to fit μ, b and c. If False, the values are not centred either.
+        bias_alpha: The biases' ridge. ``"auto"`` estimates it from the data, and validates it too
+            when ``alpha`` is validated.
+        threshold: Singular values up to this level are dropped after the fit; or ``"auto"``.
+        clip: Whether predictions are clipped to the range of the observed values.
+        max_rank: A limit on W's rank, which otherwise grows as needed.
+        tol: Stop when the gap is at most this share of the objective. Below 1e-4 the solver works
+            in float64, and otherwise in float32.
+        max_iter: The most steps in one fit. A step updates either the rows or the columns.
+        metric: The validation error, ``"rmse"`` or ``"mae"``.
+        validation_fraction: The share of the entries that validates, unless ``fit`` gets ``X_val``.
+        random_state: Chooses those entries.
+        device: Where to compute. Inputs can be anywhere, and results are NumPy arrays.
+
+    Attributes:
+        row_ids_, column_ids_: The ids, in the order of the arrays below.
+        row_factors_, column_factors_: U diag(σ) and V, after thresholding.
+        singular_values_, rank_: σ and its length, after thresholding.
+        mean_, row_biases_, column_biases_: μ, b and c.
+        penalty_, alpha_, bias_alpha_, threshold_: The settings used, or None if they do not apply.
+        norm_, objective_, gap_: The norm of W, the objective, and a bound on its excess over the
+            optimum, all before thresholding.
+        converged_, n_iter_: Whether the gap met ``tol``, and the steps of the last fit.
+        path_: One dict for each validated fit, with its settings, rank and error.
+
+    >>> pairs = [("ann", "alien"), ("ann", "brazil"), ("bo", "alien"), ("cy", "brazil")]
+    >>> model = MatrixCompletion(alpha=0.1).fit(pairs, [5, 2, 4, 1])
+    >>> model.recommend(["bo", "cy"], n=1)
+    [array(['brazil'], dtype=object), array(['alien'], dtype=object)]
+    """
+
+    def __init__(
+        self,
+        penalty: Penalty | list[Penalty] | None = None,
+        alpha: float | str = "auto",
+        *,
+        radius: float | None = None,
+        biases: bool = True,
+        bias_alpha: float | str = "auto",
+        threshold: float | str = 0.0,
+        clip: bool = True,
+        max_rank: int | None = None,
+        tol: float = 0.01,
+        max_iter: int = 2000,
+        metric: str = "rmse",
+        validation_fraction: float = 0.1,
+        random_state: int | np.random.RandomState | None = 0,
+        device: str | torch.device | None = None,
+    ) -> None:
+        self.penalty = penalty
+        self.alpha = alpha
+        self.radius = radius
+        self.biases = biases
+        self.bias_alpha = bias_alpha
+        self.threshold = threshold
+        self.clip = clip
+        self.max_rank = max_rank
+        self.tol = tol
+        self.max_iter = max_iter
+        self.metric = metric
+        self.validation_fraction = validation_fraction
+        self.random_state = random_state
+        self.device = device
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = tags.input_tags.categorical = tags.input_tags.string = True
+        return tags
+
+    def fit(self, X: Any, y: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
+        """Fit the values ``y`` at the (row id, column id) pairs ``X``, or a sparse matrix ``X``.
+
+        Whatever is left to validation is chosen on ``X_val`` and ``y_val``, which are never
+        trained on. Without them, it is chosen on a random part of ``X``, and all of ``X`` is refit.
+        """
+        plan = Plan(self.get_params(deep=False))
+        pairs = inputs.read_pairs("X", X)
+        values = inputs.read_values(("X", "y"), pairs, y)
+        ids = pairs.rows.distinct, pairs.columns.distinct
+        indices = inputs.index_of(ids[0]), inputs.index_of(ids[1])
+        shape = len(ids[0]), len(ids[1])
+        entries = Entries.averaged(pairs.rows.codes, pairs.columns.codes, values, shape)
+        del pairs
+        names = _column_names(X)
+        validation = None
+        if X_val is not None:
+            _check_order("X_val", X_val, names)
+            validation = _validation_entries(X_val, y_val, indices)
+        elif y_val is not None:
+            raise ValueError("Got y_val without X_val; give both, or neither.")
+
+        outcome = plan.run(entries, validation)
+        fit = outcome.fit
+        left, spectrum, right, self.row_biases_, self.column_biases_, ridges = arrays(outcome)
+        self.rank_ = rank = int((spectrum > outcome.threshold).sum())
+        self.singular_values_ = spectrum[:rank]
+        self.row_factors_ = left[:, :rank] * self.singular_values_
+        self.column_factors_ = right[:, :rank]
+        self.row_ids_, self.column_ids_ = ids
+        self.mean_ = outcome.data.mean
+        self.penalty_ = copy.deepcopy(outcome.penalty)
+        self.alpha_ = fit.setting.strength if plan.radius is None else None
+        self.bias_alpha_, self.threshold_ = fit.bias_alpha, outcome.threshold
+        self.norm_, self.objective_, self.gap_ = fit.norm, fit.objective, fit.gap
+        self.converged_, self.n_iter_, self.path_ = fit.converged, fit.n_iter, outcome.records
+        self.n_features_in_ = 2
+
+        # Only plain containers and arrays, so that a pickle outlives changes to the solver.
+        self._names, self._indices = names, indices
+        self._observed = entries.csr(entries.values)
+        self._occupied = tuple(count > 0 for count in entries.counts())
+        self._range, self._baseline = outcome.data.range, outcome.data.baseline
+        self._design, self._ridges, self._bias_ridge = right, ridges, fit.bias_ridge
+        self._share = fit.share
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predict the (row id, column id) pairs ``X``, or the entries of ``X.tocoo()`` in order."""
+        check_is_fitted(self)
+        _check_order("X", X, self._names)
+        pairs = inputs.read_pairs("X", X)
+        rows, columns = self._positions(0, pairs.rows), self._positions(1, pairs.columns)
+        predicted = self._offsets(rows, columns)
+        known = np.flatnonzero((rows >= 0) & (columns >= 0))
+        for part in np.split(known, range(2**13, len(known), 2**13)):
+            left, right = self.row_factors_[rows[part]], self.column_factors_[columns[part]]
+            predicted[part] += np.einsum("ij,ij->i", left, right)
+        if self._share and len(known):
+            # The box norm's W also has a sparse part, at the observed entries.
+            observed = self._observed.copy()
+            observed.data = np.arange(1, observed.nnz + 1)
+            places = observed[rows[known], columns[known]]
+            seen, values = known[places > 0], self._observed.data[places[places > 0] - 1]
+            predicted[seen] += self._share * (values - predicted[seen])
+        return self._clipped(predicted)
+
+    def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
+        """R² of the predictions for the pairs ``X``, or for the entries of a sparse matrix."""
+        values = inputs.read_values(("X", "y"), inputs.read_pairs("X", X), y)
+        return super().score(X, values, sample_weight)
+
+    def recommend(
+        self, rows: Any = None, n: int = 10, *, return_scores: bool = False
+    ) -> list[np.ndarray] | tuple[list[np.ndarray], list[np.ndarray]]:
+        """For each row id, the ids of the ``n`` unobserved columns predicted highest, best first.
+
+        ``rows=None`` stands for ``row_ids_``. A row with fewer such columns gets a shorter array.
+        The order follows the unclipped predictions; ``return_scores`` adds those of ``predict``.
+        """
+        check_is_fitted(self)
+        n = min(_checks.integer("n", n), len(self.column_ids_))
+        return_scores = _checks.flag("return_scores", return_scores)
+        positions = self._positions(
+            0, inputs.read_ids("rows", self.row_ids_ if rows is None else rows)
+        )
+        device = check_device(self.device)
+        # Extra columns make one product yield the biases and the baseline too.
+        ones = np.ones(len(self.column_ids_))
+        extra = np.stack([ones, self.column_biases_, self._occupied[1]], axis=1)
+        right = torch.as_tensor(np.hstack([self.column_factors_, extra]), device=device)
+        ids, scores = [], []
+        batch = max(1, 2**22 // len(right))
+        for part in np.split(positions, range(batch, len(positions), batch)):
+            known = part >= 0
+            level = self._baseline + known * self.row_biases_[part]
+            extra = np.stack([level, np.ones(len(part)), known * (self.mean_ - self._baseline)], 1)
+            left = np.hstack([self.row_factors_[part] * known[:, None], extra])
+            predicted = torch.as_tensor(left, device=device) @ right.mT
+            seen = self._observed[part[known]].tocoo()
+            cells = np.stack([np.flatnonzero(known)[seen.row], seen.col])
+            predicted[tuple(torch.as_tensor(cells, device=device))] = -torch.inf
+            best = (found.cpu().numpy() for found in predicted.topk(n))
+            for values, columns in zip(*best, strict=True):
+                unseen = values > -np.inf
+                ids.append(self.column_ids_[columns[unseen]])
+                scores.append(self._clipped(values[unseen]))
+        return (ids, scores) if return_scores else ids
+
+    def fold_in(self, X: Any, y: Any = None) -> Self:
+        """Add rows to the model by fitting their factors and biases, with all else fixed.
+
+        A row that the model has already is refit to its old and new values, the new replacing the
+        old at the same column. Values in unknown columns are ignored. In a sparse ``X`` the ids are
+        the positions, so the new rows stand below the old ones.
+        """
+        check_is_fitted(self)
+        _check_order("X", X, self._names)
+        pairs = inputs.read_pairs("X", X)
+        values = inputs.read_values(("X", "y"), pairs, y)
+        added = pairs.rows.distinct[
+            [key not in self._indices[0] for key in inputs.keys(pairs.rows.distinct)]
+        ]
+        if pairs.values is not None and len(pairs.rows.distinct) < len(self.row_ids_):
+            raise ValueError(
+                f"A sparse X numbers its rows from 0, so its {X.shape[0]} rows would change the "
+                f"first of the model's {len(self.row_ids_)}; stack the new rows below as many "
+                "empty ones, or pass (row id, column id) pairs."
+            )
+        row_ids = inputs.joined(self.row_ids_, added)
+        index = inputs.index_of(row_ids)
+        rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)
+        known, shape = columns >= 0, (len(row_ids), len(self.column_ids_))
+        new = Entries.averaged(rows[known], columns[known], values[known], shape)
+        merged = Entries.of(self._observed, shape).updated(new)
+        touched = new.counts()[0] > 0
+        entries = merged.where(touched[merged.rows])
+
+        design, ridges = self._design, self._ridges
+        if self._bias_ridge:
+            design = np.hstack([design, np.ones((len(design), 1))])
+            ridges = np.append(ridges, self._bias_ridge)
+        entries = entries.less(self.mean_ + self.column_biases_)
+        solved = regress_rows(entries, design, ridges, check_device(self.device))[touched]
+
+        self.row_factors_ = np.pad(self.row_factors_, ((0, len(added)), (0, 0)))
+        self.row_factors_[touched] = solved[:, : self.rank_]
+        self.row_biases_ = np.pad(self.row_biases_, (0, len(added)))
+        self.row_biases_[touched] = solved[:, -1] if self._bias_ridge else 0.0
+        self.row_ids_, self._indices = row_ids, (index, self._indices[1])
+        self._observed = merged.csr(merged.values)
+        self._occupied = merged.counts()[0] > 0, self._occupied[1]
+        return self
+
+    def _positions(self, axis: int, ids: inputs.Ids) -> np.ndarray:
+        """Where the ids are in the model, with −1 for those that are unknown or have no value."""
+        positions = ids.positions(self._indices[axis])
+        if len(positions) and (positions < 0).all():
+            name, own = (("row", self.row_ids_), ("column", self.column_ids_))[axis]
+            warnings.warn(
+                f"None of the {name} ids is known, so only the baseline applies. Got ids such as "
+                f"{inputs.keys(ids.distinct[ids.codes[:1]])[0]!r}, and the model has ids such as "
+                f"{inputs.keys(own[:1])[0]!r}.",
+                UserWarning,
+                stacklevel=3,
+            )
+        return np.where(self._occupied[axis][positions], positions, -1)
+
+    def _offsets(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        level = np.where((rows >= 0) & (columns >= 0), self.mean_, self._baseline)
+        biases = (rows >= 0) * self.row_biases_[rows] + (columns >= 0) * self.column_biases_[
+            columns
+        ]
+        return level + biases
+
+    def _clipped(self, predicted: np.ndarray) -> np.ndarray:
+        return predicted.clip(*self._range) if self.clip else predicted
+
+
+def _column_names(X: Any) -> list[Any] | None:
+    return list(X.columns) if hasattr(X, "columns") else None
+
+
+def _check_order(name: str, X: Any, fitted: list[Any] | None) -> None:
+    names = _column_names(X)
+    if fitted is not None and names == fitted[::-1] != fitted:
+        raise ValueError(
+            f"{name} has the columns {names}; put them in the order {fitted}, as in fit."
+        )
+
+
+def _validation_entries(X: Any, y: Any, indices: tuple[dict, dict]) -> Entries:
+    """The validation entries whose row and column occur in training; no setting sways the rest."""
+    pairs = inputs.read_pairs("X_val", X)
+    values = inputs.read_values(("X_val", "y_val"), pairs, y)
+    rows, columns = pairs.rows.positions(indices[0]), pairs.columns.positions(indices[1])
+    known = (rows >= 0) & (columns >= 0)
+    if not known.any():
+        raise ValueError(
+            "No pair in X_val has both its ids in X; check that the two use the same kind of id."
+        )
+    shape = len(indices[0]), len(indices[1])
+    return Entries.averaged(rows[known], columns[known], values[known], shape)
