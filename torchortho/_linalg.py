@@ -7,19 +7,13 @@ import torch
 from torch import Tensor
 
 from torchortho._autograd import differentiate, entry_point, first_order, tracked
+from torchortho._decomposition_choice import exact_method, svd_driver
 from torchortho._numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
 
 #: A float64 Gram matrix resolves singular values down to about this share of the largest.
 _GRAM_RESOLUTION = 2e-7
 #: Singular values closer than this share of the largest are equal to a divided difference.
 _TIE = 1e-8
-
-
-def exact_method(method: str, W: Tensor) -> str:
-    """Return the decomposition, ``"svd"`` or ``"gram"``, that ``method`` means for ``W``."""
-    if method in ("svd", "gram"):
-        return method
-    return "svd" if W.dtype == torch.float64 or widest(W.device) != torch.float64 else "gram"
 
 
 def _gram(X: Tensor) -> Tensor:
@@ -64,10 +58,10 @@ class Decomposition:
             sigma = torch.where(finite, squares.flip(-1).clamp_min(0).sqrt(), torch.nan)
         elif vectors:
             # LAPACK is quicker on the tall orientation. CUDA's default driver is less accurate.
-            right, sigma, left = torch.linalg.svd(X.mT, full_matrices=False, driver=_driver(X))
+            right, sigma, left = torch.linalg.svd(X.mT, full_matrices=False, driver=svd_driver(X))
             self.left, self.right = left.mT, right.mT
         else:
-            sigma = torch.linalg.svdvals(X.mT, driver=_driver(X))
+            sigma = torch.linalg.svdvals(X.mT, driver=svd_driver(X))
         if scale is not None:
             sigma = sigma * scale[..., 0] + 0 * scale[..., 0]
         self.sigma = sigma
@@ -81,10 +75,6 @@ class Decomposition:
         if self.gram:
             values = values / nonzero(self.sigma)
         return _compose(values, self.left, self.right, self.gram)
-
-
-def _driver(X: Tensor) -> str | None:
-    return "gesvd" if X.is_cuda and torch.version.hip is None and max(X.shape[-2:]) > 32 else None
 
 
 def _compose(values: Tensor, left: Tensor, right: Tensor, gram: bool) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from torchortho import _checks
 from torchortho._autograd import tracked
-from torchortho._linalg import exact_method, singular_values, spectral_direction, spectral_shrink
+from torchortho._decomposition_choice import exact_method
+from torchortho._linalg import singular_values, spectral_direction, spectral_shrink
 from torchortho._numerics import NOISE, accumulator, nonzero, widen
 from torchortho.penalties._base import on_unit_scale
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
