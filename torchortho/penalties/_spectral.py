@@ -9,17 +9,26 @@ from torch import Tensor
 from torchortho import _checks
 from torchortho._autograd import tracked
 from torchortho._linalg import singular_values, spectral_direction, spectral_shrink
+from torchortho._polar import stand_in_spectrum
 from torchortho.penalties._base import Builtin, Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
-from torchortho.penalties._k_support import KSupportNorm, k_support_norm
+from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norm, lengths
 from torchortho.penalties._norm import Goal, Norm
 
-METHODS = ("auto", "svd", "gram")
+METHODS = ("auto", "svd", "gram", "polar")
+
+#: The k and p of a (k, p)-support norm, or None for any other penalty.
+Support = tuple[float, float] | None
 
 
-def check_method(method: str) -> str:
-    """Return ``method`` if it names a way to the singular values."""
-    return _checks.choice("method", method, METHODS)
+def check_method(method: str, support: Support = None) -> str:
+    """Return ``method`` if it names a way to the singular values that serves this penalty."""
+    if _checks.choice("method", method, METHODS) == "polar" and support is None:
+        raise ValueError(
+            'method="polar" serves only the trace, k-support and (k, p)-support norms; this '
+            'penalty needs every singular value, so use method="auto", "gram" or "svd".'
+        )
+    return method
 
 
 def _check_base(base: Penalty) -> None:
@@ -32,8 +41,20 @@ def _check_base(base: Penalty) -> None:
         )
 
 
-def _spectrum(W: Tensor, method: str) -> Tensor:
-    return singular_values(_checks.weights("W", W, 2), check_method(method))
+def _support(base: Penalty) -> Support:
+    return base._kp if type(base) is KSupportNorm else None
+
+
+def _spectrum(W: Tensor, method: str, support: Support = None) -> Tensor:
+    """Return the singular values, or under ``"polar"`` a vector with the same (k, p) norm."""
+    W, method = _checks.weights("W", W, 2), check_method(method, support)
+    if method == "polar" and support is not None:
+        (k, p), side = support, min(W.shape[-2:])
+        if k == 1 or 2 * k <= side:
+            return stand_in_spectrum(W, k)
+        if side == 1 or (k >= side and p == 2):
+            return lengths(W.flatten(-2)).unsqueeze(-1)
+    return singular_values(W, method)
 
 
 def _is_ours(base: Penalty) -> bool:
@@ -58,7 +79,7 @@ def _base_values(base: Any, sigma: Tensor) -> Tensor:
 def spectral(W: Tensor, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> Tensor:
     """The function form of :class:`torchortho.Spectral`."""
     _check_base(base)
-    return reduce(_base_values(base, _spectrum(W, method)), reduction)
+    return reduce(_base_values(base, _spectrum(W, method, _support(base))), reduction)
 
 
 def spectral_k_support_norm(
@@ -71,7 +92,8 @@ def spectral_k_support_norm(
     reduction: str = "sum",
 ) -> Tensor:
     """The function form of :class:`torchortho.SpectralKSupportNorm`."""
-    return k_support_norm(_spectrum(W, method), k, p, squared=squared, reduction=reduction)
+    sigma = _spectrum(W, method, check_k_support(k, p))
+    return k_support_norm(sigma, k, p, squared=squared, reduction=reduction)
 
 
 def spectral_box_norm(
@@ -105,7 +127,10 @@ class Spectral(Norm):
     Args:
         base: ``KSupportNorm``, ``BoxNorm`` or a ``Penalty`` of your own. Its ``squared`` applies.
         method: ``"svd"``, or ``"gram"``, which decomposes the small-side Gram matrix in float64
-            and is as accurate as a float32 SVD. ``"auto"`` takes the SVD for float64 input.
+            and is as accurate as a float32 SVD. ``"auto"`` picks one of them, and the SVD for
+            float64 input. ``"polar"``, for a ``KSupportNorm`` base, gets the value within 1e-3 from
+            matrix products, and damps the gradient along the smallest singular values. It leaves
+            the operators, and k above half the smaller side, to ``"auto"``.
 
     >>> Spectral(KSupportNorm(1))(torch.eye(2, dtype=torch.bfloat16))
     tensor(2.)
@@ -124,17 +149,17 @@ class Spectral(Norm):
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         _check_base(settings["base"])
-        check_method(settings["method"])
+        check_method(settings["method"], _support(settings["base"]))
         return {}
 
     def is_convex(self, T: int) -> bool:
         return self.base.is_convex(T)
 
     def _values(self, W: Tensor) -> Tensor:
-        return _base_values(self.base, singular_values(W, self.method))
+        return _base_values(self.base, _spectrum(W, self.method, _support(self.base)))
 
     def _norm(self, W: Tensor) -> Tensor:
-        return _each(self.base, self.base.norm, singular_values(W, self.method))
+        return _each(self.base, self.base.norm, _spectrum(W, self.method, _support(self.base)))
 
     def _dual(self, G: Tensor) -> Tensor:
         return _each(self.base, self.base.dual, singular_values(G, self.method))
