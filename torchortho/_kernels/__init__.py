@@ -29,6 +29,17 @@ def pair_penalty(
 
 def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
     """Run a back end on one or two tensors of shape ``(batch, rows, d)``."""
-    if backend == "triton":
-        raise NotImplementedError('There is no Triton kernel yet; use backend="torch".')
-    return tiles.pair_penalty(inputs, pairs, needs)
+    # "auto" stays with torch until a committed GPU run shows the kernels right and faster.
+    if backend != "triton":
+        return tiles.pair_penalty(inputs, pairs, needs)
+    try:
+        from torchortho._kernels import fused
+    except ModuleNotFoundError as error:
+        if error.name != "triton":
+            raise
+        raise ImportError(
+            'backend="triton" needs Triton 3.6 or later, which is not installed; install it, or '
+            'use backend="auto".'
+        ) from error
+    fused.check(inputs[0])
+    return fused.pair_penalty(inputs, pairs, needs)

@@ -1,0 +1,285 @@
+"""Penalties on pairs of rows from Triton kernels, with cuBLAS for the gradient's product.
+
+The Gram matrix never reaches memory. A kernel reduces each of its tiles to a share of the value and
+to slopes in a narrow type, which are held for one panel at a time and multiplied into the gradient.
+Nothing is summed atomically or read by the host, so results repeat and a CUDA graph can hold it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchortho._kernels import tiles, tuning
+from torchortho._kernels import triton_kernels as kernels
+from torchortho._kernels.pairs import Pairs, Results
+from torchortho._numerics import nonzero
+from torchortho._products import add_product, tf32_allowed
+
+#: Rows are padded to a multiple of this, which is what lets Triton and cuBLAS load them widely.
+_ALIGNMENT = 16
+
+
+class _Plan(NamedTuple):
+    """How one call is computed."""
+
+    pairs: Pairs
+    symmetric: bool
+    #: The kind of Gram product: ``"half"``, ``"tf32"`` or ``"ieee"``.
+    kind: str
+    tile: tuning.Tile
+    #: The bfloat16 terms that float32 rows are split into, to meet signs held in bfloat16; or 0.
+    pieces: int
+    #: The weight of every pair if they share one. It stays out of the slopes, which are then exact.
+    weight: float
+
+
+class _Rows(NamedTuple):
+    """One input, with what ``measure_rows`` made of it."""
+
+    weights: Tensor
+    factors: Tensor
+    #: Terms that sum to ``factors``, in the dtype of the slopes.
+    terms: tuple[Tensor, ...]
+    scales: Tensor
+    extras: Tensor
+    #: Terms that sum to the diagonal's value.
+    shares: Tensor
+
+
+def check(W: Tensor) -> None:
+    """Raise unless the kernels can run on ``W``."""
+    if W.dtype == torch.float64:
+        raise TypeError(
+            'backend="triton" takes bfloat16, float16 or float32, but the weights are float64; '
+            'use backend="torch".'
+        )
+    if kernels.INTERPRETED and W.device.type in ("cpu", "cuda"):
+        return
+    if not W.is_cuda:
+        raise ValueError(
+            f'backend="triton" needs CUDA tensors, but the weights are on {W.device}; use '
+            'backend="auto", or set TRITON_INTERPRET=1 before Python starts to run on a CPU.'
+        )
+    if torch.version.hip is not None or torch.cuda.get_device_capability(W.device)[0] < 8:
+        raise ValueError(
+            f'backend="triton" needs an NVIDIA GPU of compute capability 8.0 or above, but the '
+            f'weights are on {torch.cuda.get_device_name(W.device)}; use backend="auto".'
+        )
+
+
+def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+    """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
+    W = inputs[0]
+    if not W.shape[0]:
+        return tiles.pair_penalty(inputs, pairs, needs)
+    with _launching_on(W.device):
+        plan = _plan(inputs, pairs)
+        sides = [_measure(x, plan, any(needs)) for x in inputs]
+        gains = _gains(sides, plan) if any(needs) else None
+        sums = [
+            W.new_empty(side.factors.shape, dtype=torch.float32) if need else None
+            for side, need in zip(sides, needs, strict=True)
+        ]
+        value = _walk(sides, sums, gains, plan)
+        if plan.symmetric:
+            value += sides[0].shares.sum(1)
+        return value, *[
+            total if total is None else _finish(side, total, gains, plan)
+            for side, total in zip(sides, sums, strict=True)
+        ]
+
+
+def _launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Make ``device`` current, since Triton launches there wherever its arguments lie."""
+    if kernels.INTERPRETED:
+        import numpy as np
+
+        # The interpreter computes in NumPy, which warns of the infinities that a GPU passes on.
+        return np.errstate(all="ignore")
+    return torch.cuda.device(device if device.type == "cuda" else -1)
+
+
+def _blocks(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def _plan(inputs: list[Tensor], pairs: Pairs) -> _Plan:
+    (items, rows, _), columns = inputs[0].shape, inputs[-1].shape[1]
+    symmetric, uniform = len(inputs) == 1, pairs.labels is None and pairs.matrix is None
+    if pairs.matrix is not None:
+        pairs = pairs._replace(matrix=pairs.matrix.contiguous())
+    kind = "half" if inputs[0].dtype != torch.float32 else "tf32" if tf32_allowed() else "ieee"
+    pieces = 0
+    if uniform and pairs.power == 1 and min(rows, columns) >= tuning.NARROW_SIGNS_FROM:
+        # Two terms hold more than TF32's 11 bits, and three hold float32's 24.
+        pieces = {"half": 0, "tf32": 2, "ieee": 3}[kind]
+    tile = tuning.TILES[kind, tuning.size_class(items, rows, columns)]
+    return _Plan(pairs, symmetric, kind, tile, pieces, pairs.within if uniform else 1.0)
+
+
+def _measure(W: Tensor, plan: _Plan, need: bool) -> _Rows:
+    pairs, (items, count, width) = plan.pairs, W.shape
+    W = W if W.stride(2) == 1 else W.contiguous()
+    padded = _blocks(width, _ALIGNMENT) * _ALIGNMENT
+    aligned = not any(n % _ALIGNMENT for n in (width, W.stride(0), W.stride(1), W.data_ptr()))
+    copy = None
+    if pairs.normalize or plan.kind == "tf32" or not aligned:
+        copy = W.new_empty(items, count, padded)
+    terms = plan.pieces if need else 0
+    pieces = W.new_empty(terms, items, count, padded, dtype=torch.bfloat16) if terms else None
+    rows, columns, warps = tuning.ROW_BLOCK
+    scales = W.new_empty(items, count, dtype=torch.float32)
+    extras = scales.new_empty(items, count, 2 if pairs.normalize else 1)
+    shares = scales.new_empty(items, _blocks(count, rows))
+    kernels.measure_rows[(shares.numel(),)](
+        *(W, W.stride(0), W.stride(1), count),
+        *(copy, pieces, items * count * padded, scales, extras, shares, shares.stride(0)),
+        *(pairs.matrix, count + 1, float(pairs.gamma), float(pairs.target)),
+        WIDTH=width,
+        PADDED=padded,
+        POWER=pairs.power,
+        NORMALIZE=pairs.normalize,
+        DIAGONAL=plan.symmetric,
+        TF32=plan.kind == "tf32",
+        PIECES=terms,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=warps,
+    )
+    factors = W if copy is None else copy
+    return _Rows(
+        W, factors, (factors,) if pieces is None else pieces.unbind(), scales, extras, shares
+    )
+
+
+def _gains(sides: list[_Rows], plan: _Plan) -> Tensor | None:
+    """Return a power of two for each item that brings its slopes just within float16's range."""
+    pairs, scales = plan.pairs, sides[0].scales
+    uniform = pairs.labels is None and pairs.matrix is None
+    if sides[0].factors.dtype != torch.float16 or (uniform and pairs.power == 1):
+        return None
+    if pairs.power == 2 and not pairs.normalize:
+        bound = scales.amax(1) * sides[-1].scales.amax(1)
+    else:
+        bound = scales.new_ones(len(scales))
+    if pairs.matrix is not None:
+        bound *= pairs.matrix.amax()
+    elif not uniform:
+        bound *= max(pairs.within, pairs.between)
+    return (14 - nonzero(bound).log2().ceil()).clamp(-100, 100).exp2()
+
+
+def _spans(count: int, size: int) -> list[slice]:
+    return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def _panels(count: int, unit: int) -> list[slice]:
+    """Cut rows into the fewest panels allowed, as even as whole multiples of ``unit`` can be."""
+    return _spans(count, _blocks(_blocks(count, _blocks(count, tuning.PANEL)), unit) * unit)
+
+
+def _pairs_of_panels(
+    rows: list[slice], columns: list[slice], symmetric: bool
+) -> Iterator[tuple[slice, slice]]:
+    for i, first in enumerate(rows):
+        for second in columns[i if symmetric else 0 :]:
+            yield first, second
+
+
+def _walk(
+    sides: list[_Rows], sums: list[Tensor | None], gains: Tensor | None, plan: _Plan
+) -> Tensor:
+    """Return the value of the pairs off the diagonal, and fill ``sums`` with slopes times rows."""
+    A, B, unit = sides[0], sides[-1], plan.tile.columns
+    count = len(A.factors)
+    panels = [_panels(side.factors.shape[1], unit) for side in (A, B)]
+    height, width = (_blocks(spans[0].stop, unit) * unit for spans in panels)
+    batch = min(count, max(1, tuning.PANEL**2 // (height * width)))
+    wanted = any(total is not None for total in sums)
+    store = A.terms[0].new_empty(batch, height, width) if wanted else None
+    values = []
+    for items in _spans(count, batch):
+        shares = []
+        for rows, columns in _pairs_of_panels(panels[0], panels[1], plan.symmetric):
+            shares.append(_slopes(A, B, items, rows, columns, store, gains, plan))
+            if store is None:
+                continue
+            S = store[tuple(slice(span.stop - span.start) for span in (items, rows, columns))]
+            if sums[0] is not None:
+                _multiply(sums[0][items, rows], S, B, items, columns)
+            if sums[-1] is not None and not (plan.symmetric and rows == columns):
+                _multiply(sums[-1][items, columns], S.mT, A, items, rows)
+        values.append((torch.cat(shares, 1) if len(shares) > 1 else shares[0]).sum(1))
+    value = torch.cat(values) if len(values) > 1 else values[0]
+    return value if plan.weight == 1 else value.mul_(plan.weight)
+
+
+def _multiply(total: Tensor, S: Tensor, side: _Rows, items: slice, rows: slice) -> None:
+    """Add S times some rows to ``total``. The walk always meets the first rows first."""
+    for index, term in enumerate(side.terms):
+        add_product(total, S, term[items, rows], beta=1.0 if index or rows.start else 0.0)
+
+
+def _slopes(
+    A: _Rows,
+    B: _Rows,
+    items: slice,
+    rows: slice,
+    columns: slice,
+    store: Tensor | None,
+    gains: Tensor | None,
+    plan: _Plan,
+) -> Tensor:
+    """Return one panel's shares of the value, and leave its slopes in ``store``."""
+    pairs, tile, symmetric = plan.pairs, plan.tile, plan.symmetric and rows == columns
+
+    def operand(side: _Rows, span: slice) -> tuple[object, ...]:
+        factors, scales = side.factors[items, span], side.scales[items, span]
+        labels = None if pairs.labels is None else pairs.labels[span]
+        return factors, *factors.stride()[:2], factors.shape[1], scales, scales.stride(0), labels
+
+    down = _blocks(rows.stop - rows.start, tile.rows)
+    across = _blocks(columns.stop - columns.start, tile.columns)
+    if symmetric:
+        across = across // 2 + 1
+    shares = A.scales.new_empty(items.stop - items.start, down * across)
+    K = None if pairs.matrix is None else pairs.matrix[rows, columns]
+    kernels.pair_slopes[(shares.numel(),)](
+        *operand(A, rows),
+        *operand(B, columns),
+        *(K, 0 if K is None else K.stride(0), float(pairs.within), float(pairs.between)),
+        None if gains is None else gains[items],
+        *((None, 0, 0) if store is None else (store, *store.stride()[:2])),
+        *(shares, shares.stride(0), down, across),
+        WIDTH=A.factors.shape[2],
+        POWER=pairs.power,
+        NORMALIZE=pairs.normalize,
+        SYMMETRIC=symmetric,
+        PRECISION="ieee" if plan.kind == "ieee" else "tf32",
+        ROWS=tile.rows,
+        COLUMNS=tile.columns,
+        DEPTH=tile.depth,
+        GROUP=tile.group,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    return shares
+
+
+def _finish(side: _Rows, total: Tensor, gains: Tensor | None, plan: _Plan) -> Tensor:
+    W, (items, count, width) = side.weights, side.weights.shape
+    rows, columns, warps = tuning.ROW_BLOCK
+    kernels.finish_rows[(items * _blocks(count, rows),)](
+        *(W, W.stride(0), W.stride(1), count),
+        *(total, side.scales, side.extras, gains, float(plan.weight * plan.pairs.power)),
+        WIDTH=width,
+        PADDED=total.shape[2],
+        NORMALIZE=plan.pairs.normalize,
+        ROWS=rows,
+        COLUMNS=columns,
+        num_warps=warps,
+    )
+    return total[..., :width]

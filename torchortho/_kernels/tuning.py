@@ -1,0 +1,52 @@
+"""Every setting that decides how fast the Triton back end runs. None changes what it computes.
+
+The tiles are the usual ones for products of each kind, checked to compile for sm_80 and sm_90
+without spills. No GPU has timed them: ``python -m benchmarks.gpu --tune`` prints better ones.
+"""
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """One program's part of the Gram matrix. ``columns`` is a multiple of ``rows``."""
+
+    rows: int
+    columns: int
+    #: The entries of each row that one step of the product reads.
+    depth: int
+    warps: int
+    #: The steps whose loads are in flight at once.
+    stages: int
+    #: The bands of rows that neighbouring programs share.
+    group: int = 8
+
+
+#: By the kind of product, then by the size of the problem; see ``size_class``.
+TILES = {
+    ("half", "tiny"): Tile(16, 16, 128, 2, 4),
+    ("half", "small"): Tile(64, 64, 64, 4, 4),
+    ("half", "large"): Tile(128, 128, 64, 8, 3),
+    ("tf32", "tiny"): Tile(16, 16, 64, 2, 4),
+    ("tf32", "small"): Tile(64, 64, 32, 4, 4),
+    ("tf32", "large"): Tile(128, 128, 32, 8, 3),
+    ("ieee", "tiny"): Tile(16, 16, 32, 2, 3),
+    ("ieee", "small"): Tile(32, 32, 16, 4, 3),
+    ("ieee", "large"): Tile(64, 64, 16, 4, 3),
+}
+
+#: The slopes are held for one panel at a time, of at most this many rows and columns: 512 MiB in
+#: half precision. Smaller panels give cuBLAS too few tiles to fill a large card.
+PANEL = 16384
+
+#: From this many rows on, float32 input keeps its signs in bfloat16.
+NARROW_SIGNS_FROM = 1024
+
+#: The block of a kernel that works row by row: its rows, columns and warps.
+ROW_BLOCK = (4, 256, 4)
+
+
+def size_class(items: int, rows: int, columns: int) -> str:
+    """Say whether ``items`` Gram matrices of this shape can keep a card busy with large tiles."""
+    if max(rows, columns) <= 32:
+        return "tiny"
+    return "large" if min(rows, columns) > 64 and items * rows * columns >= 2048**2 else "small"
