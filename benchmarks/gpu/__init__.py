@@ -1,0 +1,1 @@
+"""Check, race and tune every CUDA path. Run it as ``python -m benchmarks.gpu``."""
