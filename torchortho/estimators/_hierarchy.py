@@ -1,0 +1,273 @@
+"""Classification on a class tree by orthogonal transfer."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.base import ClassifierMixin
+from sklearn.utils import column_or_1d
+from sklearn.utils.sparsefuncs import mean_variance_axis
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor
+
+from torchortho import _checks, couplings, losses, solvers
+from torchortho.estimators import _tasks
+from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device, stratified
+from torchortho.estimators._settings import check_device, check_penalty
+from torchortho.losses._data import Matrix
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._orthogonality import Orthogonality
+
+# The constant feature, relative to the rows' spread. A larger one would slow the solver on text.
+_CONSTANT = 0.25
+
+
+def _tree_penalty(parents: Any) -> Orthogonality:
+    """Couple the tree with strength 1 if that is strictly convex, and otherwise nearly as much."""
+    coupling = couplings.tree(parents)
+    if coupling.least_eigenvalue(comparison=True) > 0:
+        return Orthogonality(coupling)
+    # With K = D + A, the matrix D − s·A is positive definite while s·λmax(D^-½ A D^-½) < 1.
+    K = coupling.dense().numpy()
+    root = np.sqrt(K.diagonal())
+    limit = 1 / (np.linalg.eigvalsh(K / np.outer(root, root))[-1] - 1)
+    return Orthogonality(couplings.tree(parents, strength=0.9 * limit))
+
+
+def _read_tree(parents: Any, classes: np.ndarray) -> tuple[list[Any], list[int], np.ndarray]:
+    """Return the nodes, each node's parent by row (−1 for the root), and each class's row."""
+    if parents is None:
+        parents = dict.fromkeys(classes.tolist())
+    if not isinstance(parents, Mapping):
+        raise TypeError(
+            'parents must map each child to its parent, as in {"cat": "animal", "animal": "root"}, '
+            f"but got {type(parents).__name__}."
+        )
+    for child, parent in parents.items():
+        if isinstance(parent, (list, set, dict)):
+            raise TypeError(
+                f"parents must map each child to its one parent, but maps {child!r} to {parent!r}."
+            )
+    couplings.tree(parents)  # Rejects a cycle.
+    rows = {node: row for row, node in enumerate(parents)}
+    inner = set(parents.values())
+    for label in classes.tolist():
+        if label in inner:
+            raise ValueError(
+                f"y holds {label!r}, which is not a leaf of the tree. Give its examples a leaf of "
+                "their own beneath it."
+            )
+        if label not in rows:
+            raise ValueError(f"y holds {label!r}, which is not in the tree; add it to parents.")
+    above = [rows.get(parent, -1) for parent in parents.values()]
+    return list(rows), above, np.array([rows[label] for label in classes.tolist()])
+
+
+def _margins(scores: np.ndarray, above: list[int], leaves: np.ndarray) -> np.ndarray:
+    """Return, for each leaf, the least lead of a node on its path over that node's siblings.
+
+    Only nodes on a path to one of ``leaves`` compete. The greedy descent ends at the one leaf whose
+    margin is positive.
+    """
+    paths, families = [], defaultdict(set)
+    for node in leaves.tolist():
+        paths.append(path := list[int]())
+        while node >= 0:
+            path.append(node)
+            families[above[node]].add(node)
+            node = above[node]
+    leads = np.full(scores.shape, np.inf)
+    for family in map(list, families.values()):
+        if len(family) > 1:
+            own = scores[:, family]
+            second, best = np.partition(own, -2, axis=1)[:, -2:].T[..., None]
+            leads[:, family] = own - np.where(own == best, second, best)
+    return np.column_stack([leads[:, path].min(1) for path in paths])
+
+
+def _moments(X: Any) -> tuple[np.ndarray, float]:
+    """Return the mean row, and the root mean square distance of the rows from it."""
+    mean, variance = mean_variance_axis(X, 0) if sparse.issparse(X) else (X.mean(0), X.var(0))
+    return mean, float(np.sqrt(variance.sum()))
+
+
+class _Shifted(Matrix):
+    """A matrix minus one row from each of its rows, which stays sparse if the matrix is."""
+
+    def __init__(self, matrix: Matrix, row: Tensor) -> None:
+        self.rows, self.columns, self.row = matrix.rows, matrix.columns, row
+
+    def predict(self, W: Tensor) -> Tensor:
+        return super().predict(W) - W @ self.row
+
+    def adjoint(self, Z: Tensor) -> Tensor:
+        return super().adjoint(Z).addr_(Z.sum(0), self.row, alpha=-1)
+
+
+def _with_zero_column(X: Any) -> Any:
+    column = np.zeros((X.shape[0], 1))
+    return (
+        sparse.hstack([X, column], format="csr") if sparse.issparse(X) else np.hstack([X, column])
+    )
+
+
+class HierarchicalClassifier(ClassifierMixin, LinearModel):
+    """Minimise the mean of max(0, max_{v,u} 1 − w_v·x + w_u·x), plus alpha·penalty(W).
+
+    Each node of a class tree has a vector; v ranges over the path to an example's leaf, and u over
+    the siblings of v. Prediction descends from the root to the child with the highest score. The
+    default penalty keeps each vector near orthogonal to its ancestors', so that each level uses
+    other evidence: this is orthogonal transfer (Zhou, Xiao and Wu, 2010).
+
+    Args:
+        penalty: A penalty on one row per key of ``parents``, in order. The default is
+            ``Orthogonality(couplings.tree(parents))``. Where that is not strictly convex, its
+            strength is lowered to nine tenths of the convex limit, so that there is always a gap.
+        alpha: The penalty's strength. ``"auto"`` validates along a warm-started path.
+        parents: Maps each child to its parent; a parent that is no key is the root. By default
+            every class hangs from the root, which gives the multiclass SVM of Crammer and Singer.
+        fit_intercept: Give each node an intercept. The features are then centred, without making
+            them dense, and joined by a constant whose weight is penalised like theirs. It is a
+            quarter of the root mean square length of the centred rows.
+        cv: For ``alpha="auto"``: None holds out a fifth of each class. Otherwise a number of
+            folds, a scikit-learn splitter, or a list of (training rows, validation rows).
+        solver, tol, max_iter: As in :func:`torchortho.solve`.
+        random_state: Seeds the folds.
+        verbose: Show progress bars.
+        device: Where to fit; by default the CPU. Results are NumPy arrays on any device.
+
+    Attributes:
+        classes_: The sorted leaves seen in ``fit``. No other leaf is ever predicted.
+        nodes_: The node of each row of ``coef_``, as a list.
+        coef_, intercept_: (nodes, d) and (nodes,).
+        penalty_, alpha_: What was used.
+        alphas_, validation_errors_: The search's values, and the error rate of each. They are
+            empty when ``alpha`` is a number.
+        objective_, gap_, n_iter_: The last fit's objective, a proved bound on its distance from
+            the optimum (or None), and its iterations.
+
+    >>> parents = {"animal": "root", "stone": "root", "cat": "animal", "dog": "animal"}
+    >>> model = HierarchicalClassifier(alpha=0.01, parents=parents)
+    >>> model.fit(np.eye(3), ["cat", "dog", "stone"]).predict([[0.1, 0.9, 0.0]]).tolist()
+    ['dog']
+    """
+
+    _search_tol, _search_iterations = 1e-2, 100
+
+    def __init__(
+        self,
+        penalty: Penalty | None = None,
+        alpha: float | str = "auto",
+        *,
+        parents: Mapping[Any, Any] | None = None,
+        fit_intercept: bool = True,
+        cv: Any = None,
+        solver: str = "auto",
+        tol: float = 1e-3,
+        max_iter: int = 10_000,
+        random_state: Any = 0,
+        verbose: bool = False,
+        device: torch.device | str | None = None,
+    ) -> None:
+        self.penalty = penalty
+        self.alpha = alpha
+        self.parents = parents
+        self.fit_intercept = fit_intercept
+        self.cv = cv
+        self.solver = solver
+        self.tol = tol
+        self.max_iter = max_iter
+        self.random_state = random_state
+        self.verbose = verbose
+        self.device = device
+
+    def _own_penalty(self, penalty: Penalty | None) -> Penalty:
+        if penalty is None:
+            raise ValueError(
+                "The default penalty is built from the tree in fit, so it has no parameters to "
+                "set. Pass one, such as Orthogonality(couplings.tree(parents, strength=0.5))."
+            )
+        return check_penalty(penalty)
+
+    def _negligible(self, count: int) -> float:
+        return count**-0.5  # Two standard errors of an error rate, at most.
+
+    def _settled(self, loss: losses.Loss, fit: solvers.Solution) -> bool:
+        # The hinge's minimiser stops moving once the margin is hard, or the penalty hardly counts.
+        value = loss(fit.weight).item()
+        return fit.objective < 0.5 and not 0.02 * fit.objective < value < 0.98 * fit.objective
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit a vector for each node.
+
+        Args:
+            X: (n, d), dense, sparse or a DataFrame.
+            y: (n,), each example's leaf.
+        """
+        penalty = None if self.penalty is None else check_penalty(self.penalty)
+        device, features = check_device(self.device), _tasks.features(X)
+        y = column_or_1d(_tasks.targets(y, features.shape[0], self), warn=True)
+        if _tasks.missing(y).any():
+            raise ValueError("y holds NaN or None; drop the rows that have no label.")
+        classes = _tasks.classes(y)
+        codes = np.searchsorted(classes, y)
+        if len(classes) == 1:
+            raise ValueError(f"y has only one class, {_tasks.listing(classes)}; it needs two.")
+        nodes, above, leaves = _read_tree(self.parents, classes)
+        penalty = _tree_penalty(above) if penalty is None else penalty
+        d = features.shape[1]
+        shift = np.zeros(d)
+        if _checks.flag("fit_intercept", self.fit_intercept):
+            mean, spread = _moments(features)
+            features = _with_zero_column(features)
+            shift = np.append(mean, -(_CONSTANT * spread or 1.0))
+
+        def loss(rows: np.ndarray | slice) -> losses.Loss:
+            design = on_device(features[rows], device)
+            hinge = losses.HierarchicalHinge(design, leaves[codes[rows]], above)
+            hinge._matrix = _Shifted(hinge._matrix, on_device(shift, device))
+            return hinge
+
+        def fold(train: np.ndarray, held: np.ndarray) -> Fold:
+            design = features[held]
+
+            def error(fit: solvers.Solution) -> float:
+                W = numpy(fit.weight)
+                margins = _margins(design @ W.T - W @ shift, above, leaves)
+                return float((margins.argmax(1) != codes[held]).sum())
+
+            return Fold(loss(train), error, len(held))
+
+        def folds() -> Iterator[Fold]:
+            if self.cv is None:
+                splits = stratified(codes, 5, self.random_state)[-1:]
+            else:
+                splits = self._splits(features, y, codes)
+            return (fold(train, held) for train, held in splits if len(train) and len(held))
+
+        W = numpy(self._minimise(X, loss(slice(None)), penalty, folds).weight)
+        self.coef_, self.intercept_ = W[:, :d].copy(), W @ -shift
+        self.classes_, self.nodes_, self._above, self._leaves = classes, nodes, above, leaves
+        return self
+
+    def _decision(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "coef_")
+        X = validate_data(self, _tasks.table(X), reset=False, skip_check_array=True)
+        scores = _tasks.features(X) @ self.coef_.T + self.intercept_
+        return _margins(scores, self._above, self._leaves)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return each class's least lead over a sibling along its path: (n, classes), or (n,).
+
+        Only the predicted class has a positive one. With two classes it is that of the second.
+        """
+        margins = self._decision(X)
+        return margins[:, 1] if len(self.classes_) == 2 else margins
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the leaves reached by descending greedily from the root."""
+        best = self._decision(X).argmax(1)
+        return self.classes_[best]

@@ -1,0 +1,177 @@
+"""What the estimators built on ``solve`` share: folds, the search for alpha, and the last fit."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.model_selection import check_cv
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import validate_data
+from tqdm.auto import tqdm
+
+from torchortho import _checks, solvers
+from torchortho.estimators._settings import Penalised, check_alpha
+from torchortho.losses import Loss
+from torchortho.losses._data import as_tensor
+from torchortho.penalties._base import Penalty
+
+#: Rows to train on, and rows to validate on.
+Split = tuple[np.ndarray, np.ndarray]
+
+# The length of the coarse grid of alpha.
+_STEPS = 9
+# A relative change in the validation loss that is too small to act on.
+_SLIGHT = 1e-2
+
+
+class Fold(NamedTuple):
+    """The loss on a fold's training rows, and the summed error of a fit on ``size`` others."""
+
+    loss: Loss
+    error: Callable[[solvers.Solution], float]
+    size: int
+
+
+def on_device(X: Any, device: torch.device) -> torch.Tensor:
+    """Copy a dense or sparse matrix to ``device``."""
+    return as_tensor("X", X).to(device)
+
+
+def numpy(tensor: torch.Tensor) -> np.ndarray:
+    """Return a tensor's values on the host."""
+    return tensor.detach().cpu().numpy()
+
+
+def stratified(strata: np.ndarray, count: int, random_state: Any) -> list[Split]:
+    """Deal the shuffled rows of each stratum in turn to ``count`` folds.
+
+    Unlike ``StratifiedKFold`` it takes strata of any size, such as a task with a single row.
+    """
+    order = check_random_state(random_state).permutation(len(strata))
+    order = order[np.argsort(strata[order], kind="stable")]
+    fold = np.empty_like(order)
+    fold[order] = np.arange(len(order)) % count
+    splits = [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(count)]
+    return splits[: len(order)]
+
+
+class LinearModel(Penalised):
+    """An estimator that minimises a loss of linear scores plus ``alpha * penalty(coef_)``."""
+
+    alpha: float | str
+    cv: Any
+    solver: str
+    tol: float
+    max_iter: int
+    random_state: Any
+    verbose: bool
+    #: Validation needs no more accuracy, and no more warm-started iterations, than these.
+    _search_tol, _search_iterations = 1e-4, 500
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _splits(self, X: Any, y: np.ndarray, strata: np.ndarray) -> list[Split]:
+        if self.cv is None or isinstance(self.cv, numbers.Number):
+            return stratified(strata, _checks.integer("cv", self.cv, 2), self.random_state)
+        rows = np.arange(len(y))
+        return [(rows[train], rows[held]) for train, held in check_cv(self.cv).split(X, y)]
+
+    def _solve(
+        self, loss: Loss, penalty: Penalty, alpha: float, **options: Any
+    ) -> solvers.Solution:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", solvers.ConvergenceWarning)
+            return solvers.solve(loss, penalty, alpha, solver=self.solver, **options)
+
+    def _negligible(self, count: int) -> float:
+        """Return a change in the mean error of ``count`` targets that is too small to act on."""
+        return 0.0
+
+    def _settled(self, loss: Loss, fit: solvers.Solution) -> bool:
+        """Say whether a smaller alpha would leave the fit much as it is."""
+        return False
+
+    def _search(self, loss: Loss, penalty: Penalty, folds: list[Fold]) -> dict[float, float]:
+        """Return the mean validation error of each alpha tried, from the largest down.
+
+        All the folds descend a coarse grid together. They leave it once the error has risen, or go
+        past its end while the error still falls, and then try either side of the best value.
+        """
+        grid = solvers.alpha_grid(loss, penalty, _STEPS)
+        ratio, count = grid[1] / grid[0], sum(fold.size for fold in folds)
+        options = {
+            "tol": max(self.tol, self._search_tol),
+            "max_iter": min(self.max_iter, self._search_iterations),
+            "progress": False,
+        }
+        errors: dict[float, float] = {}
+
+        def attempt(alpha: float, starts: list[Any]) -> list[solvers.Solution]:
+            fits = [
+                self._solve(fold.loss, penalty, alpha, init=start, **options)
+                for fold, start in zip(folds, starts, strict=True)
+            ]
+            errors[alpha] = sum(f.error(fit) for f, fit in zip(folds, fits, strict=True)) / count
+            bar.update()
+            return fits
+
+        with tqdm(desc="alpha", leave=False, disable=not self.verbose) as bar:
+            best, fits = grid[0], attempt(grid[0], [None] * len(folds))
+            best_fits = fits
+            for alpha in grid[1:] + [grid[-1] * ratio**j for j in range(1, _STEPS)]:
+                fits = attempt(alpha, fits)
+                gain = errors[best] - errors[alpha]
+                if gain > 0:
+                    best, best_fits = alpha, fits
+                slight = _SLIGHT * errors[best] + self._negligible(count)
+                before, now = list(errors.values())[-2:]
+                if (
+                    (len(errors) > 2 and now >= before > errors[best] + slight)
+                    or (len(errors) >= _STEPS and gain <= slight)
+                    or all(map(self._settled, [fold.loss for fold in folds], fits))
+                ):
+                    break
+            for alpha in (best / ratio**0.5, best * ratio**0.5):
+                if alpha > min(errors):
+                    attempt(alpha, best_fits)
+        return dict(sorted(errors.items(), reverse=True))
+
+    def _minimise(
+        self, X: Any, loss: Loss, penalty: Penalty, folds: Callable[[], Iterable[Fold]]
+    ) -> solvers.Solution:
+        """Choose alpha if need be, fit all the data, and record all but the weights."""
+        alpha, tol = check_alpha(self.alpha), _checks.number("tol", self.tol)
+        max_iter = _checks.integer("max_iter", self.max_iter)
+        progress = bool(self.verbose)  # scikit-learn's users also pass levels.
+        errors: dict[float, float] = {}
+        if alpha is None:
+            usable = list(folds())
+            if not usable:
+                raise ValueError(
+                    'alpha="auto" found no fold with targets both to train and to validate on, as '
+                    "when each task has 1 sample. Give alpha a number, or pass more data."
+                )
+            errors = self._search(loss, penalty, usable)
+            del usable
+            alpha = min(errors, key=errors.__getitem__)
+        fit = self._solve(loss, penalty, alpha, tol=tol, max_iter=max_iter, progress=progress)
+        if not fit.converged:
+            proved = "" if fit.gap is None else f", within {fit.gap:.2g} of the optimum"
+            warnings.warn(
+                f"{type(self).__name__} stopped after {fit.n_iter} iterations at an objective of "
+                f"{fit.objective:.6g}{proved}. Scale the features, or raise max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        validate_data(self, X, skip_check_array=True)
+        self.penalty_, self.alpha_ = penalty, alpha
+        self.alphas_, self.validation_errors_ = np.array([*errors]), np.array([*errors.values()])
+        self.objective_, self.gap_, self.n_iter_ = fit.objective, fit.gap, fit.n_iter
+        return fit
