@@ -105,6 +105,14 @@ def test_nothing_to_learn_gives_zero(name):
         assert fit.converged and not fit.weight.any()
 
 
+@pytest.mark.parametrize("solver", ["gram", "admm", "fista"])
+def test_a_diagonal_coupling_is_a_ridge_for_each_task(solver):
+    X, Y, ridges = randn(9, 3), randn(9, 2), torch.tensor([0.5, 4.0]).double()
+    fit = solve(LeastSquares(X, Y), to.Orthogonality(ridges.diag()), 1, solver=solver, tol=1e-12)
+    expected = torch.linalg.solve(X.T @ X + 9 * ridges[:, None, None] * torch.eye(3), Y.T @ X)
+    torch.testing.assert_close(fit.weight, expected, atol=1e-5, rtol=0)
+
+
 def test_no_penalty_is_plain_regression():
     X, Y = randn(4, 7), randn(4, 2)
     fit = solve(LeastSquares(X, Y), to.Orthogonality(), 0)

@@ -15,12 +15,13 @@ _VANISHED = 1e-12  # A row that shrinks by this factor is zero.
 
 
 def orthogonality_prox(
-    Z: Tensor, K: Tensor, step: Tensor, state: dict[str, Tensor] | None = None
+    Z: Tensor, K: Tensor, step: Tensor, state: dict[str, Tensor] | None = None, tol: float = 0.0
 ) -> Tensor:
     """Return argmin ½‖X − Z‖² + step·½ Σ K_ij |x_i·x_j| for Z of shape (..., T, d).
 
     The result is the global minimum wherever the duality gap closes, and otherwise a stationary
-    point. ``state`` receives the multipliers, and a later call starts from them.
+    point. ``state`` receives the multipliers, and a later call starts from them. Cosines are
+    settled to the rounding of Z's dtype, or to ``tol`` if that is larger.
 
     With T > d the descent can need hundreds of evaluations, too many for a training step. So below
     float64, a call whose Z is near the one in ``state`` takes a few and leaves the rest to the
@@ -53,9 +54,9 @@ def orthogonality_prox(
     if previous is not None:
         previous = previous * (shrinkage / size)
     if Z.dtype == torch.float64:
-        W, S = _minimise(problem, S, previous, 4e-15, _MAX_EVALUATIONS)
+        W, S = _minimise(problem, S, previous, max(tol, 4e-15), _MAX_EVALUATIONS)
     else:
-        W, S = _minimise(problem, S, previous, 6e-8, _TRACKING_EVALUATIONS)
+        W, S = _minimise(problem, S, previous, max(tol, 6e-8), _TRACKING_EVALUATIONS)
 
     X = (W if basis is None else W @ basis.mT) * (size / shrinkage)
     if state is not None:

@@ -72,7 +72,7 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
     mean = _FreeMean(spectrum) if free and W.shape[1] <= 1000 else None
     anderson, safe, least, review = _Anderson(W), None, math.inf, 2
     for age in run:
-        W = problem.prox(V, 1 / rho)
+        W = problem.prox(V, 1 / rho, rough=not run.due)
         if mean is not None:
             shift = mean.shift(2 * W - V, rho)
             V, W = V + shift, W + shift

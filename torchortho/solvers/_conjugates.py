@@ -4,6 +4,7 @@ A convex loss lies above its tangent, and above a paraboloid of curvature μ tha
 either in the loss's place leaves the problem above, whose value is minus a convex conjugate.
 """
 
+import functools
 import math
 
 import torch
@@ -118,6 +119,11 @@ class OfCoupled(Conjugate):
 
 class OfOrthogonality(OfCoupled):
     """The penalty is at least ½⟨S, X Xᵀ⟩ for every S in the box, convex K or not."""
+
+    @functools.cached_property
+    def diagonal(self) -> bool:
+        """Whether K couples no pair, which leaves a ridge."""
+        return not self.K.triu(1).any()
 
     def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
         S = self.K * (W @ W.T).sign() if S is None else (S + S.T) / 2

@@ -9,10 +9,12 @@ from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._run import Run
 
 
-def _step(problem: Problem, at: Tangent, curvature: float) -> tuple[Tensor, float, float]:
+def _step(
+    problem: Problem, at: Tangent, curvature: float, rough: bool
+) -> tuple[Tensor, float, float]:
     """Return a proximal gradient step, its loss, and the curvature that made it safe."""
     for _ in range(100):
-        W = problem.prox(at.point.sub(at.gradient, alpha=1 / curvature), 1 / curvature)
+        W = problem.prox(at.point.sub(at.gradient, alpha=1 / curvature), 1 / curvature, rough=rough)
         value, move = problem.loss._value(W), W - at.point
         allowed = curvature / 2 * dot(move, move)
         bend = value - at.value - dot(at.gradient, move)
@@ -35,7 +37,7 @@ def fista(problem: Problem, run: Run, W: Tensor) -> None:
     monotone = not (problem.convex and problem.loss._convex)
     t, current = 1.0, math.inf
     for _ in run:
-        new, value, used = _step(problem, at, curvature)
+        new, value, used = _step(problem, at, curvature, not (monotone or run.due))
         objective = value + problem.penalise(new) if monotone or run.due else math.nan
         rose = monotone and t > 1 and not objective <= current + 8 * problem.eps * problem.scale
         if run.due and rose:

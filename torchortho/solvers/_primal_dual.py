@@ -37,7 +37,7 @@ def primal_dual(problem: Problem, run: Run, W: Tensor) -> None:
     for age in run:
         dual_step = 1 / (step * loss._gain)
         slope = loss._slope(shares)
-        new = problem.prox(W.sub(slope, alpha=step), step)
+        new = problem.prox(W.sub(slope, alpha=step), step, rough=not run.due)
         reflected = W.lerp(new, 2.0)
         violations = thresholds - loss._margins(reflected)
         new_shares = _capped_simplex(shares.add(violations, alpha=dual_step))

@@ -10,8 +10,9 @@ from torch import Tensor
 from torchortho.losses._base import Loss, dot, value_and_gradient
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.penalties._orthogonality_prox import orthogonality_prox
 from torchortho.penalties._spectral import Spectral
-from torchortho.solvers._conjugates import OfNorm, conjugate, is_plain
+from torchortho.solvers._conjugates import OfNorm, OfOrthogonality, conjugate, is_plain
 
 
 def length(W: Tensor) -> float:
@@ -49,6 +50,7 @@ class Problem:
         self.loss, self.penalty, self.alpha, self.radius = loss, penalty, alpha, radius
         self.unpenalised = alpha == 0 and radius is None
         self.warm: dict[str, Any] = {"prox": {}}
+        self._last: Tensor | None = None
         loss._reset()
         # A user's function may be undefined at 0.
         self.origin = self.tangent(torch.zeros_like(start) if loss._least == 0 else start)
@@ -58,7 +60,11 @@ class Problem:
         )
         self.conjugate = conjugate(penalty, alpha, radius, start) if loss._convex else None
         self.provable = self.conjugate is not None and self.convex
-        if isinstance(self.conjugate, OfNorm) and radius is None and not self.conjugate.norm.squared:
+        if (
+            isinstance(self.conjugate, OfNorm)
+            and radius is None
+            and not self.conjugate.norm.squared
+        ):
             # Its bound scales the gradient into the dual ball, which needs a floor under the loss.
             self.provable &= loss._least > -math.inf
         if self.conjugate is not None and self.conjugate.free:
@@ -81,13 +87,26 @@ class Problem:
     def objective(self, W: Tensor) -> float:
         return self.loss._value(W) + self.penalise(W)
 
-    def prox(self, Z: Tensor, step: float) -> Tensor:
-        """Return the prox of step·alpha·penalty, or the projection onto the ball."""
+    def prox(self, Z: Tensor, step: float, *, rough: bool = False) -> Tensor:
+        """Return the prox of step·alpha·penalty, or the projection onto the ball.
+
+        For an iterate that will not be reported, ``rough`` lets an iterative prox stop once its
+        error is small beside the distance that Z has moved since the last call.
+        """
         if self.radius is not None:
             return self.penalty.project(Z, self.radius)
         if self.alpha == 0:
             return Z
-        return call_prox(self.penalty, Z, step * self.alpha, self.warm["prox"])
+        if not isinstance(self.conjugate, OfOrthogonality):
+            return call_prox(self.penalty, Z, step * self.alpha, self.warm["prox"])
+        K, tol = self.conjugate.K, 0.0
+        if self.conjugate.diagonal:
+            self.warm["prox"]["multipliers"] = K
+            return Z / (1 + step * self.alpha * K.diagonal().unsqueeze(1)).to(Z.dtype)
+        if rough and self.convex and self._last is not None:
+            tol = min(0.01 * length(Z - self._last) / (length(Z) or 1.0), 1e-4)
+        self._last = Z
+        return orthogonality_prox(Z, K, K.new_tensor(step * self.alpha), self.warm["prox"], tol)
 
     def curvature(self, at: Tangent) -> float:
         """Estimate the loss's curvature along its gradient."""
