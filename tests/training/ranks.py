@@ -117,6 +117,16 @@ def fsdp_penalises_the_master_weights():
     assert Regularizer(model, TraceNorm())() == expected
 
 
+def fsdp_with_the_term_before_the_forward_pass():
+    model = fsdp(network())
+    optimizer, reg = momentum(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.02)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (reg() + share(model)).backward()
+        optimizer.step()
+    assert_same(model, plain_run("grad", 3, make=momentum))
+
+
 def fsdp_refuses_an_optimizer_made_before_sharding():
     model = network()
     optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm())
@@ -180,6 +190,7 @@ CASES = {
     **cases(calibrates_and_reports, ("ddp",), ("fsdp",)),
     **cases(fsdp_with_a_loss_scaler, *EVERY_MODE),
     **cases(fsdp_penalises_the_master_weights),
+    **cases(fsdp_with_the_term_before_the_forward_pass),
     **cases(fsdp_refuses_an_optimizer_made_before_sharding),
     **cases(
         fsdp_resumes_on_any_number_of_ranks, ("prox", torch.float64), ("decoupled", torch.bfloat16)

@@ -51,12 +51,11 @@ def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
         state = module._get_fsdp_state()
         groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
         for held in (held for group in groups if group for held in group.fsdp_params):
-            if held.sharded_state.name == "SHARDED":
-                continue
+            swapped = held.sharded_state.name != "SHARDED"
             info = held._module_info
             owners = [info.module, *info.shared_modules]
             for slot in zip(owners, [info.param_name, *info.shared_param_names], strict=True):
-                shards[slot] = held.sharded_param
+                shards[slot] = held.sharded_param if swapped else getattr(*slot)
     return shards
 
 

@@ -73,7 +73,7 @@ class Weight:
     ) -> None:
         self.name, self.module, self.attribute = name, module, attribute
         self.layout, self.blocks = layout, blocks
-        # FSDP2's own parameter, for the time that a gathered copy stands in for it.
+        # FSDP2's own parameter, for which the module at times holds a gathered copy.
         self.shard: Tensor | None = None
         self.source = computed_weights(module).get(attribute)
         self.stored_shape: tuple[int, ...] | None = None
