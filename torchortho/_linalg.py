@@ -32,10 +32,13 @@ class Decomposition:
     """The thin SVD of a batch of wide matrices, held as ``left``, ``sigma`` and ``right``.
 
     ``sigma`` descends, and is NaN for an item that is not finite. The Gram method forms no right
-    singular vectors: its ``right`` is the matrix itself, since Vᵀ = diag(1/σ) Uᵀ W.
+    singular vectors: it is ``implicit``, and ``right`` is W itself, since Vᵀ = diag(1/σ) Uᵀ W.
+    That loses nothing when no singular value will grow, so ``shrinking`` lets the SVD do likewise.
     """
 
-    def __init__(self, W: Tensor, method: str, *, vectors: bool = True) -> None:
+    def __init__(
+        self, W: Tensor, method: str, *, vectors: bool = True, shrinking: bool = False
+    ) -> None:
         self.gram = method == "gram"
         dtype = accumulator(W.dtype)
         self.noise = NOISE * torch.finfo(dtype).eps
@@ -46,13 +49,18 @@ class Decomposition:
         X = W.to(torch.float64 if self.gram else dtype)
         if scale is not None:
             X = (X / scale).nan_to_num(0.0)
+        self.implicit = self.gram or (
+            shrinking and dtype == torch.float64 and X.shape[-1] >= max(2 * X.shape[-2], 256)
+        )
+        if self.implicit and not self.gram:
+            X = torch.linalg.qr(X.mT, mode="r").R.mT
         if self.gram:
             gram = _gram(X)
             finite = gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True).isfinite()
             gram = torch.where(finite.unsqueeze(-1), gram, 0.0)
             if vectors:
                 squares, left = torch.linalg.eigh(gram)
-                self.left, self.right = left.flip(-1), W if scale is not None else X
+                self.left, self.right = left.flip(-1), X
             else:
                 squares = torch.linalg.eigvalsh(gram)
             sigma = torch.where(finite, squares.flip(-1).clamp_min(0).sqrt(), torch.nan)
@@ -65,6 +73,8 @@ class Decomposition:
         if scale is not None:
             sigma = sigma * scale[..., 0] + 0 * scale[..., 0]
         self.sigma = sigma
+        if vectors and self.implicit and W.dtype == torch.float64:
+            self.right = W
 
     def resolved(self) -> Tensor:
         """Return 1 for each singular value above the noise, 0 below it, and NaN for NaN."""
@@ -72,14 +82,14 @@ class Decomposition:
 
     def compose(self, values: Tensor) -> Tensor:
         """Return U diag(values) Vᵀ."""
-        if self.gram:
+        if self.implicit:
             values = values / nonzero(self.sigma)
-        return _compose(values, self.left, self.right, self.gram)
+        return _compose(values, self.left, self.right, self.implicit)
 
 
-def _compose(values: Tensor, left: Tensor, right: Tensor, gram: bool) -> Tensor:
+def _compose(values: Tensor, left: Tensor, right: Tensor, implicit: bool) -> Tensor:
     scaled = left * values.to(left.dtype).unsqueeze(-2)
-    return (scaled @ left.mT if gram else scaled) @ right
+    return (scaled @ left.mT if implicit else scaled) @ right
 
 
 def _singular_values_rule(method: str, needs: tuple[bool], W: Tensor) -> tuple[Tensor, ...]:
@@ -149,7 +159,7 @@ def spectral_shrink(
         return function(sigma if extra is None else torch.cat([sigma, extra], -1))
 
     if not (differentiable or tracked(W)):
-        parts = Decomposition(W, exact_method(method, W))
+        parts = Decomposition(W, exact_method(method, W), shrinking=True)
         values = apply(parts.sigma.to(wide))
         return parts.compose(values[..., :count]), values[..., count:]
 

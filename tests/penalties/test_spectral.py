@@ -69,6 +69,13 @@ def test_the_prox_has_exact_rank(method, device):
     assert (sigma > 1e-3).sum() == (sigma > 1e-6).sum() == 6
 
 
+@pytest.mark.parametrize("step", [1e-13, 1e-6, 0.5])
+def test_a_wide_float64_prox_keeps_float64s_precision(step, device):
+    W = with_spectrum(torch.logspace(0, -15, 8), 8, 300, device)
+    U, sigma, Vh = torch.linalg.svd(W, full_matrices=False)
+    assert_near(to.TraceNorm().prox(W, step), U * (sigma - step).clamp_min(0) @ Vh, 1e-14)
+
+
 def test_the_cluster_seminorm_ignores_the_mean(device):
     norm, W = to.ClusterNorm(0.2, 2.0, 2), torch.randn(6, 4, device=device)
     value, gradient = value_and_gradient(norm, W[:1].expand(6, 4) / 3)

@@ -116,7 +116,7 @@ def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Result
     side, signs = tile_side(W.device), pairs.power == 1
     scales = [_reciprocal_lengths(x) for x in inputs] if signs else []
     factors = [x * scale for x, scale in zip(inputs, scales, strict=True)] if signs else inputs
-    gradients = [x.new_zeros(x.shape) if n else None for x, n in zip(inputs, needs, strict=True)]
+    gradients = [torch.zeros_like(x) if n else None for x, n in zip(inputs, needs, strict=True)]
     of_rows, of_columns = gradients[0], gradients[-1]
     shares = [W.new_zeros(W.shape[0])]
     strips = [slice(start, start + side) for start in range(0, W.shape[1], side)]
@@ -150,7 +150,11 @@ def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Result
 
 def _reciprocal_lengths(x: Tensor) -> Tensor:
     limits = torch.finfo(x.dtype)
-    lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    # Along a strided axis, `vector_norm` is several times slower than its definition.
+    if x.stride(-1) == 1:
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    else:
+        lengths = x.square().sum(-1, keepdim=True).sqrt_()
     # Where the squares leave the range, the nearest length whose square does not stands in.
     return lengths.clamp_(limits.tiny**0.5, limits.max**0.5).reciprocal_()
 

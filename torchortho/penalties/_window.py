@@ -78,7 +78,7 @@ class Ranked:
         return window, nonzero(window.mean) / (offset + window.share)
 
     def of_width(self, width: Tensor) -> tuple[Window, Tensor]:
-        """Return the window of about this width, whose lower edge may be negative, and its width."""
+        """Return a window of about this width, and its width. Its lower edge may be negative."""
         width = width.maximum(self.narrowest * self.sorted[..., -1:])
         return self._place(1.0, width.detach(), torch.full_like(self.filled, self.k)), width
 

@@ -1,0 +1,3 @@
+from torchortho._demo import main
+
+main()
