@@ -73,9 +73,8 @@ def _train(name: str, data: list[Tensor], steps: int) -> Outcome:
 def _table(outcomes: dict[str, Outcome]) -> str:
     lines = [f"{'':10}  test accuracy  largest cosine  rank  shared inputs"]
     for name, run in outcomes.items():
-        lines.append(
-            f"{name:10}  {run.accuracy:13.1%}  {run.cosine:14.2g}  {run.rank:4}  {run.overlap:13.0%}"
-        )
+        structure = f"{run.cosine:14.2g}  {run.rank:4}  {run.overlap:13.0%}"
+        lines.append(f"{name:10}  {run.accuracy:13.1%}  {structure}")
     return "\n".join(lines)
 
 
