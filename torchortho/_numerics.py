@@ -47,14 +47,16 @@ def widen(per_item: Tensor, axes: int) -> Tensor:
 
 
 def certainly(condition: Tensor) -> bool:
-    """Say whether ``condition`` holds everywhere; False where values cannot be read.
-
-    Loops use this to stop early. On the meta device and under ``vmap`` they run to their limit.
-    """
+    """Say whether ``condition`` holds everywhere; False where values cannot be read."""
     try:
         return bool(condition.all())
     except RuntimeError:
         return False
+
+
+def finished(done: Tensor) -> bool:
+    """Say whether a loop may stop. Under ``vmap`` it cannot tell, so the loop runs to its limit."""
+    return done.is_meta or certainly(done)
 
 
 def is_plain(x: Tensor) -> bool:

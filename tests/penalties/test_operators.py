@@ -141,6 +141,14 @@ def test_narrow_dtypes_autocast_and_non_finite_items(case, dtype, device):
         assert_near(X[2], operator(Z[2].double(), 0.4), max(1e-5, torch.finfo(dtype).eps))
 
 
+@over(has_prox)
+def test_operators_stay_on_the_inputs_device(case):
+    Z = torch.empty(3, *case.shape, device="meta")
+    for operator in operators(case):
+        X = operator(Z, 0.4)
+        assert (X.device, X.shape, X.dtype) == (Z.device, Z.shape, Z.dtype)
+
+
 @over(lambda case: has_prox(case) and case.differentiable_prox)
 def test_proxes_and_projections_are_differentiable(case, device):
     Z = case.draw(2, device=device).requires_grad_()

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchortho._coupling import Terms
-from torchortho._numerics import certainly, nonzero
+from torchortho._numerics import finished, nonzero
 from torchortho.penalties._base import State
 from torchortho.penalties._coupled import couple
 from torchortho.penalties._k_support_prox import shrink_exclusive
@@ -31,7 +31,7 @@ def _uniform_prox(z: Tensor, decay: Tensor, step: Tensor) -> Tensor:
 def closed_prox(z: Tensor, step: Tensor, terms: Terms) -> Tensor:
     """Return the prox of magnitudes z for a uniform K, or for groups that are not coupled."""
     if not terms.blocks:
-        return _uniform_prox(z.mT, step * terms.gamma, step).mT
+        return _uniform_prox(z.mT.contiguous(), step * terms.gamma, step).mT
     columns, step = z.mT, step.unsqueeze(-1)
     result = torch.zeros_like(columns)
     for rows in terms.blocks:
@@ -68,7 +68,7 @@ def iterative_prox(z: Tensor, step: Tensor, terms: Terms, state: State | None) -
         age = (age + 1) * (_column_sums(slope * (new - x)) <= 0)
         if iteration % 4 == 0:
             error = torch.where(ahead > 0, slope.abs(), -slope)
-            if z.is_meta or certainly(error <= tolerance):
+            if finished(error <= tolerance):
                 x = ahead
                 break
         x, ahead = new, (new + age / (age + 3) * (new - x)).clamp_min(0)

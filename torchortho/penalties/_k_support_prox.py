@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from torchortho._numerics import certainly
+from torchortho._numerics import finished
 from torchortho.penalties._norm import Goal
 from torchortho.penalties._path import Path, Point, step_at
 from torchortho.penalties._window import Ranked, ascending, magnitudes
@@ -105,6 +105,6 @@ def _log_share(c: Tensor, p: float) -> Tensor:
     for _ in range(_MAX_NEWTON_STEPS):
         move = newton(u, fixed)
         u = u - move
-        if certainly(move.abs() * max(p, 2) <= torch.finfo(c.dtype).eps ** 0.6 * (1 + p * u.abs())):
+        if finished(move.abs() * max(p, 2) <= torch.finfo(c.dtype).eps ** 0.6 * (1 + p * u.abs())):
             break
     return u - newton(u, c)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchortho._autograd import first_order, tracked
-from torchortho._numerics import certainly
+from torchortho._numerics import certainly, finished
 from torchortho.penalties._norm import Goal
 
 _MAX_EVALUATIONS = 120
@@ -100,7 +100,7 @@ def _root(residual: Callable[[Tensor], tuple[Tensor, Tensor]], s: Tensor) -> Ten
         value, close = residual(s)
         low, high = torch.where(value < 0, s, low), torch.where(value < 0, high, s)
         done = done | close | (high - low <= tolerance * (1 + s.abs())) | (s.abs() > 1e15)
-        if certainly(done):
+        if finished(done):
             break
         move = -value if last_value is None else -value * last_move / (value - last_value)
         reach = 4 * last_move.abs()
