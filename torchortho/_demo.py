@@ -50,8 +50,8 @@ def _train(name: str, data: list[Tensor], steps: int) -> Outcome:
     first, middle, last = nn.Linear(64, 128), nn.Linear(128, 64), nn.Linear(64, 10)
     model = nn.Sequential(first, nn.ReLU(), middle, nn.ReLU(), last).to(X.device)
     rest = [parameter for parameter in model.parameters() if parameter is not middle.weight]
-    groups = [{"params": [middle.weight], "penalty": penalty, "alpha": alpha}, {"params": rest}]
-    optimizer = ProxAdam(groups, lr=0.01)
+    optimizer = ProxAdam([middle.weight], lr=0.01, penalty=penalty, alpha=alpha)
+    optimizer.add_param_group({"params": rest, "penalty": None})
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     for _ in tqdm(range(steps), desc=f"{name:>10}", ncols=80):
         batch = torch.randint(len(X), (128,), device=X.device)

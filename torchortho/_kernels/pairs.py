@@ -1,11 +1,11 @@
 """The description of a penalty on pairs of rows, as every back end receives it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 #: Each item's value, then a gradient for each input, or None where none is needed.
-Results = tuple[Tensor, *tuple[Tensor | None, ...]]
+Results = tuple[Any, ...]
 
 
 class Pairs(NamedTuple):

@@ -141,7 +141,7 @@ def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Result
             shares.append((x * gradient).sum((1, 2)) / (pairs.power * (1 if cross else 2)))
             break
     for rows in [] if cross else strips:
-        share, slope, *_ = _single_tile([W[:, rows]], pairs, needs, rows)
+        share, slope = _single_tile([W[:, rows]], pairs, needs, rows)
         shares.append(share)
         if of_rows is not None and slope is not None:
             of_rows[:, rows].add_(slope)
@@ -195,7 +195,7 @@ def _tall_squares(W: Tensor, pairs: Pairs, need: bool) -> Results:
     longest = squares.topk(d, sorted=False).indices
     index = longest.unsqueeze(-1).expand(-1, -1, d)
     heavy, light = W.gather(1, index), W.scatter(1, index, 0.0)
-    value, heavy_gradient, *_ = _products([heavy], pairs, (need,))
+    value, heavy_gradient = _products([heavy], pairs, (need,))
     heavy_gram, light_gram = heavy.mT @ heavy, light.mT @ light
     excess = (squares - pairs.target).scatter_(1, longest, 0.0)
     squares.scatter_(1, longest, 0.0)

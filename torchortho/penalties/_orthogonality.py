@@ -46,7 +46,7 @@ def _by_blocks(
     gradient = W.new_empty(W.shape, dtype=dtype) if needs[0] else None
     for rows in blocks:
         members = W.index_select(-2, rows.flatten()).unflatten(-2, rows.shape)
-        values, slope, *_ = pair_penalty(members, None, pairs._replace(labels=None), backend, needs)
+        values, slope = pair_penalty(members, None, pairs._replace(labels=None), backend, needs)
         value = value + values.sum(-1)
         if gradient is not None and slope is not None:
             gradient.index_copy_(-2, rows.flatten(), slope.flatten(-3, -2))
@@ -75,11 +75,12 @@ def coupled_values(
         if root:
             # A power of two, so that the division rounds nothing in any dtype.
             scale = peak(W, 2).to(accumulator(W.dtype)).log2().floor().exp2()
-            W = W / scale
+            # bfloat16 has float32's range, so it can stay narrow for the tensor cores.
+            W = W / (scale.bfloat16() if W.dtype == torch.bfloat16 else scale)
         if blocks:
             value, gradient = _by_blocks(W, blocks, pairs, backend, needs)
         else:
-            value, gradient, *_ = pair_penalty(W, None, pairs, backend, needs)
+            value, gradient = pair_penalty(W, None, pairs, backend, needs)
         if not root:
             return value, gradient
         value = (2 * value).sqrt()
