@@ -112,12 +112,14 @@ def against_baselines(shape, alpha, steps, device):
             pass
 
     fit = ours(X, Y, penalty, alpha, tol=TOL)
-    own = race({"": lambda: ours(X, Y, penalty, alpha, tol=TOL)}, device, min_seconds=0.5)[""]
-    results = [(f"solve, {fit.n_iter} iterations", own, excess(fit.weight).item())]
-    taken = statistics.median(seconds(by_subgradient, device) for _ in range(3))
-    results.append((f"subgradient, {needed} steps", taken, least))
+    runs = {"ours": lambda: ours(X, Y, penalty, alpha, tol=TOL), "theirs": by_subgradient}
+    own, theirs = (race({"": run}, device, rounds=3, min_seconds=0.5)[""] for run in runs.values())
+    results = [
+        (f"solve, {fit.n_iter} iterations", own, excess(fit.weight).item()),
+        (f"subgradient, {needed} steps", theirs, least),
+    ]
     # SCS too gets the loosest tolerance that is enough.
-    for eps in (1e-4, 1e-5, 1e-6, 1e-7):
+    for eps in (1e-3, 1e-4, 1e-5, 1e-6, 1e-7):
         found = []
         taken = seconds(lambda: found.append(with_cvxpy(X, Y, alpha, "SCS", eps=eps)))  # noqa: B023
         if excess(found[0]) <= TOL:
@@ -128,8 +130,8 @@ def against_baselines(shape, alpha, steps, device):
             "alpha": alpha,
             "method": name,
             "ms": f"{1e3 * taken:.1f}",
-            "excess": f"{error:.0e}",
-            "time / ours": f"{'> ' * (error > TOL)}{taken / own:.0f}",
+            "excess": f"{error:.1e}",
+            "time / ours": f"{'> ' * (error > TOL)}{taken / own:.1f}",
         }
         for name, taken, error in results
     ]

@@ -166,6 +166,7 @@ def test_wide_rows_turn_orthogonal_in_the_directions_that_the_data_cannot_see():
     assert fit.converged and fit.objective < 1e-9
 
 
+@pytest.mark.slow
 def test_restarts_are_seeded_and_never_worse():
     loss, penalty = build("wide"), to.DisjointSupport(gamma=0.1)
     before = torch.get_rng_state()
@@ -212,6 +213,12 @@ def test_it_works_inside_inference_mode_and_autocast():
     assert fit.objective == pytest.approx(OPTIMA["shared"]["quartic"], rel=2e-6)
 
 
+def test_the_weight_can_go_on_to_be_trained():
+    weight = solve(build("shared"), to.Orthogonality(), 0.01).weight.requires_grad_()
+    weight.square().sum().backward()
+    assert torch.equal(weight.grad, 2 * weight)
+
+
 def test_only_a_long_run_shows_progress(capsys, monkeypatch):
     for delay, progress in itertools.product((1e9, 0.0), (False, True)):
         monkeypatch.setattr(_run, "_PROGRESS_DELAY", delay)
@@ -242,6 +249,7 @@ def test_a_diverging_run_warns_and_returns_its_best_point():
         ({"pairwise": "closed"}, ValueError, "limit K"),
         ({"penalty": to.TraceNorm}, TypeError, "must be a Penalty"),
         ({"penalty": to.TraceNorm(reduction="mean")}, ValueError, 'reduction="sum"'),
+        ({"penalty": to.Orthogonality(torch.eye(3))}, ValueError, "3 × 3"),
         ({"penalty": to.AtomicNorm()}, ValueError, "atomic norm needs"),
         ({"penalty": Ridge(), "alpha": None, "radius": 1}, NotImplementedError, "has no"),
         (

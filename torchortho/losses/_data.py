@@ -54,7 +54,7 @@ def features(X: Any, name: str = "X") -> Tensor:
     if X.ndim != 2 or X.shape[1] == 0:
         raise ValueError(f"{name} has shape {tuple(X.shape)}, but must be (n, d) with d ≥ 1.")
     values = X.values() if X.is_sparse else X
-    if not values.isfinite().all():
+    if not (values.sum().isfinite() or values.isfinite().all()):
         found = "NaN" if values.isnan().any() else "infinity"
         raise ValueError(f"{name} holds {found}; impute those entries or drop their rows.")
     return X
@@ -158,13 +158,14 @@ class Design:
             )
         self.dtypes = result_dtype(X), result_dtype(X, Y)
         self.X, Y = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(self.n, -1)
-        if Y.isinf().any():
-            raise ValueError("Y holds infinity; mark a missing target with NaN.")
-        missing = Y.isnan()
-        if missing.all():
-            raise ValueError("Every target in Y is NaN, so there is nothing to fit.")
-        self.observed = (~missing).double() if missing.any() else None
-        self.targets = Y.masked_fill(missing, 0.0)
+        self.targets, self.observed = Y, None
+        if not Y.sum().isfinite():
+            if Y.isinf().any():
+                raise ValueError("Y holds infinity; mark a missing target with NaN.")
+            missing = Y.isnan()
+            if missing.all():
+                raise ValueError("Every target in Y is NaN, so there is nothing to fit.")
+            self.targets, self.observed = Y.masked_fill(missing, 0.0), (~missing).double()
         self.tasks, T = None, Y.shape[1]
         if tasks is not None:
             if T != 1:

@@ -13,7 +13,7 @@ class LeastSquares(Linear):
     """‖Y − X Wᵀ‖²/(2n) over the observed targets, where n is the number of rows of X.
 
     Vervier et al.'s λ is 2n·alpha. The loss keeps a decomposition of X, so build it once and reuse
-    it across solves, and do not change X in place meanwhile.
+    it across solves, and do not change X or Y in place meanwhile.
 
     Args:
         X: (n, d), dense or sparse, as a tensor or a NumPy or SciPy array. Or a design per task: a

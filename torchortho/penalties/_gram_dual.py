@@ -34,12 +34,15 @@ _DAMPING = 1e-4
 
 
 def _dot(A: Tensor, B: Tensor) -> Tensor:
-    return (A * B).sum((-2, -1), keepdim=True)
+    """Return ⟨A, B⟩ for each item."""
+    if len(A) == 1:
+        return torch.dot(A.reshape(-1), B.reshape(-1))[None]
+    return (A * B).sum((-2, -1))
 
 
 def _host(*scalars: Tensor) -> np.ndarray:
     """Fetch per-item scalars, one row each, in a single transfer."""
-    return torch.stack(scalars).cpu().numpy().reshape(len(scalars), -1)
+    return torch.stack(scalars).cpu().numpy()
 
 
 def _paired(u: Tensor, v: Tensor) -> Tensor:
@@ -120,13 +123,15 @@ def evaluate(problem: Problem, S: Tensor) -> Point:
         softness = torch.bmm(vectors.square(), inverse)
         half = torch.bmm(softness, W.square().mT)
         hessian = half + half.mT
-    stretch, product = _host(softness.amax((-2, -1), keepdim=True), _dot(B, W))
+    stretch, product = _host(softness.amax((-2, -1)), _dot(B, W))
     return Point(S, W, G, hessian, squares, stretch, np.where(failed, -math.inf, -0.5 * product))
 
 
 def _choose(mask: np.ndarray, first: Point, second: Point) -> Point:
-    if mask.all() or not mask.any():
-        return first if mask.all() else second
+    if mask.all():
+        return first
+    if not mask.any():
+        return second
     there = torch.as_tensor(mask, device=first.S.device).view(-1, 1, 1)
     fields: list[Any] = [
         torch.where(there, x, y) if isinstance(x, Tensor) else np.where(mask, x, y)
@@ -180,8 +185,12 @@ class Ascent:
         noise = _paired(EPS * self.reach, self.length)
         self.gradient = point.G - point.G.clamp(-noise, noise)
         self.direction = self.gradient / self.metric
-        target = (point.S + self.direction).clamp_(self.low, self.problem.coupling)
-        self.move = target.sub_(point.S)
+
+    @property
+    def move(self) -> Tensor:
+        """The change in S that a step at rate 1 would make."""
+        S = self.point.S
+        return (S + self.direction).clamp_(self.low, self.problem.coupling).sub_(S)
 
     def keep(self, mask: np.ndarray) -> None:
         """Drop the other items from the batch."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchortho.losses._base import dot
 from torchortho.losses._least_squares import LeastSquares
 from torchortho.penalties import _gram_dual as dual
-from torchortho.solvers._conjugates import coupling
+from torchortho.solvers._conjugates import OfOrthogonality
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._run import Run
 
@@ -34,7 +34,8 @@ class _Reduced:
             self.target = torch.nn.functional.pad(self.target, (0, extra))
         curvature = self.sigma.square()
         curvature = curvature.masked_fill(curvature == 0, 1e-16 * (curvature.max().item() or 1.0))
-        C = problem.alpha * coupling(problem.penalty, W)
+        assert isinstance(problem.conjugate, OfOrthogonality)
+        C = problem.alpha * problem.conjugate.K
         self.problem = dual.Problem((self.sigma * self.target)[None], curvature[None], C[None])
         self.constant = self.rest + dot(self.target, self.target) / 2
 
@@ -42,9 +43,17 @@ class _Reduced:
         W = ascent.primal(_VANISHED)
         misfit = W * self.sigma - self.target
         objective = dot(misfit, misfit) / 2 + self.rest + self.problem.penalty(W).item()
-        self.run.report(W[0] @ self.basis, objective, self.constant + bound, residual)
+        self.run.report(W[0] @ self.basis, objective, self.constant + float(bound), residual)
         if self.run.objective == objective:
             self.warm["prox"]["multipliers"] = ascent.point.S[0] / self.alpha
+
+    def report_plainly(self, ascent: dual.Ascent) -> None:
+        """Report the bound plus the gap's formula, which is cheap but counts rounding noise."""
+        S, W, G = ascent.point[:3]
+        lower = self.constant + float(ascent.point.bound[0])
+        gap = (dot(self.problem.coupling, G.abs()) - dot(S, G)) / 2
+        self.run.report(W[0] @ self.basis, lower + gap, lower)
+        self.warm["prox"]["multipliers"] = S[0] / self.alpha
 
     def bound_near(self, S: Tensor) -> float:
         """Return the dual value at S, drawn towards its diagonal until it is in the domain."""
@@ -65,6 +74,7 @@ class _Reduced:
                 self.report(ascent, self.bound_near(S), residual)
 
 
+@torch.inference_mode()
 def gram(problem: Problem, run: Run, W: Tensor) -> None:
     """Ascend the dual, and go on by primal descent if its gap stays open."""
     assert isinstance(problem.loss, LeastSquares)
@@ -85,7 +95,10 @@ def gram(problem: Problem, run: Run, W: Tensor) -> None:
     for age in run:
         if age > 1:
             ascent.step()
-        reduced.report(ascent, ascent.point.bound[0])
+        if problem.convex and not stale and ascent.point.stretch[0] * ascent.stiffness[0] < 10:
+            reduced.report_plainly(ascent)
+        else:
+            reduced.report(ascent, ascent.point.bound[0])
         gap = run.objective - run.lower
         least, stale = (gap, 0) if gap < 0.5 * least else (least, stale + 1)
         if ascent.jammed(1e12 if problem.convex else 1e3)[0]:

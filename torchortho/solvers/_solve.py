@@ -214,7 +214,8 @@ def solve(
 
     with torch.inference_mode(False), torch.no_grad(), full_precision(loss.device):
         W = starting_weight(loss, init)
-        penalty(W)  # Whatever is wrong with the shapes, the penalty says it best.
+        if not (is_plain(penalty) and W.ndim == 2):  # Its K is checked when the problem reads it.
+            penalty(W)  # Whatever is wrong with the shapes, the penalty says it best.
         problem = Problem(loss, penalty, alpha or 0.0, radius, W)
         if not math.isfinite(problem.origin.value + length(problem.origin.gradient)):
             raise ValueError(
@@ -234,7 +235,8 @@ def solve(
         finally:
             run.close()
 
-        weight = (_feasible(problem, W) if run.weight is None else run.weight).to(loss.dtype)
+        weight = _feasible(problem, W) if run.weight is None else run.weight
+        weight = weight.to(loss.dtype, copy=True)
         W = weight.to(W.dtype)
         objective, intercept = loss(W).item() + problem.penalise(W), loss._intercept(W)
         rounding = 16 * problem.eps * max(problem.scale, abs(objective))
