@@ -1,0 +1,82 @@
+"""Orthogonal transfer on the comp and rec newsgroups, beside flat support vector machines.
+
+    python -m benchmarks.multitask_newsgroups --data FOLDER [--splits N]
+
+Every method sees the same log TF-IDF features, and chooses its strength on the same fifth of the
+training posts. The first split is the standard one by date; the others are random, of its size.
+"""
+
+import argparse
+from collections import defaultdict
+from pathlib import Path
+
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.model_selection import GridSearchCV, train_test_split
+from sklearn.svm import LinearSVC
+
+from benchmarks import _newsgroups
+from benchmarks._harness import describe, table
+from torchortho import Orthogonality, couplings
+from torchortho.estimators import HierarchicalClassifier
+
+
+def name_tree(groups: np.ndarray) -> dict[str, str]:
+    """Make a node of each group, and of each start of a name at which several groups branch."""
+    names = [name.split(".") for name in sorted(set(groups))]
+    parents = {}
+    for name in names:
+        parent = ""
+        for depth in range(1, len(name) + 1):
+            branches = {tuple(n[: depth + 1]) for n in names if n[:depth] == name[:depth]}
+            if len(branches) > 1 or depth == len(name):
+                node = ".".join(name[:depth])
+                parents[node], parent = parent, node
+    return parents
+
+
+def contestants(parents: dict[str, str], cv: list) -> dict[str, object]:
+    uncoupled = Orthogonality(couplings.tree(parents, strength=0))
+    options = {"parents": parents, "cv": cv, "tol": 1e-2}
+    strengths = {"C": np.geomspace(0.1, 10, 5)}
+    return {
+        "flat LinearSVC": GridSearchCV(
+            LinearSVC(max_iter=10_000, random_state=0), strengths, cv=cv
+        ),
+        "tree, strength 0": HierarchicalClassifier(uncoupled, **options),
+        "orthogonal transfer": HierarchicalClassifier(**options),
+    }
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, help=f"the folder that holds {_newsgroups.FILE}")
+    parser.add_argument("--splits", type=int, default=1)
+    parser.add_argument("--quick", action="store_true", help="one split of tiny synthetic data")
+    options = parser.parse_args(arguments)
+    early, late = (
+        _newsgroups.synthetic(10)
+        if options.quick
+        else _newsgroups.load(options.data, ("comp", "rec"))
+    )
+    texts, y = np.array(early.texts + late.texts, object), np.append(early.groups, late.groups)
+    parents, size = name_tree(y), len(early.texts)
+    rows: dict[str, dict[str, str]] = defaultdict(dict)
+    for seed in range(1 if options.quick else options.splits):
+        train, test = np.split(np.arange(len(y)), [size])
+        if seed:
+            train, test = train_test_split(
+                range(len(y)), train_size=size, stratify=y, random_state=seed
+            )
+        vectorizer = TfidfVectorizer(sublinear_tf=True, min_df=2)
+        X, X_test = vectorizer.fit_transform(texts[train]), vectorizer.transform(texts[test])
+        cv = [train_test_split(np.arange(size), test_size=0.2, stratify=y[train], random_state=0)]
+        for name, model in contestants(parents, cv).items():
+            error = 1 - model.fit(X, y[train]).score(X_test, y[test])
+            rows[name][f"random {seed}" if seed else "by date"] = f"{error:.1%}"
+    print(f"{describe()}\n\nTest error: {len(set(y))} groups, {len(parents)} nodes\n")
+    print(table([{"method": name} | row for name, row in rows.items()]))
+
+
+if __name__ == "__main__":
+    main()
