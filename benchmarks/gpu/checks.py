@@ -190,20 +190,6 @@ def cases(machine: Machine) -> dict[str, Case]:
     backends = ["triton", "torch"] if machine.triton else ["torch"]
     found: dict[str, Case] = {}
 
-    # Odd sizes for each class of tile; the first width needs no padding.
-    shapes = [(2, 9, 48)] if quick else [(2, 1601, 208), (3, 150, 77), (70, 13, 1000)]
-    for i, precision in enumerate(problems.PRECISIONS):
-        for j, form in enumerate(FORMS):
-            if quick and (i + j) % 4:
-                continue
-            # Every form meets the large tiles, and each of the others in half of the precisions.
-            for shape in shapes if quick else (shapes[0], shapes[1 + (i + j) % 2]):
-                for backend in backends:
-                    name = f"{backend}: {form}, {precision}, {problems.by(shape)}"
-                    found[name] = partial(pairs, form, precision, shape, backend, device)
-    if machine.triton:
-        found["triton: orthonormal rows"] = partial(orthonormal, device)
-
     shape = (24, 35) if quick else (1001, 1500)
     for spectrum in ["flat", "rank 4"] if quick else problems.SPECTRA:
         for method in ("polar", "gram", "svd"):
@@ -226,6 +212,21 @@ def cases(machine: Machine) -> dict[str, Case]:
     }
     for name, penalty in capturable.items():
         found[f"graph capture: {name}"] = partial(capture, penalty, shape, device)
+
+    # These come last, since compiling them may use up the time on a machine with few cores.
+    # There are odd sizes for each class of tile, and the first width needs no padding.
+    shapes = [(2, 9, 48)] if quick else [(2, 1601, 208), (3, 150, 77), (70, 13, 1000)]
+    for i, precision in enumerate(problems.PRECISIONS):
+        for j, form in enumerate(FORMS):
+            if quick and (i + j) % 4:
+                continue
+            # Every form meets the large tiles, and each of the others in half of the precisions.
+            for shape in shapes if quick else (shapes[0], shapes[1 + (i + j) % 2]):
+                for backend in backends:
+                    name = f"{backend}: {form}, {precision}, {problems.by(shape)}"
+                    found[name] = partial(pairs, form, precision, shape, backend, device)
+    if machine.triton:
+        found["triton: orthonormal rows"] = partial(orthonormal, device)
     return found
 
 

@@ -172,7 +172,8 @@ def test_non_finite_weights_spoil_their_own_item_alone(dtype, power, normalize):
     assert values.isfinite().tolist() == [False, False, True]
     assert gradients.isfinite().flatten(1).all(1).tolist() == [False, False, True]
     torch.testing.assert_close((values[2], gradients[2]), clean)
-    assert penalty(W[:, :1]).isfinite().tolist() == [False, False, True]
+    for values in (penalty(W[:, :1]), penalty(torch.zeros_like(W[2]), other=W)):
+        assert values.isfinite().tolist() == [False, False, True]
 
 
 def test_strided_input_is_read_and_left_alone():

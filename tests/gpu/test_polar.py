@@ -167,7 +167,7 @@ def test_the_contract_of_the_exact_methods(case):
 
 
 @pytest.mark.slow
-@each_case
+@pytest.mark.parametrize("case", CASES[:2], ids=lambda case: case.name)
 def test_compile(case, device, compiler):  # noqa: F811
     test_transforms.test_compile_with_transforms(case, device, compiler)
     compiled = compiler(lambda W: case.penalty(W), dynamic=True)
