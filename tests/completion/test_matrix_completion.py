@@ -149,6 +149,7 @@ def test_follows_scikit_learn_and_leaves_its_inputs_alone():
     pairs.flags.writeable = y.flags.writeable = False
     state = torch.get_rng_state()
     model = MatrixCompletion(penalty).fit(pairs, y)
+    assert MatrixCompletion().set_params(penalty__k=5).penalty.k == 5
     assert torch.equal(state, torch.get_rng_state())
     assert model.penalty is penalty and model.get_params()["penalty__k"] == 3
     for twin in pickle.loads(pickle.dumps(model)), clone(model).fit(pairs, y):

@@ -29,9 +29,11 @@ NORMS = {
     "box a=0": lambda squared: Spectral(BoxNorm(0, 2, 2, squared=squared)),
 }
 FORMS = {"squared": {"alpha": 0.2}, "plain": {"alpha": 1.0}, "ball": {"radius": 3.0}}
-# The quick suite meets every norm in every form, with the biases on and off in turn.
+# The quick suite takes a third of the cases, which cover every norm and every form.
 CASES = [
-    pytest.param(norm, form, biases, marks=[pytest.mark.slow] if (i + j + biases) % 2 else [])
+    pytest.param(
+        norm, form, biases, marks=[pytest.mark.slow] if (i + j + 3 * biases) % 6 > 1 else []
+    )
     for i, norm in enumerate(NORMS)
     for j, form in enumerate(FORMS)
     for biases in (False, True)

@@ -175,6 +175,7 @@ class Data:
             norm=norm * self.scale,
             objective=objective * self.scale * self.scale,
             gap=gap * self.scale * self.scale,
-            converged=gap <= problem.slack(objective, self.options.tol),
+            # This sum rounds differently from the one on which the solver stopped.
+            converged=gap <= problem.slack(objective, self.options.tol) + self.sides[0].rounding,
             n_iter=result.n_iter,
         )

@@ -52,7 +52,7 @@ class Entries:
     def updated(self, new: "Entries") -> "Entries":
         """Add the entries of ``new``, which replace those at the same places."""
         cells = [part.rows.astype(np.int64) * self.shape[1] + part.columns for part in (self, new)]
-        kept = ~np.isin(*cells, assume_unique=True)
+        kept = ~np.isin(cells[0], cells[1], assume_unique=True)
         old, places = self.where(kept), np.searchsorted(cells[0][kept], cells[1])
         pairs = (old.rows, new.rows), (old.columns, new.columns), (old.values, new.values)
         rows, columns, values = (np.insert(before, places, added) for before, added in pairs)

@@ -9,7 +9,8 @@ from torchortho._completion.entries import Side
 
 
 def inner(a: Tensor, b: Tensor) -> float:
-    return float((a * b).sum(dtype=torch.float64))
+    # Unlike a dot product, torch's sum is pairwise, and so stays accurate over millions of terms.
+    return float((a * b).sum())
 
 
 def gram(tall: Tensor) -> Tensor:
@@ -42,14 +43,20 @@ def thin_svd(tall: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def extension(basis: Tensor, candidates: Tensor) -> Tensor:
     """Orthonormal columns, orthogonal to ``basis``, that bring ``candidates`` into its span."""
-    return torch.linalg.qr(torch.cat([basis, candidates], dim=1)).Q[:, basis.shape[1] :]
+    # The first pass turns a candidate within the span into noise, which the second drops or keeps
+    # as a direction like any other.
+    for least in (0.0, 0.5):
+        if candidates.shape[1]:
+            left, values, _ = thin_svd(candidates - basis @ (basis.mT @ candidates))
+            candidates = left[:, : int((values > least).sum())]
+    return candidates[:, : len(basis) - basis.shape[1]]
 
 
 def lanczos(side: Side, other: Side, values: Tensor, start: Tensor) -> Iterator[Tensor]:
     """Yield rising estimates of the leading singular values of a sparse matrix.
 
     This is block Lanczos from the orthonormal columns of ``start``, which stand for right singular
-    vectors. It ends when they have grown to span the whole space, and the values are exact.
+    vectors. It ends when their span stops growing, and the values are exact.
     """
     flipped = side.transposed(values)
     basis = block = start

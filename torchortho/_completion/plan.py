@@ -15,7 +15,6 @@ from torchortho._completion.data import Data, Fit, Options, Setting
 from torchortho._completion.entries import Entries
 from torchortho._completion.norms import Family
 from torchortho._completion.search import Search, stated_strength
-from torchortho.penalties._spectral import SpectralKSupportNorm
 
 
 @dataclass(frozen=True)
@@ -35,26 +34,13 @@ def _auto_or_number(name: str, value: object, *, strict: bool = True) -> float |
     return _checks.number(name, value, strict=strict)
 
 
-def check_device(device: Any) -> torch.device:
-    try:
-        checked = torch.device("cpu" if device is None else device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device must be None, 'cpu' or a CUDA device; got {device!r}.") from error
-    if checked.type != "cpu" and not (checked.type == "cuda" and torch.cuda.is_available()):
-        raise ValueError(f"device must be 'cpu' or an available CUDA device; got {device!r}.")
-    return checked
-
-
 class Plan:
     """The checked parameters of ``MatrixCompletion``."""
 
-    def __init__(self, params: Mapping[str, Any]) -> None:
-        penalty = params["penalty"]
-        if penalty is None:
-            penalty = SpectralKSupportNorm(2, squared=True)
-        self.penalties = list(penalty) if isinstance(penalty, (list, tuple)) else [penalty]
-        if not self.penalties:
-            raise ValueError("penalty is an empty list; give at least one penalty, or None.")
+    def __init__(
+        self, params: Mapping[str, Any], penalties: list[Any], device: torch.device
+    ) -> None:
+        self.penalties = penalties
         self.families = [Family.of(penalty) for penalty in self.penalties]
         self.alpha = _auto_or_number("alpha", params["alpha"])
         self.radius = params["radius"]
@@ -81,7 +67,7 @@ class Plan:
             max_rank=None if max_rank is None else _checks.integer("max_rank", max_rank),
             tol=_checks.number("tol", params["tol"]),
             max_iter=_checks.integer("max_iter", params["max_iter"]),
-            device=check_device(params["device"]),
+            device=device,
         )
 
     def _setting(self, family: Family, strength: float) -> Setting:

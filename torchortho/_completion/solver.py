@@ -14,6 +14,7 @@ every term: a step that raises the objective is repeated with less of the first.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,7 +25,6 @@ from torchortho._completion import linalg
 from torchortho._completion.entries import Side
 from torchortho._completion.problem import Factors, Problem
 
-_CG_STEPS = 2
 _MOMENTUM = 0.6
 _SPARE = 16  # the fewest spare directions
 _WIDTH = 40  # the fewest directions in all
@@ -71,7 +71,9 @@ def _regress(
     descent = torch.addcmul(pull, weights, ridge, value=-1)
     direction = descent / diagonal
     energy = torch.linalg.vecdot(descent, direction)
-    for remaining in reversed(range(_CG_STEPS)):
+    # V is orthonormal, so for a long row the diagonal is nearly the whole Hessian.
+    long_rows = len(residual) > 32 * weights.numel()
+    for remaining in (0,) if long_rows else (1, 0):
         image = side.sample(direction, design)
         curvature = side.row_sums(image.square()) + direction.square() @ ridge
         length = energy / (curvature + tiny)
@@ -141,13 +143,16 @@ def _step(
     return Factors((left, basis @ rotation), biases, spectrum, slopes)
 
 
-def _residual_dual(problem: Problem, factors: Factors, residual: Tensor, accuracy: float) -> float:
-    """The dual norm of the residual matrix, plus the last change in Lanczos's estimate of it."""
+def _residual_duals(
+    problem: Problem, factors: Factors, residual: Tensor, accuracy: float
+) -> Iterator[float]:
+    """Rising estimates of the residual matrix's dual norm. The last adds its own latest change."""
     side, other = problem.sides
     length = side.shape[1]
     if length > side.shape[0]:
         flipped = problem.transposed(), factors.transposed(), side.transposed(residual)
-        return _residual_dual(*flipped, accuracy)
+        yield from _residual_duals(*flipped, accuracy)
+        return
     width = factors.bases[1].shape[1] + 4
     width = length if 3 * width >= length else width
     start = _with_width(factors, other, width, torch.Generator().manual_seed(1)).bases[1]
@@ -155,10 +160,10 @@ def _residual_dual(problem: Problem, factors: Factors, residual: Tensor, accurac
     for depth, values in enumerate(linalg.lanczos(side, other, residual, start), 1):
         dual, before = problem.term.dual(values, length), dual
         change = abs(dual - before)
-        settled = depth == 10 or (depth > 2 and change <= accuracy * dual)
-        if settled and len(values) < length:
-            return dual + change
-    return dual
+        if len(values) < length and (depth == 10 or (depth > 2 and change <= accuracy * dual)):
+            yield dual + change
+            return
+        yield dual
 
 
 def minimise(
@@ -190,13 +195,16 @@ def minimise(
         pull = side.times(residual, factors.bases[1])
 
         stalled = objectives[-3] - objective <= problem.slack(objective, tol / 10)
-        last = steps == max_iter or (stalled and rank == limit < length)
-        if last or steps >= next_check:
+        limited = rank == limit < length  # The gap is then unlikely to close.
+        last = steps == max_iter or (stalled and limited)
+        if last or (steps >= next_check and not limited):
             coefficients = problem.dual_coefficients(residual)
             enough = objective - problem.slack(objective, tol)
             dual = problem.term.dual(linalg.roots(linalg.gram(pull)), length)
             if certify and (last or problem.term.lower_bound(*coefficients, dual) >= enough):
-                dual = _residual_dual(problem, factors, residual, tol / 4)
+                for dual in _residual_duals(problem, factors, residual, tol / 4):
+                    if not last and problem.term.lower_bound(*coefficients, dual) < enough:
+                        break
                 next_check = steps + 2 + steps // 8
             if last or problem.term.lower_bound(*coefficients, dual) >= enough:
                 return Result(factors.transposed() if steps % 2 else factors, dual, steps)

@@ -1,22 +1,22 @@
 """Fill the gaps of a table by matrix completion."""
 
-import copy
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from torchortho._completion.entries import Entries
 from torchortho._completion.fold import regress_rows
-from torchortho._completion.plan import Plan, arrays, check_device
+from torchortho._completion.plan import arrays
 from torchortho.estimators._matrix_completion import MatrixCompletion
+from torchortho.estimators._settings import Penalised, check_device
 from torchortho.penalties._base import Penalty
 
 
-class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Penalised):
     """Fill NaN from the W that minimises ½Σ(Zᵢⱼ − Wᵢⱼ)² + alpha·penalty(W).
 
     Z is the table with each column standardised, and the sum runs over its observed cells. Every
@@ -49,7 +49,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
         device: str | torch.device | None = None,
     ) -> None:
-        self.penalty = penalty
+        self.penalty: Any = penalty
         self.alpha = alpha
         self.max_rank = max_rank
         self.tol = tol
@@ -82,7 +82,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the columns' scales and factors from ``X``; ``y`` is ignored."""
         model = MatrixCompletion(**self.get_params(deep=False), biases=False, clip=False)
-        plan = Plan(model.get_params(deep=False))
+        plan = model._plan()
         table = self._table(X, reset=True)
         observed = ~np.isnan(table)
         if not observed.any():
@@ -95,7 +95,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         _, self.singular_values_, right, _, _, self._ridges = arrays(outcome)
         self.components_, self.rank_ = right.T, right.shape[1]
         fit = outcome.fit
-        self.penalty_, self.alpha_ = copy.deepcopy(outcome.penalty), fit.setting.strength
+        self.penalty_, self.alpha_ = outcome.penalty, fit.setting.strength
         self.objective_, self.gap_, self.converged_ = fit.objective, fit.gap, fit.converged
         self.n_iter_, self.path_ = fit.n_iter, outcome.records
         return self

@@ -1,12 +1,11 @@
 """Predict the missing entries of a sparsely observed matrix."""
 
-import copy
 import warnings
 from typing import Any, Self
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -14,11 +13,12 @@ from torchortho import _checks
 from torchortho._completion import inputs
 from torchortho._completion.entries import Entries
 from torchortho._completion.fold import regress_rows
-from torchortho._completion.plan import Plan, arrays, check_device
+from torchortho._completion.plan import Plan, arrays
+from torchortho.estimators._settings import Penalised, check_device, check_penalty
 from torchortho.penalties._base import Penalty
 
 
-class MatrixCompletion(RegressorMixin, BaseEstimator):
+class MatrixCompletion(RegressorMixin, Penalised):
     """Minimise ½Σ(y − μ − bᵢ − cⱼ − Wᵢⱼ)² + (bias_alpha/2)(‖b‖² + ‖c‖²) + alpha·penalty(W).
 
     The sum runs over the observed entries, and μ is their mean. W is kept as factors, so a step
@@ -79,7 +79,7 @@ class MatrixCompletion(RegressorMixin, BaseEstimator):
         random_state: int | np.random.RandomState | None = 0,
         device: str | torch.device | None = None,
     ) -> None:
-        self.penalty = penalty
+        self.penalty: Any = penalty
         self.alpha = alpha
         self.radius = radius
         self.biases = biases
@@ -105,7 +105,7 @@ class MatrixCompletion(RegressorMixin, BaseEstimator):
         Whatever is left to validation is chosen on ``X_val`` and ``y_val``, which are never
         trained on. Without them, it is chosen on a random part of ``X``, and all of ``X`` is refit.
         """
-        plan = Plan(self.get_params(deep=False))
+        plan = self._plan()
         pairs = inputs.read_pairs("X", X)
         values = inputs.read_values(("X", "y"), pairs, y)
         ids = pairs.rows.distinct, pairs.columns.distinct
@@ -130,7 +130,7 @@ class MatrixCompletion(RegressorMixin, BaseEstimator):
         self.column_factors_ = right[:, :rank]
         self.row_ids_, self.column_ids_ = ids
         self.mean_ = outcome.data.mean
-        self.penalty_ = copy.deepcopy(outcome.penalty)
+        self.penalty_ = outcome.penalty
         self.alpha_ = fit.setting.strength if plan.radius is None else None
         self.bias_alpha_, self.threshold_ = fit.bias_alpha, outcome.threshold
         self.norm_, self.objective_, self.gap_ = fit.norm, fit.objective, fit.gap
@@ -252,6 +252,13 @@ class MatrixCompletion(RegressorMixin, BaseEstimator):
         self._observed = merged.csr(merged.values)
         self._occupied = merged.counts()[0] > 0, self._occupied[1]
         return self
+
+    def _plan(self) -> Plan:
+        listed = self.penalty if isinstance(self.penalty, (list, tuple)) else [self.penalty]
+        if not listed:
+            raise ValueError("penalty is an empty list; give at least one penalty, or None.")
+        penalties = [check_penalty(penalty) for penalty in listed]
+        return Plan(self.get_params(deep=False), penalties, check_device(self.device))
 
     def _positions(self, axis: int, ids: inputs.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
