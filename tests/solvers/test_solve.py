@@ -160,6 +160,18 @@ def test_non_convex_gaps_hold_against_brute_force(kind, seed):
     assert fit.objective - fit.gap <= values.min() and fit.objective <= values.min() * (1 + 1e-6)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("alpha", [0.3, 5.0])
+def test_fista_stops_at_a_stationary_point_with_more_rows_than_columns(alpha):
+    X, Y, penalty = randn(12, 2), randn(12, 5), to.Orthogonality(gamma=0.1)
+    loss = LeastSquares(X, Y)
+    # A gap that closes ends the run, and pins the weight only to the square root of tol.
+    fit = solve(loss, penalty, alpha, solver="fista", tol=1e-10, max_iter=300)
+    moved = penalty.prox(fit.weight - 0.01 * loss._evaluate(fit.weight)[1], 0.01 * alpha)
+    assert (moved - fit.weight).norm() / 0.01 < 1e-4
+    assert fit.gap <= fit.objective
+
+
 def test_wide_rows_turn_orthogonal_in_the_directions_that_the_data_cannot_see():
     X, Y = randn(2, 9), randn(2, 4)
     fit = solve(LeastSquares(X, Y), to.Orthogonality(gamma=0), 0.5)

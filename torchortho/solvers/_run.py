@@ -69,7 +69,8 @@ class Run:
     def report(self, W: Tensor, objective: float, lower: float, residual: float = math.inf) -> None:
         """Record an iterate. ``residual`` is its lack of stationarity, in the objective's units."""
         problem = self.problem
-        self.lower = max(self.lower, lower, problem.loss._least if problem.provable else -math.inf)
+        if problem.provable or lower > -math.inf:  # Then the penalty is ours, and not negative.
+            self.lower = max(self.lower, lower, problem.loss._least)
         noise = 8 * problem.eps * problem.scale
         if objective <= self.objective + noise and math.isfinite(objective):
             self.weight, self.objective, self.converged = W.clone(), objective, False
