@@ -36,10 +36,10 @@ def test_many_tiles_give_what_one_does(case, device, request):
     assert slope[0].isnan().any()
 
 
-@pytest.mark.parametrize("T", [40, 600])
+@pytest.mark.parametrize("T", [40, 800])
 @pytest.mark.parametrize("options", [{"gamma": 0}, {"normalize": True}, {"target": 1.0}])
 def test_rounding_noise_has_no_gradient(T, options, device):
-    value, gradient = value_and_gradient(to.Orthogonality(**options), orthonormal(T, 640, device))
+    value, gradient = value_and_gradient(to.Orthogonality(**options), orthonormal(T, 832, device))
     assert value == 0 and not gradient.any()
 
 

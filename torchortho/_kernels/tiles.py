@@ -19,13 +19,14 @@ def tile_side(device: torch.device) -> int:
 def defers(W: Tensor, pairs: Pairs, backend: str) -> bool:
     """Say whether to keep only :func:`slopes`, and leave S W to the backward pass.
 
-    With a few long rows on a CPU, S is the smaller, and scaling it spares a pass over W.
+    With a few long rows on a CPU, S is the smaller, and scaling it spares a pass over W. Up to a
+    tile and a half, the passes that tiling adds also cost more than the products that it saves.
     """
     return (
         backend != "triton"
         and W.is_cpu
         and W.dtype == accumulator(W.dtype)
-        and W.shape[-2] <= min(W.shape[-1], tile_side(W.device))
+        and W.shape[-2] <= min(W.shape[-1], 1.5 * tile_side(W.device))
         and not pairs.normalize
     )
 
@@ -95,14 +96,19 @@ def slopes(inputs: list[Tensor], pairs: Pairs, rows: slice = slice(None)) -> tup
     return value if cross else value.mul_(0.5), S if pairs.power == 1 else S.mul_(2)
 
 
+def product(S: Tensor, V: Tensor) -> Tensor:
+    """Return S V in V's order of strides, so that a transposed weight's gradient is not copied."""
+    return S @ V if V.stride(-1) == 1 else (V.mT @ S.mT).mT
+
+
 def _single_tile(
     inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...], rows: slice = slice(None)
 ) -> Results:
     value, S = slopes(inputs, pairs, rows)
-    own = torch.bmm(S, inputs[-1]) if needs[0] else None
+    own = product(S, inputs[-1]) if needs[0] else None
     if len(inputs) == 1:
         return value, own
-    return value, own, torch.bmm(S.mT, inputs[0]) if needs[1] else None
+    return value, own, product(S.mT, inputs[0]) if needs[1] else None
 
 
 def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:

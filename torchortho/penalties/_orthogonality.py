@@ -55,7 +55,7 @@ def _by_blocks(
 
 def _product(upstream: Tensor, S: Tensor, W: Tensor) -> tuple[Tensor]:
     with full_precision(W.device):
-        return ((S * (widen(upstream, 2) if upstream.ndim else upstream)) @ W,)
+        return (tiles.product(S * (widen(upstream, 2) if upstream.ndim else upstream), W),)
 
 
 @entry_point
