@@ -21,6 +21,7 @@ from torchortho.penalties._spectral import (
 __version__ = "0.1.0"
 
 __all__ = [
+    "AtomicDualSDP",
     "AtomicNorm",
     "BoxNorm",
     "ClusterNorm",
@@ -28,12 +29,16 @@ __all__ = [
     "KSupportNorm",
     "Orthogonality",
     "Penalty",
+    "Regularizer",
+    "Solution",
     "Spectral",
     "SpectralBoxNorm",
     "SpectralKSupportNorm",
     "TraceNorm",
+    "as_matrix",
     "couplings",
     "functional",
+    "solve",
 ]
 
 # The upper layers load on first use, so that a program pays only for what it touches.
@@ -46,7 +51,18 @@ _LAZY_NAMES = {
     "solve": "solvers",
 }
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from torchortho import estimators as estimators
+    from torchortho import losses as losses
+    from torchortho import optim as optim
+    from torchortho import plot as plot
+    from torchortho import solvers as solvers
+    from torchortho import training as training
+    from torchortho._layout import as_matrix
+    from torchortho.penalties._sdp import AtomicDualSDP
+    from torchortho.solvers import Solution, solve
+    from torchortho.training import Regularizer
+else:
 
     def __getattr__(name: str) -> Any:
         if name in _LAZY_MODULES:
@@ -54,10 +70,7 @@ if not TYPE_CHECKING:
         if name in _LAZY_NAMES:
             return getattr(importlib.import_module(f"torchortho.{_LAZY_NAMES[name]}"), name)
         raise AttributeError(f"module 'torchortho' has no attribute {name!r}")
-else:
-
-    def __getattr__(name: str) -> Any: ...
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY_MODULES, *_LAZY_NAMES})
+    return sorted({*__all__, *_LAZY_MODULES})
