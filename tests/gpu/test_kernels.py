@@ -17,7 +17,7 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 #: The shared memory that one program may use, by compute capability. An 8.6 card has the least.
 SHARED = {80: 99 * 1024, 90: 227 * 1024}
-#: Every precision and class of tile, and every branch of the kernels at the largest tile.
+#: Every precision and class of tile, and the forms that need most registers at the largest.
 CALLS = [
     "bfloat16:plain:model",
     "bfloat16:cosines:model",

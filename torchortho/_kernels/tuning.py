@@ -1,7 +1,7 @@
 """Every setting that decides how fast the Triton back end runs. None changes what it computes.
 
-The tiles are the usual ones for products of each kind, checked to compile for sm_80 and sm_90
-without spills. No GPU has timed them: ``python -m benchmarks.gpu --tune`` prints better ones.
+The tiles are the usual ones for products of each kind. No GPU has timed them:
+``python -m benchmarks.gpu --tune`` times them against others.
 """
 
 from typing import NamedTuple
