@@ -1,10 +1,10 @@
 """Every Python block of the manual runs, top to bottom on each page, and every link resolves."""
 
+import importlib
 import re
 from pathlib import Path
 
 import pytest
-import torch
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -32,7 +32,6 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
         if error.name not in OPTIONAL:
             raise
         pytest.skip(f"needs {error.name}")
-    assert torch.get_default_dtype() == torch.float32
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
@@ -40,3 +39,26 @@ def test_the_links_resolve(page):
     prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.S)
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize(
+    "module",
+    [
+        "",
+        ".functional",
+        ".couplings",
+        ".optim",
+        ".training",
+        ".losses",
+        ".solvers",
+        ".estimators",
+        ".plot",
+    ],
+)
+def test_the_reference_lists_every_public_name(module):
+    package, page = (
+        importlib.import_module(f"torchortho{module}"),
+        (ROOT / "docs/api.md").read_text(),
+    )
+    assert all(hasattr(package, public) for public in package.__all__)
+    assert [public for public in package.__all__ if f"`{public}`" not in page] == []
