@@ -16,7 +16,7 @@ def test_each_penalty_delivers_its_structure(tmp_path, capsys, device):
     assert all(row[accuracy] > 94 for row in rows.values())
     assert rows["orthogonal"][cosine] < 1e-6 < 0.3 < rows["no penalty"][cosine]
     assert rows["low rank"][rank] < 16 < rows["no penalty"][rank]
-    assert rows["disjoint"][overlap] < 5 < 95 < rows["no penalty"][overlap]
+    assert rows["disjoint"][overlap] < 1 < 95 < rows["no penalty"][overlap]
     assert (tmp_path / "demo.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -18,7 +18,7 @@ from torchortho.optim import ProxAdam
 RUNS: dict[str, tuple[Penalty | None, float]] = {
     "no penalty": (None, 0.0),
     "orthogonal": (Orthogonality(gamma=0), 0.01),
-    "disjoint": (DisjointSupport(gamma=0.1), 0.1),
+    "disjoint": (DisjointSupport(gamma=0.1), 0.3),
     "low rank": (TraceNorm(), 0.01),
 }
 
