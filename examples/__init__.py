@@ -1,0 +1,1 @@
+"""Worked examples on real data. Run them as modules from the root of the repository."""
