@@ -219,6 +219,16 @@ def test_half_precision_and_autocast():
         torch.testing.assert_close(value, formula(exact), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize("penalty", [Orthogonality(), TraceNorm()], ids=repr)
+def test_autocast_leaves_the_backward_pass_alone(penalty):
+    model = gpt2()
+    reg = LoRARegularizer(model, penalty)
+    expected = torch.autograd.grad(reg(), trainable(model), materialize_grads=True)
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        found = torch.autograd.grad(reg(), trainable(model), materialize_grads=True)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
 def test_report_describes_the_update():
     model = gpt2()
     with torch.no_grad():

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchortho._numerics import NOISE, accumulator, is_plain, nonzero, peak
+from torchortho._autograd import differentiate, entry_point
+from torchortho._numerics import NOISE, accumulator, full_precision, is_plain, nonzero, peak
 from torchortho.penalties._orthogonality import Orthogonality
 from torchortho.training._product import product_values, root
 from torchortho.training._terms import Term, stack
@@ -72,7 +73,7 @@ class Crossed(Term):
         if penalty.normalize:
             rows = _units(rows)
         joined = _current(terms, rows, penalty.normalize)
-        products = rows @ joined.rows.mT
+        products = _products(rows, joined.rows)
         if penalty.power == 2:
             value = products.square().sum()
         else:
@@ -94,6 +95,20 @@ class Crossed(Term):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_joined": None}
+
+
+@entry_point
+def _products(rows: Tensor, fixed: Tensor) -> Tensor:
+    """Return rows · fixedᵀ, whose backward pass keeps its precision even under autocast."""
+
+    def rule(needs: tuple[bool], rows: Tensor, fixed: Tensor) -> tuple[Tensor, Tensor]:
+        return rows @ fixed.mT, fixed.detach()
+
+    def pullback(upstream: Tensor, fixed: Tensor) -> tuple[Tensor]:
+        with full_precision(fixed.device):
+            return (upstream @ fixed,)
+
+    return differentiate(rule, rows, constants=[fixed], pullback=pullback)
 
 
 def _units(rows: Tensor) -> Tensor:

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from torchortho import _checks
 from torchortho._autograd import differentiate, entry_point
-from torchortho._linalg import Decomposition, exact_method
-from torchortho._numerics import NOISE, accumulator, nonzero, peak, widest
+from torchortho._linalg import Decomposition
+from torchortho._numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
 from torchortho.penalties._base import reduce
 from torchortho.penalties._spectral import Spectral, _base_values, _is_ours
 
 
 def root(X: Tensor) -> Tensor:
     """Return R with RᵀR = X Xᵀ for rows ``(..., r, d)``, in the widest dtype; NaN if X has any."""
-    if exact_method("auto", X) == "svd":
+    if accumulator(X.dtype) == widest(X.device):
         X = X.to(widest(X.device))
         return torch.linalg.qr(X.mT, mode="r").R + 0 * peak(X, 2)
     X = X.double()
@@ -57,8 +57,9 @@ def _pullback(
     # A CPU multiplies float32 in float32. A GPU may use TF32, whose error 1/σ would amplify.
     dtype = accumulator(B.dtype) if B.device.type == "cpu" else left.dtype
     slopes = upstream.to(left.dtype).unsqueeze(-1)
-    for_B, for_A = right.mT @ (slopes * right), left.mT @ (slopes * left)
-    return B.to(dtype) @ for_B.to(dtype), for_A.to(dtype) @ A.to(dtype)
+    with full_precision(B.device):
+        for_B, for_A = right.mT @ (slopes * right), left.mT @ (slopes * left)
+        return B.to(dtype) @ for_B.to(dtype), for_A.to(dtype) @ A.to(dtype)
 
 
 @entry_point
