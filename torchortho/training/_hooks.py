@@ -51,22 +51,27 @@ def _overflowed(optimizer: Optimizer) -> bool:
     return bool(getattr(optimizer, "found_inf", False))
 
 
-def _spurious(optimizer: Optimizer) -> bool:
-    """Say whether torch is running the hooks for something that is no step of training.
+def _stepping() -> list[Any] | None:
+    """Return the optimizers whose ``step`` is under way, from the innermost out.
 
-    It does so for a subclass's ``super().step()``, and for the dummy step by which distributed
-    checkpointing fills an empty optimizer state. The stack is read because a depth counter would
-    stay wrong after an interrupted step.
+    None stands for the dummy step by which distributed checkpointing fills an empty optimizer
+    state. The stack is read because a counter would stay wrong after an interrupted step.
     """
-    depth = 0
+    found = []
     frame: FrameType | None = sys._getframe()
     while frame is not None:
         if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
-            depth += frame.f_locals.get("self") is optimizer
+            found.append(frame.f_locals.get("self"))
         elif frame.f_code.co_qualname == "_init_optim_state":
-            return True
+            return None
         frame = frame.f_back
-    return depth > 1
+    return found
+
+
+def _spurious(optimizer: Optimizer) -> bool:
+    """Say whether the hooks are running for a dummy step, or a subclass's ``super().step()``."""
+    stepping = _stepping()
+    return stepping is None or sum(one is optimizer for one in stepping) > 1
 
 
 class Hooks:
@@ -140,7 +145,8 @@ _REGISTERED: "weakref.WeakKeyDictionary[Optimizer, Callable[[], Hooks | None]]" 
 
 
 class Listener(Protocol):
-    def _stepped(self, optimizer: Optimizer) -> None: ...
+    def _stepped(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
+        """Note a step of ``optimizer``, taken within the steps of those ``around`` it."""
 
 
 _LISTENERS: "weakref.WeakSet[Listener]" = weakref.WeakSet()
@@ -160,5 +166,6 @@ def listen(listener: Listener) -> None:
 
 def _announce(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
     if _LISTENERS and not _spurious(optimizer) and not _overflowed(optimizer):
+        around = [one for one in _stepping() or [] if one is not None and one is not optimizer]
         for listener in list(_LISTENERS):
-            listener._stepped(optimizer)
+            listener._stepped(optimizer, around)

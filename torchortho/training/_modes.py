@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -22,14 +22,26 @@ _HALF = (torch.float16, torch.bfloat16)
 _PROX_ENTRIES = 2**22
 
 
-def _accumulate(parameter: Tensor, gradient: Tensor, factor: float) -> None:
-    """Add ``factor * gradient`` to ``.grad``, as a backward pass would."""
+def _signs(optimizer: Optimizer) -> dict[int, float]:
+    """Map each parameter's id to −1 if the optimizer climbs its gradient, and otherwise to 1."""
+    return {
+        id(p): -1.0 if group.get("maximize") else 1.0
+        for group in optimizer.param_groups
+        for p in group["params"]
+    }
+
+
+def _accumulate(optimizer: Optimizer, parameter: Tensor, gradient: Tensor, factor: float) -> None:
+    """Add ``factor * gradient`` to ``.grad``. A sparse one stays so, as the optimizer expects."""
     held = parameter.grad
-    if held is None or held.is_sparse:
+    sparse = isinstance(optimizer, torch.optim.SparseAdam) if held is None else held.is_sparse
+    if held is None or sparse:
         # Fused optimizers need the parameter's own strides.
         dense = torch.zeros_like(parameter)
         held = parameter.grad = dense if held is None else dense.add_(held)
     held.add_(gradient, alpha=factor)
+    if sparse:
+        parameter.grad = held.to_sparse(1)
 
 
 class Mode:
@@ -90,13 +102,15 @@ class Gradient(Mode):
 
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
         alpha, penalty, values = self._alpha, self.regularizer.penalty, []
+        signs = _signs(optimizer)
         for batch in batches(penalty, self.terms(optimizer)) if alpha else []:
             total, gradients = differentiate(penalty, batch)
             with torch.no_grad():
                 for parameter, gradient in gradients.items():
-                    _accumulate(parameter, gradient, alpha * scale)
+                    sign = signs[id(parameter)]
+                    _accumulate(optimizer, parameter, gradient, sign * alpha * scale)
             if value:
-                values.append(alpha * total)
+                values.append(sign * alpha * total)
         return values
 
 
@@ -196,7 +210,7 @@ class Proximal(Mode):
 
     @torch.no_grad()
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
-        penalty = self.regularizer.penalty
+        penalty, signs = self.regularizer.penalty, _signs(optimizer)
         values = []
         for batch in self._batches:
             rows = stack([term.matrix() for term in batch])
@@ -204,11 +218,12 @@ class Proximal(Mode):
                 carried = _carried.subgradient(penalty, rows, self._alpha, state)
             for term, part in zip(batch, _unstack(carried, batch), strict=True):
                 weight = term.weights[0]
-                _accumulate(weight.tensor(), weight.as_stored(part), scale)
+                sign = signs[id(weight.tensor())]
+                _accumulate(optimizer, weight.tensor(), weight.as_stored(part), sign * scale)
             if value:
                 # U is the gradient of ⟨U, W − W₀⟩, which is 0 where the step begins.
                 product = (carried * rows).sum()
-                values.append(product - self._origins.setdefault(_name(batch), product))
+                values.append(sign * (product - self._origins.setdefault(_name(batch), product)))
         return values
 
     @torch.no_grad()
@@ -218,7 +233,7 @@ class Proximal(Mode):
             return
         for batch in self._batches:
             weights = [term.weights[0] for term in batch]
-            gradient = stack([weight.as_rows(weight.tensor().grad) for weight in weights])  # type: ignore[arg-type]
+            gradient = stack([weight.as_rows(_dense(weight.tensor().grad)) for weight in weights])
             length = _carried.length(self.regularizer.penalty, gradient) / scale
             self._seen.append(([weight.tensor().clone() for weight in weights], length))
 
@@ -242,6 +257,10 @@ class Proximal(Mode):
             for weight, part in zip(weights, _unstack(rows, batch), strict=True):
                 weight.tensor().copy_(weight.as_stored(part))
         super().finish(optimizer)
+
+
+def _dense(gradient: Any) -> Tensor:
+    return gradient.to_dense() if gradient.is_sparse else gradient
 
 
 def _name(batch: Sequence[Term]) -> str:

@@ -322,12 +322,17 @@ class Regularizer:
         """Keep the scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile."""
         self._published = torch.tensor(alpha, dtype=torch.float64, device="cpu")
 
-    def _stepped(self, optimizer: Optimizer) -> None:
+    def _stepped(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
         """Advance a schedule when the optimizer of the first trainable weight has stepped."""
         if not callable(self._alpha) or self._attached():
             return
         first = next((p for term in self._current_terms() for p in term.parameters()), None)
-        if any(p is first for group in optimizer.param_groups for p in group["params"]):
+
+        def holds(one: Optimizer) -> bool:
+            return any(p is first for group in one.param_groups for p in group["params"])
+
+        # A wrapper such as ZeroRedundancyOptimizer and the optimizer within it take one step.
+        if holds(optimizer) and not any(map(holds, around)):
             self._steps += 1
             # A schedule may end at the last step, so only a use of it beyond there is an error.
             try:
