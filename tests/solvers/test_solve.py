@@ -70,6 +70,28 @@ def test_any_function_is_a_loss_and_only_a_convex_one_has_a_gap(dtype, device):
     assert X.grad is None and not start.any()
 
 
+@pytest.mark.parametrize("convex", [False, True])
+@pytest.mark.parametrize("start", ["distant", "warm"])
+def test_a_functions_start_does_not_set_its_tolerance(start, convex):
+    X = torch.randn(40, 6)
+    Y = 3 * X @ torch.randn(6, 3) + 0.1 * torch.randn(40, 3)
+    exact, penalty = LeastSquares(X.double(), Y.double()), to.TraceNorm(squared=True)
+    best = solve(exact, penalty, 1e-4, tol=1e-12)
+    loss = Custom(lambda W: (X @ W.T - Y).square().sum() / 80, (3, 6), convex=convex)
+    init = 1e4 * torch.randn(3, 6) if start == "distant" else solve(exact, penalty, 2e-4).weight
+    fit = solve(loss, penalty, 1e-4, init=init, max_iter=200)
+    W = fit.weight.double()
+    excess = (exact(W) + 1e-4 * penalty(W)).item() - best.objective
+    assert fit.converged and excess <= 64 * torch.finfo().eps * exact(0 * W).item()
+    assert not convex or excess <= fit.gap
+
+
+def test_one_task_with_a_zero_coupling_is_unpenalised():
+    loss = to.losses.Logistic(randn(40, 3), torch.arange(40) % 2)
+    fit = solve(loss, to.DisjointSupport(gamma=0), 0.1, max_iter=100)
+    assert fit.objective == pytest.approx(solve(loss, to.TraceNorm(), 0.0).objective, rel=1e-6)
+
+
 def test_a_vector_and_a_function_with_a_domain():
     fit = solve(lambda w: -w.log().sum(), to.KSupportNorm(1), 4.0, init=torch.ones(3).double())
     torch.testing.assert_close(fit.weight, torch.full((3,), 0.25).double(), atol=1e-4, rtol=0)

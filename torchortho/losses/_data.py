@@ -110,7 +110,7 @@ def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
     dtype = result_dtype(*designs)
     sparse = any(x.is_sparse for x in designs)
     stacked = torch.cat([(x.to_sparse() if sparse else x).to(dtype) for x in designs])
-    tasks = torch.repeat_interleave(torch.tensor([len(x) for x in designs]))
+    tasks = torch.repeat_interleave(torch.tensor([len(x) for x in designs], device="cpu"))
     return (
         stacked.coalesce() if sparse else stacked,
         torch.cat([y.flatten() for y in targets]),

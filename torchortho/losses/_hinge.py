@@ -67,8 +67,8 @@ class HierarchicalHinge(Loss):
         contests = _contests(parents)
         width = max(1, *map(len, contests))
         # A node against itself pads the table. Its threshold of 0 makes it the hinge's floor.
-        table = torch.tensor([pairs + [(0, 0)] * (width - len(pairs)) for pairs in contests])
-        table = table[[rows[label] for label in labels]].to(X.device)
+        padded = [pairs + [(0, 0)] * (width - len(pairs)) for pairs in contests]
+        table = torch.tensor(padded, device=X.device)[[rows[label] for label in labels]]
         self._winners, self._rivals = table[..., 0].contiguous(), table[..., 1].contiguous()
         self._thresholds = (self._winners != self._rivals).double()
 
@@ -86,8 +86,8 @@ class HierarchicalHinge(Loss):
     def _gain(self) -> float:
         """The largest eigenvalue of W ↦ −slope(margins(W)), by power iteration, with a margin."""
         generator = torch.Generator().manual_seed(0)
-        W = torch.randn(self.shape, dtype=torch.float64, generator=generator).to(self.device)
-        gain = 0.0
+        W = torch.randn(self.shape, dtype=torch.float64, generator=generator, device="cpu")
+        W, gain = W.to(self.device), 0.0
         for count in range(200):
             W = self._slope(self._margins(W / W.norm()))
             before, gain = gain, W.norm().item()

@@ -59,7 +59,7 @@ def convergence(
 
 def _cosines(W: Tensor) -> Tensor:
     unit = torch.nn.functional.normalize(W, dim=-1, eps=1e-300)
-    i, j = torch.triu_indices(len(W), len(W), 1)
+    i, j = torch.triu_indices(len(W), len(W), 1, device=W.device)
     return (unit @ unit.T)[i, j]
 
 

@@ -162,10 +162,12 @@ class OfDisjointSupport(OfCoupled):
 
     def _uniform(self, U: Tensor, diagonal: float) -> float:
         """Return the exact conjugate when M is alpha off its diagonal, convex or not."""
+        if not diagonal:
+            return math.inf if U.any() else 0.0
         ridge = diagonal - self.alpha
         if ridge <= 1e-12 * diagonal:  # One row takes each column.
             peaks = U.amax(0)
-            return dot(peaks, peaks) / (2 * min(diagonal, self.alpha)) if diagonal else math.inf
+            return dot(peaks, peaks) / (2 * min(diagonal, self.alpha))
         counts = torch.arange(1, len(U) + 1, dtype=U.dtype, device=U.device).unsqueeze(1)
         sums = U.sort(0, descending=True).values.cumsum_(0)
         level = (sums / (ridge / self.alpha + counts)).amax(0)

@@ -40,6 +40,7 @@ class Problem:
 
     Attributes:
         scale: The size of the objective's terms, which sets the size of its rounding errors.
+        drifting: Whether ``scale`` is an estimate that a run must renew, for want of the loss at 0.
         warm: Whatever is worth carrying to a neighbouring problem.
         provable: Whether the gap is certain to close, so that a run should wait for it.
     """
@@ -55,6 +56,7 @@ class Problem:
         # A user's function may be undefined at 0.
         self.origin = self.tangent(torch.zeros_like(start) if loss._least == 0 else start)
         self.scale, self.eps = abs(self.origin.value), torch.finfo(start.dtype).eps
+        self.drifting = bool(self.origin.point.any())
         self.convex = self.unpenalised or penalty.is_convex(
             start.shape[-2 if start.ndim > 1 else 0]
         )
@@ -72,6 +74,12 @@ class Problem:
 
     def tangent(self, W: Tensor) -> Tangent:
         return Tangent(W, *self.loss._evaluate(W))
+
+    def rescale(self, W: Tensor) -> None:
+        """Estimate the loss at 0 by a parabola along W, and take that as the scale."""
+        value = self.loss._value(W)
+        rise = 4 * abs(self.loss._value(W / 2) - value)
+        self.scale = max(abs(value), rise if math.isfinite(rise) else 0.0)
 
     def penalise(self, W: Tensor) -> float:
         """Return alpha·penalty(W)."""

@@ -22,6 +22,7 @@ class Run:
         self.objective, self.lower, self.converged = math.inf, -math.inf, False
         self.n_iter, self.history, self.started = 0, list[Record](), time.perf_counter()
         self._bar: Any = None
+        self._scaled_at = math.inf
         self.restart()
 
     def restart(self) -> None:
@@ -69,6 +70,11 @@ class Run:
     def report(self, W: Tensor, objective: float, lower: float, residual: float = math.inf) -> None:
         """Record an iterate. ``residual`` is its lack of stationarity, in the objective's units."""
         problem = self.problem
+        if problem.drifting and abs(objective) < self._scaled_at / 4:
+            # The rounding errors of a distant start must not pass for those of the answer.
+            self.lower -= 16 * problem.eps * problem.scale
+            problem.rescale(W)
+            self._scaled_at = abs(objective)
         if problem.provable or lower > -math.inf:  # Then the penalty is ours, and not negative.
             self.lower = max(self.lower, lower, problem.loss._least)
         noise = 8 * problem.eps * problem.scale

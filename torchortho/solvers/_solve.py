@@ -140,7 +140,7 @@ def _search(
     for _ in range(0 if problem.provable else restarts):
         if run.proved or run.weight is None:
             break
-        noise = torch.randn(W.shape, dtype=W.dtype, generator=generator).to(W.device)
+        noise = torch.randn(W.shape, dtype=W.dtype, generator=generator, device="cpu").to(W.device)
         start = _feasible(problem, noise * ((length(run.weight) or 1.0) / length(noise)))
         before, problem.warm = run.weight, {"prox": {}}
         run.restart()
