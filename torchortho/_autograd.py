@@ -5,7 +5,6 @@ through it would be wrong with no warning. Everything here raises instead.
 """
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -66,7 +65,9 @@ def differentiate(
     """
     enabled = torch.is_grad_enabled()
     needs = tuple([enabled and x.requires_grad for x in inputs])
-    return _Differentiated.apply(rule, pullback, needs, *inputs, *constants)[0]
+    if torch._C._are_functorch_transforms_active():
+        return _Differentiated.apply(rule, pullback, needs, *inputs, *constants)[0]
+    return _Direct.apply(rule, pullback, needs, *inputs, *constants)
 
 
 class _Differentiated(torch.autograd.Function):
@@ -115,8 +116,17 @@ class _Differentiated(torch.autograd.Function):
         return _Differentiated.apply(rule, pullback, needs, *inputs, *tensors[count:]), 0
 
 
-# `apply` inspects this signature on every call, which costs as much as a small penalty does.
-_Differentiated.forward.__signature__ = inspect.signature(_Differentiated.forward)  # type: ignore[attr-defined]
+class _Direct(torch.autograd.Function):
+    """The same outside ``torch.func``, whose calling convention slows a small penalty down."""
+
+    @staticmethod
+    def forward(ctx: Any, *args: Any) -> Tensor | None:
+        result, *kept = _Differentiated.forward(*args)
+        ctx.pullback, ctx.count = args[1], len(args[2])
+        ctx.save_for_backward(*args[3 : 3 + ctx.count], *kept)
+        return result
+
+    backward = staticmethod(_Differentiated.backward)
 
 
 class _Refuse(torch.autograd.Function):

@@ -21,8 +21,11 @@ def widest(device: torch.device) -> torch.dtype:
 
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Switch autocast off for ``device``, if it has autocast and it is on."""
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
+    kind = device.type
+    if (
+        kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    ) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 
 
