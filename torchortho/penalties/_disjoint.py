@@ -39,9 +39,22 @@ def _uniform(W: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     return value / 2, slope
 
 
+def _exclusive(_: tuple[bool], W: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the value for γ = 1, and the gradient as two factors, which spares a pass over W."""
+    z = W.abs()
+    total = z.sum(-2, keepdim=True, dtype=accumulator(W.dtype))
+    return total.square().sum((-2, -1)) / 2, torch.sign(W, out=z), total
+
+
+def _signed_totals(upstream: Tensor, signs: Tensor, total: Tensor) -> tuple[Tensor]:
+    return (signs * (total * widen(upstream, 2)),)
+
+
 @entry_point
 def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
     gamma, within, between, labels, matrix, _ = terms
+    if gamma == 1 and labels is None and matrix is None and not root:
+        return differentiate(_exclusive, W, pullback=_signed_totals)
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any) -> Any:
         def penalty(W: Tensor) -> tuple[Tensor, Tensor]:

@@ -133,11 +133,11 @@ def _choose(mask: np.ndarray, first: Point, second: Point) -> Point:
     if not mask.any():
         return second
     there = torch.as_tensor(mask, device=first.S.device).view(-1, 1, 1)
-    fields: list[Any] = [
-        torch.where(there, x, y) if isinstance(x, Tensor) else np.where(mask, x, y)
-        for x, y in zip(first, second, strict=True)
-    ]
-    return Point(*fields)
+
+    def pick(x: Any, y: Any) -> Any:
+        return torch.where(there, x, y) if isinstance(x, Tensor) else np.where(mask, x, y)
+
+    return Point(*map(pick, first, second))
 
 
 class Ascent:
