@@ -3,6 +3,7 @@ import gc
 import io
 import pickle
 import weakref
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -119,7 +120,8 @@ def test_two_regularizers_share_a_weight_and_an_optimizer(modes):
 
 @pytest.mark.parametrize("mode", ["grad", "prox"])
 def test_a_line_search_sees_the_penalty(mode):
-    found, target = denoise([(Ridge(), 0.5, mode)], lbfgs, 3 if mode == "grad" else 300)
+    with pytest.warns(UserWarning, match="max_iter=1") if mode == "prox" else nullcontext():
+        found, target = denoise([(Ridge(), 0.5, mode)], lbfgs, 3 if mode == "grad" else 300)
     torch.testing.assert_close(found, target / 1.5, atol=1e-3, rtol=0)
 
 

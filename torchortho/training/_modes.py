@@ -170,6 +170,13 @@ class Proximal(Mode):
         with torch.no_grad():
             for term in {term.key(): term for term in terms}.values():
                 _carried.check(self.regularizer.penalty, term.matrix())
+        if isinstance(optimizer, torch.optim.LBFGS) and optimizer.param_groups[0]["max_iter"] > 1:
+            warnings.warn(
+                "mode='prox' holds the penalty's subgradient fixed for a whole step, and LBFGS "
+                "takes many iterations in one, so it can diverge where the loss is flat. Use "
+                "mode='grad', or LBFGS with max_iter=1 and a line search.",
+                stacklevel=4,
+            )
         if any(p.dtype in _HALF for term in terms for p in term.parameters()):
             warnings.warn(
                 "The weights are in half precision, where the optimizer's own rounding loses small "
