@@ -293,3 +293,26 @@ def test_rda_withdraws_a_bound_that_it_cannot_prove(spoil):
         params[1].grad = None
     optimizer.step(loss=None if spoil == "no loss" else sum(param.sum() for param in params))
     assert optimizer.lower_bound() is None
+
+
+@every
+def test_a_penalty_put_into_a_group_is_checked_before_any_weight_moves(name):
+    W = torch.randn(3, 5, requires_grad=True)
+    optimizer = build(name, [W])
+    W.grad, before = torch.ones_like(W), W.detach().clone()
+    key = "norm" if name == "FrankWolfe" else "penalty"
+    optimizer.param_groups[0][key] = TraceNorm(reduction="mean")
+    with pytest.raises(ValueError, match="reduction='sum'"):
+        optimizer.step()
+    assert torch.equal(W, before)
+
+
+def test_rda_gives_no_bound_once_its_penalty_has_changed():
+    W = torch.randn(3, 5, requires_grad=True)
+    optimizer = optim.RDA([W], penalty=Orthogonality(gamma=3), alpha=1.0)
+    W.grad = torch.ones_like(W)
+    optimizer.step(loss=1.0)
+    assert optimizer.lower_bound() is not None
+    optimizer.param_groups[0]["penalty"] = DisjointSupport(gamma=2)  # The same convexity.
+    optimizer.step(loss=1.0)
+    assert optimizer.lower_bound() is None

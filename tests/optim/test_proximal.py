@@ -206,3 +206,41 @@ def test_a_network_on_digits_reaches_exact_structure(structure, device):
         assert W.norm(dim=1).min() > 0.1
     else:
         assert ((W != 0).sum(0) <= 1).all() and (W != 0).any(1).all()
+
+
+@both
+def test_a_constraint_needs_no_gradient(kind, device):
+    class NonNegative(Penalty):
+        def forward(self, W):
+            return W.new_zeros(())
+
+        def prox(self, W, step):
+            return W.clamp_min(0)
+
+    target = torch.tensor([[1.0, -1.0], [-2.0, 0.5]], device=device)
+    W = torch.ones_like(target, requires_grad=True)
+    optimizer = kind([W], lr=0.1, penalty=NonNegative(), alpha=1.0)
+    for _ in range(300):
+        W.grad = W.detach() - target
+        optimizer.step()
+    torch.testing.assert_close(W.detach(), target.clamp_min(0), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("change", [{"penalty": TraceNorm()}, {"layout": "linear.T"}])
+@pytest.mark.parametrize("restore", ["no", "copy", "load"])
+def test_a_new_penalty_or_layout_starts_afresh(change, restore, device):
+    settings = {"lr": 0.1, "penalty": KSupportNorm(2), "alpha": 0.1}
+    W = torch.randn(3, 5, device=device, requires_grad=True)
+    optimizer = optim.ProxSGD([W], **settings)
+    W.grad = torch.randn_like(W)
+    optimizer.step()
+    if restore == "copy":
+        W, optimizer = copy.deepcopy((W, optimizer))
+    if restore == "load":
+        optimizer.load_state_dict(optimizer.state_dict())
+    optimizer.param_groups[0].update(change)
+    twin = W.detach().clone().requires_grad_()
+    W.grad = twin.grad = torch.randn_like(W)
+    optimizer.step()
+    optim.ProxSGD([twin], **settings | change).step()
+    assert torch.equal(W, twin)

@@ -25,9 +25,35 @@ class PenalizedOptimizer(torch.optim.Optimizer):
     _object = "penalty"  # The group's key for that object.
 
     def __init__(self, params: ParamsT, defaults: Group) -> None:
+        # By group index, the penalty and the layout that were last checked.
+        self._accepted: dict[int, tuple[object, object]] = {}
         super().__init__(params, defaults)
         # A NumPy number in a saved group would not load with weights_only=True.
         self.defaults.update({key: _plain(value) for key, value in defaults.items()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._accept_groups()
+
+    def _accept_groups(self) -> None:
+        self._accepted = {
+            index: (group.get(self._object), group["layout"])
+            for index, group in enumerate(self.param_groups)
+        }
+
+    def _follow_changes(self, index: int, group: Group) -> None:
+        """Check a penalty or a layout that was put into ``param_groups`` since the last step."""
+        penalty, layout = group[self._object], check_layout(group["layout"])
+        old_penalty, old_layout = self._accepted.get(index, (penalty, layout))
+        if penalty is not old_penalty or layout != old_layout:
+            if penalty is not None:
+                self._check_penalty(group)
+            for param in group["params"]:
+                self._forget(self.state.get(param, {}))
+        self._accepted[index] = penalty, layout
+
+    def _forget(self, state: dict[str, Any]) -> None:
+        """Drop what a parameter's state holds about its former penalty or layout."""
 
     def _check_settings(self, group: Group) -> None:
         """Raise on a setting that no step could use; schedules can change these at any time."""
@@ -52,6 +78,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         if group[self._object] is not None:
             self._check_penalty(group)
         group.update({key: _plain(group[key]) for key in self.defaults})
+        self._accepted[len(self.param_groups)] = group[self._object], group["layout"]
         self.param_groups.append(group)
 
     def _check_penalty(self, group: Group) -> None:
@@ -91,8 +118,9 @@ class PenalizedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         active = []
-        for group in self.param_groups:
+        for index, group in enumerate(self.param_groups):
             self._check_settings(group)
+            self._follow_changes(index, group)
             active.append((group, [param for param in group["params"] if param.grad is not None]))
         return loss, active
 
@@ -159,6 +187,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                 for param, key in zip(group["params"], saved["params"], strict=True):
                     for name, value in loaded["state"].get(key, {}).items():
                         self.state[param][name] = _loaded(name, value, param)
+            self._accept_groups()
 
         with (
             self.register_load_state_dict_pre_hook(remember),

@@ -81,7 +81,7 @@ def subgradient(penalty: Penalty, rows: Tensor, alpha: float, state: State) -> T
     if alpha == 0:
         return torch.zeros_like(rows)
     if "subgradient" not in state:
-        gradient = value_and_gradient(penalty, rows)[1]
+        gradient = value_and_gradient(penalty, rows, flat=True)[1]
         state["subgradient"] = gradient.nan_to_num(0.0, 0.0, 0.0)
     return alpha * state["subgradient"]
 

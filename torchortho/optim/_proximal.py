@@ -28,6 +28,10 @@ class _Proximal(PenalizedOptimizer):
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         _carried.check(group["penalty"], rows)
 
+    def _forget(self, state: dict[str, Any]) -> None:
+        for key in [key for key in state if key.startswith(_PROX)]:
+            del state[key]
+
     @torch.no_grad()
     def step(self, closure: Closure = None) -> Any:
         """Take one step on the loss's gradient, and return the closure's loss if there is one."""

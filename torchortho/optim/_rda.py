@@ -51,6 +51,10 @@ class RDA(PenalizedOptimizer):
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         self._convexity(group["penalty"], rows)
 
+    def _forget(self, state: dict[str, Any]) -> None:
+        if "sound" in state:
+            state["sound"] = False
+
     @functools.cached_property
     def _eigenvalues(self) -> dict[tuple[object, bool, int], float]:
         return {}
@@ -129,7 +133,7 @@ class RDA(PenalizedOptimizer):
 
         It is the minimum of (σ/2)‖W‖² plus the mean of the tangent planes so far, and holds up to
         the rounding of the weights' dtype. It is ``None`` before the first step, and once a step
-        has lacked its loss, had another alpha, or had gradients for other parameters.
+        has lacked its loss, had another alpha or penalty, or had gradients for other parameters.
         """
         states = [state for state in self.state.values() if "step" in state]
         if not states or not all(state["sound"] for state in states):

@@ -75,6 +75,9 @@ class ProjectedSubgradient(Subgradient):
             )
         super()._check_rows(group, rows)
 
+    def _forget(self, state: dict[str, Any]) -> None:
+        state.pop("bound", None)
+
     def _penalized_step(
         self, group: Group, weight: Tensor, gradient: Tensor, rate: float, state: dict
     ) -> None:
