@@ -12,11 +12,16 @@ from torchortho._coupling import Coupling, Dense, Groups
 __all__ = ["Coupling", "groups", "tree"]
 
 
+def _plain(value: Any) -> Any:
+    """Return an array or a tensor as Python values. Tensors hash by identity, not by value."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _listed(name: str, values: Any) -> list[Any]:
-    values = values.tolist() if hasattr(values, "tolist") else values
+    values = _plain(values)
     if isinstance(values, (str, bytes, set, Mapping)) or not isinstance(values, Iterable):
         raise TypeError(f"{name} must have one entry per row, but got {type(values).__name__}.")
-    return list(values)
+    return [_plain(value) for value in values]
 
 
 def groups(
@@ -72,6 +77,9 @@ def tree(parents: Mapping[Any, Any] | Sequence[int | None], *, strength: float =
                 )
     if not parents:
         raise ValueError("parents is empty; map each child to its parent.")
+    if not all(isinstance(_plain(parent), Hashable) for parent in parents.values()):
+        raise TypeError("parents must map each child to its one parent, not to a list of nodes.")
+    parents = {_plain(child): _plain(parent) for child, parent in parents.items()}
     rows = {node: row for row, node in enumerate(parents)}
     K = np.eye(len(rows))
     for node, row in rows.items():

@@ -70,3 +70,15 @@ def test_a_first_call_in_inference_mode_does_not_spoil_training(device):
 def test_bad_structures(build, error, message):
     with pytest.raises(error, match=message):
         build()
+
+
+def test_nodes_and_labels_that_are_tensors_count_by_value():
+    assert torch.equal(groups(list(torch.tensor([0, 0, 1]))).dense(), groups([0, 0, 1]).dense())
+    parents = torch.tensor([-1, 0, 1])
+    for given in (list(parents), dict(zip(torch.arange(3), parents, strict=True))):
+        assert torch.equal(tree(given).dense(), tree([-1, 0, 1]).dense())
+
+
+def test_a_tree_given_from_parent_to_children_is_refused():
+    with pytest.raises(TypeError, match="each child to its one parent"):
+        tree({"animal": ["cat", "dog"]})
