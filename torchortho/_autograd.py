@@ -75,7 +75,9 @@ class _Differentiated(torch.autograd.Function):
     def forward(*args: Any) -> tuple[Tensor | None, ...]:
         rule, _, needs, *tensors = args
         with full_precision(tensors[0].device):
-            return tuple(rule(needs, *tensors))
+            result, *kept = rule(needs, *tensors)
+        # Were it a view, autograd would forbid `loss += ...` on it.
+        return result if result is None else result.clone(), *kept
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -180,3 +182,22 @@ def not_differentiable(result: Tensor, message: str, *inputs: Tensor) -> Tensor:
 def first_order(x: Tensor) -> Tensor:
     """Return ``x`` for a computation whose graph is right for first derivatives alone."""
     return _FirstOrder.apply(x) if tracked(x) else x
+
+
+def constant_vjp(
+    function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return ``function(x)`` and ``upstream`` times its Jacobian, both as constants.
+
+    ``torch.func`` refuses to run under the saved-tensor hooks of activation checkpointing and
+    offloading, and plain autograd refuses to run under ``torch.func``, so each has its turn.
+    """
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        value, pullback = torch.func.vjp(function, x)[:2]
+        return value.detach(), pullback(upstream, create_graph=False)[0].detach()
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+        leaf = x.detach().requires_grad_()
+        value = function(leaf)
+    if not value.requires_grad:
+        return value, torch.zeros_like(x)
+    return value.detach(), torch.autograd.grad(value, leaf, upstream, materialize_grads=True)[0]

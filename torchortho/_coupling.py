@@ -53,7 +53,8 @@ class Uniform(Coupling):
         self.size, self.gamma = size, gamma
 
     def dense(self) -> Tensor:
-        return torch.ones(self.size, self.size, dtype=torch.float64).fill_diagonal_(self.gamma)
+        K = torch.ones(self.size, self.size, dtype=torch.float64, device="cpu")
+        return K.fill_diagonal_(self.gamma)
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         return self.gamma - (self.size - 1 if comparison else min(1, self.size - 1))
@@ -187,7 +188,7 @@ class Dense(_Stored):
         return f"Coupling({self.size} × {self.size})"
 
     def dense(self) -> Tensor:
-        return torch.tensor(self.matrix)
+        return torch.from_numpy(self.matrix.copy())
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         K = 2 * np.diag(self.matrix.diagonal()) - self.matrix if comparison else self.matrix

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchortho._autograd import differentiate, entry_point, first_order, tracked
+from torchortho._autograd import constant_vjp, differentiate, entry_point, first_order, tracked
 from torchortho._decomposition_choice import exact_method, svd_driver
 from torchortho._numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
 
@@ -186,8 +186,7 @@ def _divided_differences(
     """
     count = sigma.shape[-1]
     probe = torch.linspace(1, 2, count, dtype=sigma.dtype, device=sigma.device).expand_as(sigma)
-    values, pullback = torch.func.vjp(function, sigma)[:2]
-    values, response = values.detach(), pullback(probe, create_graph=False)[0].detach()
+    values, response = constant_vjp(function, sigma, probe)
     tie = _TIE * sigma[..., :1, None]
 
     def quotient(sign: int) -> Tensor:

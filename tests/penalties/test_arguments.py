@@ -109,3 +109,22 @@ def test_importing_and_using_a_penalty_loads_nothing_heavy():
         [sys.executable, "-c", script], capture_output=True, text=True, check=True
     )
     assert output.stdout.strip() == "set()"
+
+
+def test_spectral_has_no_squared_of_its_own():
+    with pytest.raises(AttributeError, match=r"set base\.squared"):
+        to.Spectral(to.KSupportNorm(2)).squared = True
+
+
+@pytest.mark.parametrize("penalty", [to.Orthogonality(), to.DisjointSupport()])
+def test_state_must_be_a_dict(penalty):
+    with pytest.raises(TypeError, match="state must be a dict"):
+        penalty.prox(W, 0.1, state=[])
+
+
+def test_a_subclass_with_other_arguments_can_be_printed():
+    class Rank(to.SpectralKSupportNorm):
+        def __init__(self, rank):
+            super().__init__(k=rank)
+
+    assert repr(Rank(3)).startswith("Rank(k=3")

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch.func import grad, vmap
+from torch.utils.checkpoint import checkpoint
 
 from tests.penalties.cases import assert_near, over, value_and_gradient
+from torchortho import KSupportNorm
 
 
 def has_prox(case):
@@ -194,3 +196,44 @@ def test_a_missing_operator_names_an_alternative(case):
     for name in missing[case.operators]:
         with pytest.raises(NotImplementedError, match=r"; .*(use|set|penalise)"):
             getattr(case.penalty, name)(case.draw(), *[0.1] * (name == "prox"))
+
+
+@over(lambda case: has_prox(case) and case.differentiable_prox)
+def test_a_learnable_amount_has_a_slope_at_both_ends(case, device):
+    Z, upstream = case.draw(device=device), case.draw(device=device)
+    for operator in operators(case)[:2]:
+
+        def layer(amount, operator=operator):
+            return (operator(Z, amount) * upstream).sum()
+
+        value, slope = value_and_gradient(layer, Z.new_zeros(()))
+        assert_near(value, layer(0.0), 1e-7, scale=1)
+        assert_near(slope, (layer(2e-6) - layer(1e-6)) / 1e-6, 1e-3, scale=1 + slope.abs())
+        assert_near(value_and_gradient(layer, Z.new_tensor(1e6))[1], Z.new_zeros(()), 1e-9, scale=1)
+
+
+@over(lambda case: case.name in {"atomic", "k-support-2.5-1.5", "trace", "cluster-mean"})
+def test_a_prox_layer_can_be_checkpointed(case, device):
+    Z = case.draw(2, device=device)
+
+    def layer(Z):
+        return case.penalty.prox(Z.sin(), Z.square().mean() / 4).square()
+
+    checkpointed = value_and_gradient(lambda Z: checkpoint(layer, Z, use_reentrant=False), Z)
+    assert_near(checkpointed[1], value_and_gradient(layer, Z)[1], 1e-12)
+
+
+@over(lambda case: case.name in {"orthogonality-default", "orthogonality-dense", "disjoint-dense"})
+def test_prox_ignores_the_default_device(case, device):
+    Z = case.draw(device=device)
+    with torch.device("meta"):
+        X = case.penalty.prox(Z, 0.1)
+    assert_near(X, case.penalty.prox(Z, 0.1), 1e-12)
+
+
+@pytest.mark.parametrize("p", [1e8, 1e9, 1e12, 1e60])
+def test_a_huge_p_gives_the_operators_of_infinity(p, device):
+    z = torch.randn(4, 9, dtype=torch.float64, device=device)
+    near, limit = KSupportNorm(2.5, p), KSupportNorm(2.5, torch.inf)
+    assert_near(near.prox(z, 1.0), limit.prox(z, 1.0), 1e-6)
+    assert_near(near.project(z), limit.project(z), 1e-6)

@@ -113,3 +113,10 @@ def test_every_case_compiles(case, device, compiler):
 @over(lambda case: case.name in {*ROUTES, "cluster-mean"})
 def test_inductor(case, device, compiler):
     check_compiled(case, device, compiler, backend="inductor")
+
+
+@over()
+def test_the_value_can_be_changed_in_place(case, device):
+    W = case.draw(device=device)
+    doubled = value_and_gradient(lambda W: case.penalty(W).mul_(2), W)
+    assert_near(doubled[1], 2 * value_and_gradient(case.penalty, W)[1], 1e-12)

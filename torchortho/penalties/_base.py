@@ -1,7 +1,7 @@
 """The base classes of penalties: their settings, reductions and the arguments of operators."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any, Self
 
 import torch
@@ -162,9 +162,10 @@ class Builtin(Penalty):
     def extra_repr(self) -> str:
         parameters = inspect.signature(type(self).__init__).parameters
         shown = []
-        for name, value in self.get_params(deep=False).items():
-            text = self._describe(name, value)
-            if text != repr(parameters[name].default):
+        # A subclass's constructor may have other arguments, which it need not keep.
+        for name in self._settings:
+            text = self._describe(name, getattr(self, name))
+            if name not in parameters or text != repr(parameters[name].default):
                 shown.append(f"{name}={text}")
         return ", ".join(shown)
 
@@ -208,6 +209,12 @@ def _per_item(name: str, amount: Tensor, batch: torch.Size) -> Tensor:
         if certainly(bad.any()):
             raise ValueError(f"{name} must be finite and at least 0; got {amount[bad][0].item()}.")
     return amount.expand(batch)
+
+
+def check_state(state: object) -> None:
+    """Raise unless ``state`` is None or can hold a warm start."""
+    if state is not None and not isinstance(state, MutableMapping):
+        raise TypeError(f"state must be a dict, empty at first, but got {type(state).__name__}.")
 
 
 def on_unit_scale(

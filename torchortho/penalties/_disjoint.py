@@ -9,7 +9,7 @@ from torchortho import _checks
 from torchortho._autograd import differentiate, entry_point, not_differentiable
 from torchortho._coupling import Coupling, Terms
 from torchortho._numerics import accumulator, nonzero, widen
-from torchortho.penalties._base import State, on_unit_scale, reduce
+from torchortho.penalties._base import State, check_state, on_unit_scale, reduce
 from torchortho.penalties._coupled import Coupled, Given, check_coupling, couple, resolve
 from torchortho.penalties._disjoint_prox import closed_prox, iterative_prox
 from torchortho.penalties._norm import evaluate
@@ -149,6 +149,7 @@ class DisjointSupport(Coupled):
         and the global minimum, convex or not. For any other K it is iterative and not
         differentiable, starts warm from ``state``, and is a stationary point if K is not convex.
         """
+        check_state(state)
         coupling = self._coupling(self._checked("W", W).shape[-2])
 
         def solve(Z: Tensor, step: Tensor) -> Tensor:

@@ -15,6 +15,9 @@ from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, fin
 from torchortho.penalties._path import follow
 from torchortho.penalties._window import largest
 
+#: Past this p, the ball is nearer to that of p = ∞ than p-th powers can be resolved.
+_FLAT_P = 1e9
+
 
 def check_k_support(k: float, p: float) -> tuple[float, float]:
     """Return k and p as floats. Every case that is the ℓ₁ norm comes back as (1, 1)."""
@@ -127,6 +130,7 @@ class KSupportNorm(Norm):
             return shrink_l1(W, amount, goal)
         if p == 2:
             return shrink_box(W, amount, goal, 0.0, 1.0, k)
+        p = math.inf if p > _FLAT_P else p
         limit = None if goal == "squared" else k_support_norms(W.detach(), k, p, goal == "norm")
         if p == math.inf:
             return follow(lambda z: capped_path(z, k), W, amount, goal, limit)

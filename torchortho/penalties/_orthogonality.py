@@ -11,7 +11,7 @@ from torchortho._coupling import Coupling, Terms
 from torchortho._kernels import BACKENDS, pair_penalty, tiles
 from torchortho._kernels.pairs import Pairs
 from torchortho._numerics import accumulator, full_precision, nonzero, peak, widen
-from torchortho.penalties._base import State, reduce
+from torchortho.penalties._base import State, check_state, reduce
 from torchortho.penalties._coupled import Coupled, Given, check_coupling, resolve
 
 #: Checked ``power``, ``normalize``, ``target``, ``average`` and ``backend``.
@@ -253,6 +253,7 @@ class Orthogonality(Coupled):
         from torchortho.penalties._orthogonality_prox import orthogonality_prox
 
         self._require_plain("prox")
+        check_state(state)
         T = self._checked("W", W).shape[-2]
         coupling = self._coupling(T)
 

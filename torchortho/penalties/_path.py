@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._autograd import first_order, tracked
+from torchortho._autograd import constant_vjp, first_order, tracked
 from torchortho._numerics import certainly, finished
 from torchortho.penalties._norm import Goal
 
@@ -54,7 +54,13 @@ def follow(
     beyond = (z == 0).all(-1, keepdim=True) if limit is None else amount >= end
     unmoved, vanished = (beyond, amount == 0) if goal == "ball" else (amount == 0, beyond)
     trivial = unmoved | vanished
-    settled = torch.where(unmoved, z, 0.0)
+    # The product keeps a learnable amount in the graph, even when no item depends on it.
+    settled = torch.where(unmoved, z, 0 * amount)
+    # At an amount of 0 the path's end gives the value, and a point just inside gives the slope.
+    onset = (amount == 0) & ~beyond if tracked(amount) else None
+    if onset is not None:
+        trivial, z = trivial & ~onset, torch.where(onset, z.detach(), z)
+        amount = torch.where(onset, amount + torch.finfo(z.dtype).eps ** 0.5 * end, amount)
     if certainly(trivial):
         return settled
     # The settled items get a harmless problem, so that no NaN reaches a gradient.
@@ -82,11 +88,14 @@ def follow(
 
     s = _root(residual, torch.where(trivial, 0.0, straighten(level).clamp(-40, 40)))
     if tracked(z, amount):
-        slope = torch.func.grad(lambda s: measure(path(s)).sum())(s).detach()
+        slope = constant_vjp(lambda s: measure(path(s)), s, torch.ones_like(s))[1]
         path = trace(z)
         miss = measure(path(s)) - wanted
         s = s - (miss - miss.detach()) / torch.where(direction * slope > 0, slope, torch.inf)
-    return torch.where(trivial, settled, path(s).x)
+    x = path(s).x
+    if onset is not None:
+        x = torch.where(onset, settled + (x - x.detach()), x)
+    return torch.where(trivial, settled, x)
 
 
 def _root(residual: Callable[[Tensor], tuple[Tensor, Tensor]], s: Tensor) -> Tensor:

@@ -147,6 +147,11 @@ class Spectral(Norm):
             return getattr(self.base, "squared", False)
         return super().__getattr__(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "squared" and name not in self._settings:
+            raise AttributeError("Spectral takes squared from its base; set base.squared instead.")
+        super().__setattr__(name, value)
+
     def _derive(self, **settings: Any) -> dict[str, Any]:
         _check_base(settings["base"])
         check_method(settings["method"], _support(settings["base"]))
