@@ -65,3 +65,11 @@ def test_pandas_output():
 def test_check_estimator():
     results = check_estimator(SpectralImputer(), on_skip=None)
     assert sum(result["status"] == "passed" for result in results) > 35
+
+
+def test_masked_cells_are_filled_whatever_lies_beneath_them():
+    X, _ = table(30)
+    masked = np.ma.masked_equal(np.nan_to_num(X, nan=-999), -999)
+    imputer = SpectralImputer(alpha=0.1)
+    np.testing.assert_array_equal(imputer.fit_transform(masked), imputer.fit_transform(X))
+    assert masked.mask.any() and masked.data.min() == -999

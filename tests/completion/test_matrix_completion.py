@@ -216,3 +216,18 @@ def test_bad_data(X, y, message):
 def test_bad_parameters(params):
     with pytest.raises((ValueError, TypeError), match=next(iter(params))):
         fit(**params)
+
+
+def test_masked_values_and_block_padding_are_never_observations():
+    with pytest.raises(ValueError, match="non-finite"):
+        fit(y=np.ma.masked_equal(Y, 0.0))
+    with pytest.raises(ValueError, match="missing value"):
+        fit(np.ma.masked_equal(PAIRS, 0))
+    with pytest.raises(ValueError, match="blocks"):
+        fit(scipy.sparse.eye_array(4).tobsr((2, 2)), None)
+
+
+def test_torchs_default_device_does_not_matter():
+    expected = MatrixCompletion().fit(PAIRS, Y).predict(GRID)
+    with torch.device("meta"):
+        np.testing.assert_array_equal(MatrixCompletion().fit(PAIRS, Y).predict(GRID), expected)

@@ -338,3 +338,11 @@ def test_an_unknown_task_is_named_even_if_only_its_type_differs():
     for task in (3, "1"):
         with pytest.raises(ValueError, match=f"unknown task {task!r}; fit saw the tasks 1, 2"):
             model.predict([[task, 0]])
+
+
+def test_a_sparse_tensor_is_read_as_its_dense_values():
+    X = torch.randn(30, 4, dtype=torch.float64).relu()
+    X[:, 0] = torch.arange(30) % 3
+    model = MultiTaskRegressor(alpha=0.1, task_column=0)
+    expected = model.fit(X, X[:, 1]).predict(X)
+    np.testing.assert_allclose(model.fit(X.to_sparse(), X[:, 1]).predict(X.to_sparse()), expected)

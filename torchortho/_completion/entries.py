@@ -91,7 +91,12 @@ class Side:
             # Torch announces once per process that its sparse layouts are in beta.
             warnings.filterwarnings("ignore", "Sparse", UserWarning)
             self._pattern = torch.sparse_csr_tensor(
-                self.offsets, self.columns, values, self.shape, check_invariants=False
+                self.offsets,
+                self.columns,
+                values,
+                self.shape,
+                device=values.device,
+                check_invariants=False,
             )
 
     def times(self, values: Tensor | None, dense: Tensor) -> Tensor:

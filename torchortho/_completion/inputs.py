@@ -51,6 +51,8 @@ def _array(values: Any) -> np.ndarray:
     if isinstance(values, torch.Tensor):
         values = values.detach().cpu()
         return (values.double() if values.is_floating_point() else values).numpy()
+    if np.ma.is_masked(values):
+        return values.astype(object).filled(np.nan)
     return np.asarray(values)
 
 
@@ -122,6 +124,12 @@ def read_pairs(name: str, X: Any) -> Pairs:
 def _read_sparse(name: str, X: Any) -> Pairs:
     if X.ndim != 2 or (isinstance(X, torch.Tensor) and X.dense_dim()):
         raise ValueError(f"A sparse {name} must have two sparse axes; got shape {tuple(X.shape)}.")
+    blocks = (torch.sparse_bsr, torch.sparse_bsc)
+    if getattr(X, "layout", None) in blocks or getattr(X, "blocksize", (1, 1)) != (1, 1):
+        raise ValueError(
+            f"{name} is stored in blocks, whose padding would count as observed zeros; build it in "
+            "the COO, CSR or CSC format."
+        )
     if isinstance(X, torch.Tensor):
         # Coalescing would add repeated entries up, where we average them.
         X = X.detach().to_sparse_coo()

@@ -57,7 +57,7 @@ class Problem:
 
     def zero(self) -> Factors:
         b, c = (torch.zeros_like(side.occupied) for side in self.sides)
-        empty = torch.zeros(0, dtype=torch.float64)
+        empty = torch.zeros(0, dtype=torch.float64, device="cpu")
         return Factors((b.new_zeros(len(b), 0), c.new_zeros(len(c), 0)), (b, c), empty, empty)
 
     def residual(self, factors: Factors) -> Tensor:

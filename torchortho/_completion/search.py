@@ -48,7 +48,7 @@ class Search:
             torch.as_tensor(index, device=like.device)
             for index in (held_out.rows, held_out.columns)
         )
-        self.values = torch.as_tensor((held_out.values - data.mean) / data.scale).to(like)
+        self.values = like.new_tensor((held_out.values - data.mean) / data.scale)
         self.records: list[dict[str, Any]] = []
 
     def _errors(self, fit: Fit, ranks: Sequence[int]) -> np.ndarray:
@@ -57,7 +57,7 @@ class Search:
         left, right = factors.vectors
         left = left * factors.spectrum.to(left)
         # Column r of this matrix adds up the first ranks[r] terms of a product.
-        keep = (torch.arange(factors.rank)[:, None] < torch.tensor(ranks)).to(left)
+        keep = left.new_tensor(np.arange(factors.rank)[:, None] < np.array(ranks))
         low, high, baseline = ((x - data.mean) / data.scale for x in (*data.range, data.baseline))
         total = left.new_zeros(len(ranks), dtype=torch.float64)
         parts = (part.split(2**12) for part in (self.rows, self.columns, self.values))

@@ -41,7 +41,8 @@ def _with_width(factors: Factors, other: Side, width: int, generator: torch.Gene
     """Give the right basis ``width`` columns, by dropping spare ones or adding random ones."""
     basis = factors.bases[1][:, :width]
     if basis.shape[1] < width:
-        noise = torch.randn(len(basis), width - basis.shape[1], generator=generator).to(basis)
+        shape = len(basis), width - basis.shape[1]
+        noise = torch.randn(shape, generator=generator, device="cpu").to(basis)
         basis = torch.cat([basis, linalg.extension(basis, noise * other.occupied[:, None])], dim=1)
     return replace(factors, bases=(factors.bases[0], basis.contiguous()))
 

@@ -4,6 +4,7 @@ import numbers
 from typing import Any
 
 import numpy as np
+import torch
 from scipy import sparse
 from sklearn.utils import check_array
 from torch import Tensor
@@ -13,6 +14,10 @@ def plain(values: Any) -> Any:
     """Turn a tensor into an array, and masked entries into NaN. Leave anything else as it is."""
     if isinstance(values, Tensor):
         values = values.detach().cpu()
+        if values.layout != torch.strided and values.ndim == 2:
+            values = values.to_sparse_coo().coalesce()
+            places = tuple(values.indices().numpy())
+            return sparse.csr_array((plain(values.values()), places), shape=tuple(values.shape))
         return (values.double() if values.is_floating_point() else values).numpy()
     if np.ma.isMA(values):
         return np.ma.filled(values.astype(float if values.dtype.kind in "biuf" else object), np.nan)
@@ -76,8 +81,8 @@ def targets(y: Any, rows: int, owner: object) -> np.ndarray:
         raise ValueError(
             f"{type(owner).__name__} requires y to be passed, but the target y is None."
         )
-    if sparse.issparse(y):
-        raise TypeError("y is sparse; pass y.toarray(), with NaN wherever a target is missing.")
+    if sparse.issparse(plain(y)):
+        raise TypeError("y is sparse; pass a dense array, with NaN wherever a target is missing.")
     y = as_array(y)
     if y.ndim not in (1, 2) or y.size == 0:
         raise ValueError(f"y has shape {y.shape}, but must be ({rows},) or ({rows}, n_tasks).")
@@ -109,6 +114,7 @@ def _position(X: Any, column: object) -> int:
 
 def table(X: Any) -> Any:
     """Return X as something with rows and columns, whose entries need not be numbers."""
+    X = plain(X)
     if not hasattr(X, "columns") and not sparse.issparse(X):
         X = as_array(X)
     if len(X.shape) != 2:
