@@ -262,7 +262,9 @@ def starting_point(problem: Problem, *candidates: Tensor) -> Tensor:
     """
     free = problem.uncoupled()
     best = problem.best(free, orthogonalised(free), *candidates)
-    noise = torch.randn(free.shape, dtype=free.dtype, generator=torch.Generator().manual_seed(0))
+    noise = torch.randn(
+        free.shape, dtype=free.dtype, device="cpu", generator=torch.Generator().manual_seed(0)
+    )
     size = free.square().mean(-1, keepdim=True).sqrt()
     return best + 1e-3 * size * noise.to(free.device)
 

@@ -27,7 +27,9 @@ class _Reduced:
         if not problem.convex and rank < d:
             # Directions that the data cannot see can cancel products. T of them are enough.
             extra = min(T, d - rank)
-            noise = torch.randn(d, extra, dtype=W.dtype, generator=torch.Generator().manual_seed(0))
+            noise = torch.randn(
+                d, extra, dtype=W.dtype, device="cpu", generator=torch.Generator().manual_seed(0)
+            )
             unseen = torch.linalg.qr(torch.cat([self.basis.T, noise.to(W)], 1)).Q[:, rank:]
             self.basis = torch.cat([self.basis, unseen.T])
             self.sigma = torch.nn.functional.pad(self.sigma, (0, extra))
