@@ -11,7 +11,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import validate_data
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from torchortho import _checks, solvers
 from torchortho.estimators._settings import Penalised, check_alpha
