@@ -69,7 +69,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Penalised):
             X = X.detach().cpu()
             X = (X if X.dtype == torch.float32 else X.double()).numpy()
         elif np.ma.isMA(X):
-            X = (X if X.dtype == np.float32 else X.astype(np.float64)).filled(np.nan)
+            X = np.ma.filled(X if X.dtype == np.float32 else X.astype(np.float64), np.nan)
         dtypes = [np.float64, np.float32]
         return validate_data(
             self, X, reset=reset, dtype=dtypes, ensure_all_finite="allow-nan", copy=not reset
