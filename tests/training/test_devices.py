@@ -1,0 +1,89 @@
+"""The regularizer on an accelerator, against the same run on the CPU."""
+
+import copy
+import io
+
+import pytest
+import torch
+from torch import nn
+
+from tests.training.common import MODES, adam, assert_same, momentum, network, plain_run, train
+from torchortho import DisjointSupport, Orthogonality, Regularizer, TraceNorm
+
+CPU = torch.device("cpu")
+PENALTIES = [Orthogonality(gamma=0), DisjointSupport(gamma=0.1), TraceNorm()]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("penalty", PENALTIES, ids=repr)
+def test_a_checkpoint_moves_to_the_device_and_back(mode, penalty, device):
+    file = None
+    for place in [CPU, device, CPU]:
+        model = network().to(place)
+        optimizer, reg = adam(model.parameters()), Regularizer(model, penalty, alpha=0.02)
+        reg.attach(optimizer, mode)
+        parts = [model, optimizer, reg]
+        if file is not None:
+            for part, state in zip(parts, torch.load(io.BytesIO(file.getvalue())), strict=True):
+                part.load_state_dict(state)
+        train(model, optimizer, 1)
+        file = io.BytesIO()
+        torch.save([part.state_dict() for part in parts], file)
+    assert_same(model, plain_run(mode, 3, penalty=penalty), 1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_model_moves_while_attached(mode, device):
+    model = network()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+    Regularizer(model, TraceNorm(), alpha=0.02).attach(optimizer, mode)
+    for place in [CPU, device, CPU]:
+        train(model.to(place), optimizer, 2)
+    assert_same(model, plain_run(mode, 6, make=lambda p: torch.optim.SGD(p, lr=0.05)), 1e-8)
+
+
+@pytest.mark.filterwarnings("ignore:.*half precision")
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_weights(mode, dtype, device):
+    model = network(dtype).to(device)
+    optimizer, reg = momentum(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.5)
+    reg.attach(optimizer, mode)
+    train(model, optimizer, 3)
+    assert all(p.dtype == p.grad.dtype == dtype for p in model.parameters())
+    assert [row["dead_rows"] for row in reg.report()] == [0, 0, 0]
+    assert_same(model.double(), plain_run(mode, 3, alpha=0.5, make=momentum), 0.01)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_fused_optimizer_whose_rate_is_a_tensor(mode, device):
+    model = network(torch.float32).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), torch.tensor(0.01, device=device), fused=True)
+    Regularizer(model, TraceNorm(), alpha=0.02).attach(optimizer, mode)
+    assert_same(train(model, optimizer, 3), plain_run(mode, 3, dtype=torch.float32), 1e-5)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_every_kind_of_layer_and_a_model_split_over_devices(mode, device):
+    expected = nn.ModuleList(
+        [
+            nn.Linear(6, 4),
+            nn.Linear(6, 4),
+            nn.Conv2d(4, 4, 2, groups=2).to(memory_format=torch.channels_last),
+            nn.ConvTranspose1d(4, 2, 2),
+            nn.MultiheadAttention(4, 2),
+            nn.Embedding(3, 5),
+        ]
+    ).double()
+    model, results = copy.deepcopy(expected), []
+    model[1:].to(device)
+    for each in (model, expected):
+        optimizer, reg = momentum(each.parameters()), Regularizer(each, TraceNorm(), "*")
+        loss = sum(p.sin().sum().cpu() for p in each.parameters())
+        alpha, value = reg.calibrate(loss), reg().item()
+        loss.backward()
+        with reg.attach(optimizer, mode):
+            optimizer.step()
+        results.append({"alpha": alpha, "value": value, **reg.report().scalars()})
+    assert results[0] == pytest.approx(results[1])
+    assert_same(model, expected, 1e-8)
