@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+import torch
 from scipy import sparse
 from sklearn.base import clone
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -128,6 +129,14 @@ def test_sparse_features_give_the_dense_fit_and_nothing_given_is_changed(device)
     np.testing.assert_allclose(model.coef_, dense.coef_, atol=1e-6)
     parents.clear()
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(model)).predict(X), dense.predict(X))
+
+
+def test_auto_takes_tensors_and_gives_arrays(device):
+    X, y = blobs([8, 9, 10], n=15, d=4)
+    parents = {4: 1, 8: 4, 9: 4, 10: 1}
+    given = torch.tensor(X, device=device), torch.tensor(y, device=device)
+    model = HierarchicalClassifier(parents=parents, tol=1e-2, device=device).fit(*given)
+    assert isinstance(model.coef_, np.ndarray) and model.score(given[0], y) > 0.8
 
 
 @pytest.mark.slow

@@ -340,9 +340,9 @@ def test_an_unknown_task_is_named_even_if_only_its_type_differs():
             model.predict([[task, 0]])
 
 
-def test_a_sparse_tensor_is_read_as_its_dense_values():
-    X = torch.randn(30, 4, dtype=torch.float64).relu()
+def test_a_sparse_tensor_is_read_as_its_dense_values(device):
+    X = torch.randn(30, 4, dtype=torch.float64).relu().to(device)
     X[:, 0] = torch.arange(30) % 3
-    model = MultiTaskRegressor(alpha=0.1, task_column=0)
+    model = MultiTaskRegressor(alpha=0.1, task_column=0, device=device)
     expected = model.fit(X, X[:, 1]).predict(X)
     np.testing.assert_allclose(model.fit(X.to_sparse(), X[:, 1]).predict(X.to_sparse()), expected)

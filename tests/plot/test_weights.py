@@ -8,16 +8,6 @@ from torch import nn
 import torchortho
 from torchortho import plot
 
-matplotlib = pytest.importorskip("matplotlib")
-matplotlib.use("Agg")
-pyplot = pytest.importorskip("matplotlib.pyplot")
-
-
-@pytest.fixture(autouse=True)
-def closed():
-    yield
-    pyplot.close("all")
-
 
 def cells(ax):
     return np.asarray(ax.images[0].get_array())
@@ -41,28 +31,28 @@ def test_large_matrices_keep_their_extremes():
     assert (drawn.shape, drawn[200, 1], drawn[200, 200]) == ((201, 201), pytest.approx(1 / 3), 0)
 
 
-def test_spectrum_holds_the_singular_values_and_rank():
-    ax = plot.spectrum({"low": np.diag([1, 0, 3]), "full": torch.eye(2)})
+def test_spectrum_holds_the_singular_values_and_rank(device):
+    ax = plot.spectrum({"low": np.diag([1, 0, 3]), "full": torch.eye(2, device=device)})
     np.testing.assert_allclose(ax.lines[0].get_ydata(), [3, 1, 0])
     assert [line.get_label() for line in ax.lines] == ["low: rank 2 of 3", "full: rank 2 of 2"]
     assert plot.spectrum(torch.diag(torch.tensor([1.0, 0])), log=True, ax=ax) is ax
     assert ax.get_yscale() == "log" and 0 < ax.lines[2].get_ydata()[1] < 1e-7
 
 
-def test_support_marks_what_is_above_tol():
-    W = torch.tensor([[1.0, 0, 1e-30], [0, -4, 0]])
+def test_support_marks_what_is_above_tol(device):
+    W = torch.tensor([[1.0, 0, 1e-30], [0, -4, 0]], device=device)
     assert cells(plot.support(W)).tolist() == [[1, 0, 1], [0, 1, 0]]
     assert cells(plot.support(W, tol=0.3)).tolist() == [[0, 0, 0], [0, 1, 0]]
 
 
 @pytest.mark.parametrize("draw", [plot.gram, plot.support, lambda W: plot.spectrum(W, log=True)])
-def test_a_zero_row_renders(draw, tmp_path):
+def test_a_zero_row_renders(draw, tmp_path, pyplot):
     draw(torch.zeros(1, 3)).figure.savefig(tmp_path / "zero.png", dpi=30)
     assert pyplot.imread(tmp_path / "zero.png").std() > 0
 
 
-def test_layers_and_regularizers_are_read_as_rows():
-    model = nn.Sequential(nn.ConvTranspose2d(4, 6, 2, groups=2), nn.Linear(5, 7))
+def test_layers_and_regularizers_are_read_as_rows(device):
+    model = nn.Sequential(nn.ConvTranspose2d(4, 6, 2, groups=2), nn.Linear(5, 7)).to(device)
     for source in model, torchortho.Regularizer(model, torchortho.TraceNorm()):
         grid = plot.support(source)
         assert [ax.get_title() for ax in grid] == ["0.weight[0]", "0.weight[1]", "1.weight"]
@@ -86,7 +76,7 @@ def test_lora_products():
         plot.gram(layer)
 
 
-def test_bad_input():
+def test_bad_input(pyplot):
     for source, error, message in [
         ("weight", TypeError, "got str"),
         (torch.ones(3), ValueError, "must be"),
