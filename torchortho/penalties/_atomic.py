@@ -27,11 +27,12 @@ def _check_weights(weights: Any) -> Weights:
     )
 
 
-def _check_rows(name: str, W: Tensor) -> Tensor:
+def check_rows(name: str, W: Tensor) -> Tensor:
+    """Return ``W`` if each of its items has two rows."""
     if _checks.weights(name, W, 2).shape[-2] != 2:
         raise ValueError(
-            f"{name} has shape {tuple(W.shape)}, but the atomic norm needs (..., 2, d). Pass "
-            '`W.mT` for two columns, or use Orthogonality(gamma="convex") for more rows.'
+            f"The atomic norm needs two rows, (..., 2, d), but {name} has shape {tuple(W.shape)}. "
+            f'Pass `{name}.mT` for two columns, or use Orthogonality(gamma="convex") for more rows.'
         )
     return W
 
@@ -43,7 +44,8 @@ def _scale_rows(W: Tensor, first: float, second: float) -> Tensor:
     return torch.stack([W[..., 0, :] * first, W[..., 1, :] * second], -2)
 
 
-def _sum_and_difference(W: Tensor) -> Tensor:
+def sum_and_difference(W: Tensor) -> Tensor:
+    """Return the sum and the difference of two rows, which are equally long for an atom."""
     return torch.stack([W[..., 0, :] + W[..., 1, :], W[..., 0, :] - W[..., 1, :]], -2)
 
 
@@ -54,12 +56,12 @@ def _norms(W: Tensor, weights: Weights) -> Tensor:
 
 def _dual_formula(G: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
     inverse = 1 / weights[0], 1 / weights[1]
-    parts = _sum_and_difference(_scale_rows(G, *inverse))
+    parts = sum_and_difference(_scale_rows(G, *inverse))
     lengths = torch.linalg.vector_norm(parts, dim=-1, keepdim=True)
     total = lengths.sum(-2, keepdim=True)
     # The direction of a part that is only rounding error would be noise.
     units = parts / nonzero(lengths) * (lengths > NOISE * torch.finfo(G.dtype).eps * total)
-    return total[..., 0, 0] / 2, _scale_rows(_sum_and_difference(units) / 2, *inverse)
+    return total[..., 0, 0] / 2, _scale_rows(sum_and_difference(units) / 2, *inverse)
 
 
 @entry_point
@@ -92,7 +94,7 @@ def _trace(z: Tensor, weights: Weights) -> Path:
     def point(s: Tensor) -> Point:
         step = step_at(s)
         X = _squared_prox(z.unflatten(-1, (2, -1)), step, weights)
-        lengths = torch.linalg.vector_norm(_sum_and_difference(_scale_rows(X, *weights)), dim=-1)
+        lengths = torch.linalg.vector_norm(sum_and_difference(_scale_rows(X, *weights)), dim=-1)
         return Point(X.flatten(-2), lengths.amax(-1, keepdim=True).log(), step.log())
 
     return point
@@ -102,7 +104,7 @@ def atomic_norm(
     W: Tensor, weights: Sequence[float] = (1, 1), *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """The function form of :class:`torchortho.AtomicNorm`."""
-    return finish(_norms(_check_rows("W", W), _check_weights(weights)), squared, reduction)
+    return finish(_norms(check_rows("W", W), _check_weights(weights)), squared, reduction)
 
 
 class AtomicNorm(Norm):
@@ -128,7 +130,7 @@ class AtomicNorm(Norm):
         return {"_weights": _check_weights(settings["weights"])}
 
     def _checked(self, name: str, W: Tensor) -> Tensor:
-        return _check_rows(name, W)
+        return check_rows(name, W)
 
     def _norm(self, W: Tensor) -> Tensor:
         return _norms(W, self._weights)

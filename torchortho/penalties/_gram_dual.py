@@ -26,6 +26,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchortho._numerics import NOISE
+
 EPS = torch.finfo(torch.float64).eps
 _TINY = 1e-300
 _MEMORY = 8  # A trial must beat the worst of this many bounds: spectral steps are not monotone.
@@ -72,7 +74,7 @@ class Problem(NamedTuple):
         """Return the penalty, counting products within rounding error of 0 as 0."""
         size = torch.bmm(W, W.mT).abs_()
         length = size.diagonal(dim1=-2, dim2=-1).sqrt().unsqueeze(-1)
-        return 0.5 * _dot(self.coupling, size * (size > 32 * EPS * length * length.mT))
+        return 0.5 * _dot(self.coupling, size * (size > NOISE * EPS * length * length.mT))
 
     def objective(self, W: Tensor) -> Tensor:
         return _dot(W, 0.5 * self.curvature * W - self.linear) + self.penalty(W)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho import _checks
+from torchortho.penalties._atomic import check_rows, sum_and_difference
 
 _SOLVER = {
     "solve_method": "Clarabel",
@@ -37,7 +37,7 @@ class AtomicDualSDP(nn.Module):
 
     def forward(self, X: Tensor) -> Tensor:
         """Return Ω*(X), one value per batch item; half-precision input gives float32."""
-        _check(X)
+        check_rows("X", X)
         dtype = torch.promote_types(X.dtype, torch.float32)
         if X.is_meta:
             return X.sum((-2, -1), dtype=dtype)
@@ -51,16 +51,8 @@ class AtomicDualSDP(nn.Module):
 
         It is unique, and differentiable, unless the rows of X are equal or opposite.
         """
-        _check(X)
+        check_rows("X", X)
         return X.clone() if X.is_meta else _atom(X.cpu().double()).to(X.dtype).to(X.device)
-
-
-def _check(X: Tensor) -> None:
-    if _checks.weights("X", X, 2).shape[-2] != 2:
-        raise ValueError(
-            f"X must have two rows, (..., 2, d), but has shape {tuple(X.shape)}; pass `X.mT` if "
-            "the two vectors are its columns."
-        )
 
 
 def _atom(X: Tensor) -> Tensor:
@@ -69,7 +61,7 @@ def _atom(X: Tensor) -> Tensor:
     finite = largest.isfinite()
     # The solver's tolerances are absolute: it is wrong at small scales, and stalls at large ones.
     unit = X.where(finite, 0.0) / largest.where(finite & (largest > 0), 1.0)
-    mixed = _mix(unit)
+    mixed = sum_and_difference(unit)
     directions = _solve(mixed.detach().flatten(end_dim=-3) if X.ndim > 2 else mixed.detach()[None])
 
     # The layer's own backward is wrong for this cone, and QR's fails at rank 1. The derivatives
@@ -78,13 +70,7 @@ def _atom(X: Tensor) -> Tensor:
     safe = mixed.where(moving, 1.0)
     follower = safe / torch.linalg.vector_norm(safe, dim=-1, keepdim=True)
     directions = directions.reshape(X.shape) + (follower - follower.detach())
-    return _mix(directions) / 2 * torch.ones_like(largest).where(finite, math.nan)
-
-
-def _mix(rows: Tensor) -> Tensor:
-    """Return the sum and the difference of two rows, which are equally long for an atom."""
-    first, second = rows.unbind(-2)
-    return torch.stack([first + second, first - second], dim=-2)
+    return sum_and_difference(directions) / 2 * torch.ones_like(largest).where(finite, math.nan)
 
 
 @torch.no_grad()
