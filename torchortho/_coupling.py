@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from torchortho._numerics import is_plain
+from torchortho._stored import Versioned
 
 
 class Terms(NamedTuple):
@@ -20,7 +21,7 @@ class Terms(NamedTuple):
     blocks: tuple[Tensor, ...] = ()
 
 
-class Coupling:
+class Coupling(Versioned):
     """A symmetric, non-negative ``size`` × ``size`` matrix K that weighs each pair of rows."""
 
     size: int
@@ -76,7 +77,7 @@ class _Stored(Coupling):
         self._copies: dict[tuple[torch.device, torch.dtype], Terms] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_copies": {}}
+        return {**super().__getstate__(), "_copies": {}}
 
     def _copy(self, device: torch.device, dtype: torch.dtype) -> Terms:
         raise NotImplementedError

@@ -7,6 +7,7 @@ import torch
 from sklearn.base import BaseEstimator
 
 from torchortho import _checks
+from torchortho._stored import Versioned
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._spectral import SpectralKSupportNorm
 
@@ -47,7 +48,7 @@ def check_device(device: Any) -> torch.device:
     return result
 
 
-class Penalised(BaseEstimator):
+class Penalised(Versioned, BaseEstimator):
     """An estimator with a ``penalty``, whose own parameters can be set as ``penalty__k``."""
 
     penalty: Penalty | None

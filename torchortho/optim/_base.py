@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchortho import _checks
+from torchortho import _checks, _stored
 from torchortho._layout import as_matrix, check_layout
 from torchortho.optim._carried import WARM
 from torchortho.optim._penalty import working
@@ -149,8 +149,9 @@ class PenalizedOptimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """Return the state as tensors and plain values, with no penalty object."""
         saved = super().state_dict()
+        # The number goes in the groups, as distributed checkpointing would drop a third key.
         saved["param_groups"] = [
-            {key: _plain(value) for key, value in group.items() if key != self._object}
+            _stored.stamped({k: _plain(value) for k, value in group.items() if k != self._object})
             for group in saved["param_groups"]
         ]
         return saved
@@ -169,7 +170,8 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         objects = [group[self._object] for group in self.param_groups]
         loaded: dict[str, Any] = {}
 
-        def remember(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+        def remember(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            saved = _upgraded(type(self), saved)
             for group, own in zip(saved["param_groups"], objects, strict=False):
                 if missing := sorted(set(self.defaults) - {self._object, "differentiable", *group}):
                     raise ValueError(
@@ -178,6 +180,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                     )
                 self._check_settings({**group, self._object: own})
             loaded.update(saved)
+            return saved
 
         def restore(_: torch.optim.Optimizer) -> None:
             for group, saved, own in zip(
@@ -194,6 +197,15 @@ class PenalizedOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
             yield
+
+
+def _upgraded(owner: type, saved: dict[str, Any]) -> dict[str, Any]:
+    """Return a saved state in the current format, with no number left in its groups."""
+    saved = {**saved, "param_groups": [dict(group) for group in saved["param_groups"]]}
+    for group in saved["param_groups"]:
+        if _stored.KEY in group:
+            saved[_stored.KEY] = group.pop(_stored.KEY)
+    return _stored.upgraded(owner, saved)
 
 
 def _loaded(name: str, value: Any, param: Tensor) -> Any:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchortho import _checks
 from torchortho._numerics import certainly, full_precision, peak, widest
+from torchortho._stored import Versioned
 
 REDUCTIONS = ("sum", "mean", "none")
 
@@ -112,7 +113,7 @@ class Penalty(nn.Module):
             setattr(self, name, value)
 
 
-class Builtin(Penalty):
+class Builtin(Versioned, Penalty):
     """A penalty of this library, whose settings are checked whenever one of them changes.
 
     The settings stay exactly as given, as scikit-learn's ``clone`` demands, and they alone are

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from torchortho._stored import Versioned
+
 
 class ConvergenceWarning(UserWarning):
     """A solver stopped before it reached ``tol``."""
@@ -20,7 +22,7 @@ class Record(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class Solution:
+class Solution(Versioned):
     """The best point that ``solve`` found, with the evidence for it.
 
     Attributes:
