@@ -1,5 +1,6 @@
 """Frank–Wolfe over the ball of a norm."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +20,9 @@ class FrankWolfe(PenalizedOptimizer):
 
     S is the point of the ball that minimises ⟨S, ∇loss⟩, and γ = 2/(t + 2) with t counted from 0.
     The constraint is on the unsquared norm, and holds for each parameter and batch item by itself;
-    every group needs one. A start outside the ball is scaled onto it when its group is added, or
-    at its first step if it did not require a gradient then. ``layout`` is that of
-    :func:`torchortho.as_matrix`.
+    every group needs one. A start outside the ball is scaled onto it when its group is added. So
+    is a weight that a new norm, layout or lower radius leaves outside, at its next step. ``layout``
+    is that of :func:`torchortho.as_matrix`.
     """
 
     _object = "norm"
@@ -59,6 +60,9 @@ class FrankWolfe(PenalizedOptimizer):
         if not rows.is_meta:
             group["norm"].lmo(working(torch.zeros_like(rows)), group["radius"])
 
+    def _forget(self, state: dict[str, Any]) -> None:
+        state.pop("radius", None)
+
     @torch.no_grad()
     def step(
         self,
@@ -74,14 +78,18 @@ class FrankWolfe(PenalizedOptimizer):
         loss, active = self._begin(closure)
         moves = []
         for group, params in active:
-            layout = group["layout"]
+            layout, radius = group["layout"], float(group["radius"])
             for param in params:
-                if "step" not in self.state[param]:
-                    _enter_ball(group, param)
                 weight, gradient = self._read(param)
-                vertex = group["norm"].lmo(as_matrix(gradient, layout), group["radius"])
-                direction = from_matrix(vertex, weight.shape, layout) - weight
-                moves.append((param, weight, gradient, direction))
+                vertex = group["norm"].lmo(as_matrix(gradient, layout), radius)
+                vertex = from_matrix(vertex, weight.shape, layout)
+                # The gap belongs to the weight at which the gradient was taken.
+                gap = (gradient * (weight - vertex)).sum()
+                if radius < self.state[param].get("radius", math.inf):
+                    _enter_ball(group, weight)
+                    self._write(param, weight)
+                self.state[param]["radius"] = radius
+                moves.append((param, weight, gap, vertex - weight))
 
         chosen = None
         if line_search is not None and moves:
@@ -90,10 +98,10 @@ class FrankWolfe(PenalizedOptimizer):
                 raise ValueError(f"line_search must return a fraction in [0, 1]; got {chosen}.")
         for state in self.state.values():
             state.pop("gap", None)
-        for param, weight, gradient, direction in moves:
+        for param, weight, gap, direction in moves:
             state = self.state[param]
             count = state.get("step", 0)
-            state.update(step=count + 1, gap=-(gradient * direction).sum())
+            state.update(step=count + 1, gap=gap)
             weight.add_(direction, alpha=2 / (count + 2) if chosen is None else chosen)
             self._write(param, weight)
         return loss
