@@ -163,6 +163,7 @@ def test_sparse_gradients(name):
     [
         ({"params": [torch.ones(2, 3, 4)]}, ValueError, "needs a layout"),
         ({"params": [torch.ones(3)], "layout": "linear"}, ValueError, "group of their own"),
+        ({"maximize": True}, ValueError, "no maximize"),
         ({"layout": "rows"}, ValueError, "layout must be"),
         ({"alpha": -1.0, "radius": -1.0}, ValueError, "at least 0"),
         ({"alpha": float("nan"), "radius": float("inf")}, ValueError, "finite"),
@@ -276,6 +277,25 @@ def test_frank_wolfe_scales_only_what_is_outside():
     with pytest.raises(ValueError, match=r"\[0, 1\]"):
         optimizer.step(line_search=lambda directions: 2.0)
     assert w.tolist() == [0.5, 0.5]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("change", [{"radius": 0.1}, {"norm": KSupportNorm(1)}], ids=str)
+def test_frank_wolfe_follows_a_ball_that_shrinks(change, dtype, device):
+    W = nn.Parameter(torch.randn(3, 5).to(device, dtype))
+    optimizer = optim.FrankWolfe([W], norm=KSupportNorm(5), radius=0.25)
+    W.grad = torch.linspace(1, 2, 15).view(3, 5).to(W)
+    for _ in range(5):
+        optimizer.step()
+    group, old = optimizer.param_groups[0], W.detach().double().clone()
+    group.update(change)
+    norm, radius = group["norm"], group["radius"]
+    assert norm.norm(old).max() > 1.2 * radius
+    optimizer.step()
+    assert norm.norm(W).max() <= radius * (1 + 2 * torch.finfo(dtype).eps)
+    gradient = W.grad.double()
+    gap = (gradient * old).sum() + radius * norm.dual(gradient).sum()
+    assert optimizer.gap() == pytest.approx(gap.item(), abs=8 * torch.finfo(dtype).eps)
 
 
 @pytest.mark.parametrize("spoil", ["no loss", "new alpha", "no gradient"])

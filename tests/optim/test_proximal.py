@@ -93,7 +93,7 @@ def test_small_steps_survive_half_precision(kind, dtype, device):
 
 
 def carried_step(penalty, W, gradient, state, rate=0.05):
-    gradient = gradient + _carried.subgradient(penalty, W, 0.3, state)
+    gradient = gradient + _carried.subgradient(penalty, lambda: W, 0.3, state)
     after = (W - rate * gradient).to(W.dtype)
     return _carried.prox(penalty, W, after, _carried.length(penalty, gradient), 0.3, state)
 

@@ -72,3 +72,8 @@ def assert_same(model, expected, atol=1e-10):
     for found, wanted in zip(model.parameters(), expected.parameters(), strict=True):
         found = found.full_tensor() if hasattr(found, "full_tensor") else found
         torch.testing.assert_close(found.cpu(), wanted.cpu(), atol=atol, rtol=0)
+
+
+def by_hand(model):
+    """The trace norm of the network's weights."""
+    return sum(torch.linalg.svdvals(layer.weight).sum() for layer in model[::2])

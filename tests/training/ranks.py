@@ -144,7 +144,9 @@ def fsdp_resumes_on_any_number_of_ranks(mode, dtype):
 
     model, optimizer, reg = start(fsdp(network(dtype)))
     train(model, optimizer, 4)
-    held = [t for entries in reg._state.values() for t in entries.values() if t.shape[-1:] == (7,)]
+    held = [
+        t for entries in reg._state.held.values() for t in entries.values() if t.shape[-1:] == (7,)
+    ]
     assert held and all(t.to_local().numel() < t.numel() for t in held)
     weights = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
     file = io.BytesIO()

@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.training.common import MODES, adam, assert_same, momentum, network, plain_run, train
 from torchortho import DisjointSupport, Orthogonality, Regularizer, TraceNorm
+from torchortho.training import LoRARegularizer
 
 CPU = torch.device("cpu")
 PENALTIES = [Orthogonality(gamma=0), DisjointSupport(gamma=0.1), TraceNorm()]
@@ -87,3 +88,38 @@ def test_every_kind_of_layer_and_a_model_split_over_devices(mode, device):
         results.append({"alpha": alpha, "value": value, **reg.report().scalars()})
     assert results[0] == pytest.approx(results[1])
     assert_same(model, expected, 1e-8)
+
+
+class LoraLayer(nn.Module):
+    """What is read of PEFT's layer, for a machine that has a GPU but not PEFT."""
+
+    __module__ = "peft"
+
+    def __init__(self):
+        super().__init__()
+        self.scaling, self.lora_embedding_A = {"old": 1.0, "new": 0.5}, {}
+        self.lora_A = nn.ModuleDict({name: nn.Linear(16, 2, False) for name in self.scaling})
+        self.lora_B = nn.ModuleDict({name: nn.Linear(2, 8, False) for name in self.scaling})
+        for factor in (self.lora_A, self.lora_B):
+            factor.old.requires_grad_(False)
+
+
+@pytest.mark.parametrize("penalty", [Orthogonality(), TraceNorm()], ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_lora_adapters(penalty, dtype, device):
+    model = nn.ModuleList([LoraLayer(), LoraLayer()]).to(dtype)
+    exact, value = copy.deepcopy(model).double(), 0
+    for layer in exact:
+        A, B, V = layer.lora_A.new.weight, layer.lora_B.new.weight, layer.lora_A.old.weight
+        crossed, spectrum = (A @ V.T).abs(), torch.linalg.svdvals(0.5 * B @ A)[:2]
+        value = value + (spectrum if isinstance(penalty, TraceNorm) else crossed).sum()
+    value.backward()
+    torch.optim.SGD(exact.parameters(), lr=0.1).step()
+
+    reg = LoRARegularizer(model.to(device), penalty)
+    assert reg().item() == pytest.approx(value.item(), rel=1e-5)
+    assert [row["rank"] for row in reg.report()] == [2, 2]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with reg.attach(optimizer), torch.autocast(device.type, torch.bfloat16):
+        optimizer.step()
+    assert_same(model.double(), exact, 4 * torch.finfo(dtype).eps)

@@ -303,6 +303,7 @@ def test_an_attached_lightning_callback_can_be_sent_to_another_process(lightning
 
 
 def test_callbacks_check_their_arguments(transformers):
+    assert "HuggingFaceCallback" in dir(training)
     with pytest.raises(TypeError, match="must be a Regularizer"):
         training.HuggingFaceCallback(TraceNorm())
     with pytest.raises(ValueError, match="mode must be one of"):
@@ -316,6 +317,7 @@ sys.modules.update(dict.fromkeys(["transformers", "accelerate", "peft"]))
 from torchortho.training import *
 import torchortho.training
 assert not {"lightning", "pytorch_lightning", "torch._dynamo"} & set(sys.modules)
+assert "HuggingFaceCallback" not in dir(torchortho.training)
 try:
     torchortho.training.HuggingFaceCallback
 except ImportError as error:

@@ -57,6 +57,18 @@ def test_selectors(select, exclude, expected):
     assert layers(select, exclude=exclude) == expected
 
 
+def test_a_module_selects_itself_and_all_within_it():
+    model = blocks()
+    first, second = model.h
+    reg = Regularizer(
+        model, PENALTY, [first.attn, second], exclude=second.attn, layout={second: "columns"}
+    )
+    shapes = {row["name"]: row["shape"] for row in reg.report()}
+    assert shapes == {"h.0.attn.weight": (4, 4), "h.1.mlp.w1.weight": (4, 6)}
+    with pytest.warns(UserWarning, match="exclude=<a Linear> matches no weight"):
+        Regularizer(model, PENALTY, exclude=copy.deepcopy(first.attn))
+
+
 def test_tied_and_shared_weights_count_once():
     layer = nn.Linear(4, 4)
     other = nn.Linear(4, 4)
@@ -162,8 +174,8 @@ def test_layouts_relative_to_each_layer():
         ({"select": nn.Conv2d}, ValueError, "matches no weight"),
         ({"select": "*.norm"}, ValueError, "matches no weight"),
         ({"select": []}, ValueError, "matches no weight"),
-        ({"select": 1e-3}, TypeError, "select must be a glob.*float"),
-        ({"select": nn.Linear(2, 2)}, TypeError, "select must be a glob.*Linear"),
+        ({"select": 1e-3}, TypeError, "select must be a glob.*float.*pass alpha="),
+        ({"select": nn.Linear(2, 2)}, ValueError, "<a Linear> matches no weight.*very model"),
         ({"select": "head", "exclude": "embed"}, ValueError, "leaves out every"),
         ({"layout": "rows"}, ValueError, "layout must be one of"),
         ({"layout": "conv"}, ValueError, r"h.0.attn.weight: layout='conv'.*\(4, 4\)"),

@@ -11,7 +11,7 @@ from torch.optim.optimizer import ParamsT
 
 from torchortho import _checks, _stored
 from torchortho._layout import as_matrix, check_layout
-from torchortho.optim._carried import WARM
+from torchortho.optim._carried import adapted
 from torchortho.optim._penalty import working
 from torchortho.penalties._base import Penalty
 
@@ -74,6 +74,8 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         super().add_param_group(dict(param_group) if isinstance(param_group, dict) else param_group)
         group = self.param_groups.pop()
         group["layout"] = check_layout(group["layout"])
+        if group.get("maximize"):
+            raise ValueError(f"{type(self).__name__} has no maximize; negate the loss instead.")
         self._check_settings(group)
         if group[self._object] is not None:
             self._check_penalty(group)
@@ -212,8 +214,7 @@ def _loaded(name: str, value: Any, param: Tensor) -> Any:
     """Return a copy of a saved entry, on the device and in the precision that ``param`` needs."""
     if not isinstance(value, Tensor) or name == "step":
         return copy.deepcopy(value)
-    dtype = value.dtype if WARM in name else torch.promote_types(param.dtype, torch.float32)
-    return value.to(param.device, dtype, copy=True)
+    return adapted(name, value, param).clone()
 
 
 def _least_axes(penalty: Penalty) -> int:

@@ -13,7 +13,7 @@ window grows from one step, as the mean of all gradients so far would: at full l
 start, it would hold a zero-initialised layer at zero while the rest of the network shrinks away.
 
 The functions take rows ``(..., T, d)`` and a flat dict of tensors, which starts empty and belongs
-to the caller. Batch items are independent, and nothing here waits for a device.
+to the caller. Batch items are independent, and only the penalty's own prox may wait for a device.
 """
 
 import inspect
@@ -21,6 +21,8 @@ import itertools
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -37,6 +39,14 @@ _WINDOW = 100.0  # s is at most this many times the optimizer's rate.
 _DECAY = 0.9  # Of the two running means whose ratio is that rate.
 _REACH = 0.1  # sU is at most this share of W's length, or of the distance covered in a window.
 WARM = "warm_start."  # Marks the entries that belong to the penalty's own prox.
+
+
+def adapted(name: str, value: Any, weight: Tensor) -> Any:
+    """Return an entry of a state on the device, and in the precision, that ``weight`` needs."""
+    if not isinstance(value, Tensor):
+        return value
+    dtype = value.dtype if WARM in name else torch.promote_types(weight.dtype, torch.float32)
+    return value.to(weight.device, dtype)
 
 
 def check(penalty: Penalty, rows: Tensor) -> None:
@@ -70,18 +80,18 @@ def length(penalty: Penalty, rows: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def subgradient(penalty: Penalty, rows: Tensor, alpha: float, state: State) -> Tensor:
+def subgradient(penalty: Penalty, rows: Callable[[], Tensor], alpha: float, state: State) -> Tensor:
     """Return U, to be added to the gradient before the step; calling it twice does no harm.
 
     The state holds U/alpha, so U stays a subgradient when alpha changes. It starts as the
-    penalty's own gradient: from 0 it would never move a weight whose loss is already flat, and the
-    first prox would apply a whole window's shrinkage at once.
+    penalty's own gradient at ``rows()``, which is not called again: from 0 it would never move a
+    weight whose loss is already flat, and the first prox would apply a whole window's shrinkage
+    at once.
     """
-    rows = working(rows)
     if alpha == 0:
-        return torch.zeros_like(rows)
+        return torch.zeros_like(working(rows()))
     if "subgradient" not in state:
-        gradient = value_and_gradient(penalty, rows, flat=True)[1]
+        gradient = value_and_gradient(penalty, working(rows()), flat=True)[1]
         state["subgradient"] = gradient.nan_to_num(0.0, 0.0, 0.0)
     return alpha * state["subgradient"]
 
@@ -106,7 +116,7 @@ def prox(
     if alpha == 0:
         state.clear()
         return after
-    carried = subgradient(penalty, before, alpha, state)
+    carried = subgradient(penalty, lambda: before, alpha, state)
     weight = working(after)
     moved = length(penalty, weight - before)
     if "remainder" in state:

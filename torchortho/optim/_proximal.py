@@ -55,7 +55,7 @@ class _Proximal(PenalizedOptimizer):
         carried = {key.removeprefix(_PROX): state[key] for key in keys}
 
         before = as_matrix(weight, layout).clone()
-        pull = _carried.subgradient(penalty, before, alpha, carried)
+        pull = _carried.subgradient(penalty, lambda: before, alpha, carried)
         gradient = gradient + from_matrix(pull, weight.shape, layout)
         gradient_length = _carried.length(penalty, as_matrix(gradient, layout))
         self._update(group, [weight], [gradient], [state])

@@ -15,8 +15,7 @@ from torchortho.plot._figure import axes
 from torchortho.training._lora_terms import Product
 from torchortho.training._regularizer import Regularizer
 from torchortho.training._report import numerical_rank
-from torchortho.training._select import _candidates, _weight, derives_from
-from torchortho.training._weight import Weight
+from torchortho.training._select import all_weights, derives_from
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -171,13 +170,6 @@ def _split(whole: _Panel) -> list[_Panel]:
     return [item(index) for index in np.ndindex(*whole.shape[:-2])]
 
 
-def _weights(module: nn.Module, layout: Layout) -> list[Weight]:
-    """Return a module's weights, frozen or not, each once; those of known layers, if any."""
-    found = {c.identity: c for c in _candidates(module)}.values()
-    known = [c for c in found if c.known[0] is not None]
-    return [_weight(c, layout) for c in known or found]
-
-
 def _panels(source: object, layout: Layout) -> list[_Panel]:
     if isinstance(source, Mapping):
         return [
@@ -201,7 +193,7 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
                 "A PEFT layer has several weights. Draw its .base_layer, one of its factors, or a "
                 "LoRARegularizer for the product B A."
             )
-        found = [_Panel(w.name, w.shape, w.rows, w.rows) for w in _weights(source, layout)]
+        found = [_Panel(w.name, w.shape, w.rows, w.rows) for w in all_weights(source, layout)]
     elif isinstance(source, (Tensor, np.ndarray)):
         tensor = source if isinstance(source, Tensor) else torch.from_numpy(source.copy())
         tensor = tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()

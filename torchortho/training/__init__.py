@@ -1,32 +1,51 @@
-"""Penalties on the weights of a model, under any trainer and on many devices."""
+"""Penalties on the weights of a model, under any trainer and on many devices.
+
+``HuggingFaceCallback`` and ``LightningCallback`` import their framework when they are first used.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+import importlib.util
+from typing import TYPE_CHECKING
 
 from torchortho.training._factorize import factorize
 from torchortho.training._lora import LoRARegularizer
 from torchortho.training._product import product_penalty
-from torchortho.training._regularizer import Regularizer
+from torchortho.training._regularizer import Handle, Regularizer
 from torchortho.training._report import Report
+
+# The callbacks are left out, so that `import *` needs none of the frameworks.
+__all__ = ["Handle", "LoRARegularizer", "Regularizer", "Report", "factorize", "product_penalty"]
+
+# Each callback's module, and the packages of which it needs one.
+_CALLBACKS = {
+    "HuggingFaceCallback": ("_huggingface", ["transformers"]),
+    "LightningCallback": ("_lightning", ["lightning", "pytorch_lightning"]),
+}
 
 if TYPE_CHECKING:
     from torchortho.training._huggingface import HuggingFaceCallback as HuggingFaceCallback
     from torchortho.training._lightning import LightningCallback as LightningCallback
+else:
 
-# The callbacks are left out, so that `import *` needs none of the frameworks.
-__all__ = ["LoRARegularizer", "Regularizer", "Report", "factorize", "product_penalty"]
+    def __getattr__(name: str) -> object:
+        if name not in _CALLBACKS:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module, packages = _CALLBACKS[name]
+        try:
+            return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        except ModuleNotFoundError as error:
+            if error.name not in packages:
+                raise
+            raise ImportError(
+                f"{name} needs the package {packages[0]}: pip install {packages[0]}"
+            ) from error
 
-_CALLBACKS = {
-    "HuggingFaceCallback": ("_huggingface", "transformers"),
-    "LightningCallback": ("_lightning", "lightning"),
-}
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _CALLBACKS:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module, package = _CALLBACKS[name]
-    try:
-        return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-    except ModuleNotFoundError as error:
-        raise ImportError(f"{name} needs the package {package}: {error}.") from error
+def __dir__() -> list[str]:
+    # help() reads every listed name, so a callback is listed only where it can be imported.
+    usable = [
+        name
+        for name, (_, packages) in _CALLBACKS.items()
+        if any(map(importlib.util.find_spec, packages))
+    ]
+    return sorted([*__all__, *usable])

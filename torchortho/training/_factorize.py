@@ -9,12 +9,9 @@ from torch import Tensor, nn
 from torchortho import _checks
 from torchortho._layout import from_matrix
 from torchortho.training._report import numerical_rank
-from torchortho.training._select import _known_layout, derives_from
+from torchortho.training._select import CONVOLUTIONS, TRANSPOSED, derives_from, known_layout
 from torchortho.training._sharding import whole
 from torchortho.training._weight import Weight
-
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_KINDS = (nn.Linear, *_CONVOLUTIONS, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
 def factorize(
@@ -41,7 +38,7 @@ def factorize(
     if rank is not None and tol is not None:
         raise ValueError(f"Got both rank={rank} and tol={tol}; pass one of them, or neither.")
     tol = None if tol is None else _checks.number("tol", tol)
-    weight = Weight("The layer's weight", layer, "weight", _known_layout(layer, "weight")[0])
+    weight = Weight("The layer's weight", layer, "weight", known_layout(layer, "weight")[0])
     full = min(weight.shape[-2:])
     if rank is not None and _checks.integer("rank", rank) > full:
         raise ValueError(f"rank must be at most {full} for rows {weight.shape}; got {rank}.")
@@ -67,7 +64,7 @@ def factorize(
     thin: Any = _empty_pair(layer, kind, weight.shape, rank)
     trainable = any(p.requires_grad for p in weight.parameters())
     for part, factor in zip(thin, factors, strict=True):
-        stored = from_matrix(factor, part.weight.shape, _known_layout(part, "weight")[0])
+        stored = from_matrix(factor, part.weight.shape, known_layout(part, "weight")[0])
         part.weight = _parameter(stored.to(rows.dtype).to(rows.device), trainable)
     bias: Any = layer.bias
     if bias is not None:
@@ -85,7 +82,7 @@ def _kind(layer: object) -> type[nn.Module]:
         raise ValueError("The layer is lazy and has no weight yet; run one forward pass first.")
     if isinstance(layer, nn.Module) and derives_from(layer, "Conv1D", "transformers"):
         return nn.Linear
-    for kind in _KINDS:
+    for kind in (nn.Linear, *CONVOLUTIONS, *TRANSPOSED):
         if not isinstance(layer, kind):
             continue
         methods = ("forward", "_conv_forward")
@@ -109,7 +106,7 @@ def _empty_pair(layer: Any, kind: Any, shape: tuple[int, ...], rank: int) -> nn.
         return nn.Sequential(nn.Linear(shape[1], rank, **bare), nn.Linear(rank, shape[0], **bare))
     names = ["kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"]
     names += ["output_padding"] if layer.transposed else []
-    width, pointwise = rank * layer.groups, _CONVOLUTIONS[len(layer.kernel_size) - 1]
+    width, pointwise = rank * layer.groups, CONVOLUTIONS[len(layer.kernel_size) - 1]
     return nn.Sequential(
         kind(layer.in_channels, width, **{name: getattr(layer, name) for name in names}, **bare),
         pointwise(width, layer.out_channels, 1, groups=layer.groups, **bare),

@@ -1,5 +1,9 @@
 """Penalties on the LoRA adapters of a PEFT model. PEFT itself is never imported."""
 
+# This keeps the aliases' names in the signatures that help() prints.
+from __future__ import annotations
+
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +20,15 @@ from torchortho.training._lora_terms import Crossed, Product
 from torchortho.training._product import check_spectral
 from torchortho.training._regularizer import Alpha, Handle, Regularizer
 from torchortho.training._report import Report, describe
-from torchortho.training._select import Selector, derives_from, matches, parse, places
+from torchortho.training._select import (
+    Selector,
+    derives_from,
+    is_specific,
+    matches,
+    parse,
+    places,
+    shown,
+)
 from torchortho.training._terms import Term, evaluate
 from torchortho.training._weight import Weight
 
@@ -136,11 +148,14 @@ def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, 
     examples = ", ".join(place.name for place in found[:4])
     for what, parts in (("select", wanted), ("exclude", unwanted)):
         for part in parts:
-            if isinstance(part, str) and not any(matches(part, place) for place in found):
-                raise ValueError(
-                    f"{what}={part!r} matches no LoRA layer. A glob must match a whole name, and "
-                    f"the layers include {examples}."
+            if is_specific(part) and not any(matches(part, place) for place in found):
+                message = (
+                    f"{what}={shown(part)} matches no LoRA layer. A glob must match a whole name, "
+                    f"and the layers include {examples}."
                 )
+                if what == "select":
+                    raise ValueError(message)
+                warnings.warn(message, stacklevel=3)
     seen = {place.module for place in found if any(matches(part, place) for part in unwanted)}
     layers = {}
     for place in found:

@@ -1,8 +1,9 @@
 """The three ways in which an attached penalty joins an optimizer's step."""
 
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -10,15 +11,15 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchortho.optim import _carried
-from torchortho.training._sharding import is_sharded, shard_like, spread, whole
-from torchortho.training._terms import Term, batches, differentiate, evaluate, stack
+from torchortho.training._sharding import is_sharded, shard_like
+from torchortho.training._state import Names
+from torchortho.training._terms import Term, batches, differentiate, evaluate, stack, unstack
 
 if TYPE_CHECKING:
     from torchortho.training._regularizer import Regularizer
 
 _HALF = (torch.float16, torch.bfloat16)
-# The saved state of the prox is kept by batch, so this size is the same on every device and must
-# not change between releases.
+# The most entries in a batch of the prox, which works in float64 and makes several copies.
 _PROX_ENTRIES = 2**22
 
 
@@ -152,7 +153,7 @@ class Decoupled(Mode):
                 parameter.sub_(gradient, alpha=size)
             return
         # Rounding would swallow most such steps, so what it drops is carried to the next.
-        state = self.regularizer._state.setdefault(name, {})
+        state = self.regularizer._state.held.setdefault((name,), {})
         change = gradient.float() * -size
         if "remainder" in state:
             kept = state["remainder"]
@@ -196,14 +197,8 @@ class Proximal(Mode):
                 )
         return terms
 
-    @contextmanager
-    def _state(self, batch: Sequence[Term]) -> Iterator[dict[str, Tensor]]:
-        """Lend a batch's state whole; between uses each rank keeps only a part of it."""
-        tensor, saved = batch[0].weights[0].tensor(), self.regularizer._state
-        name = _name(batch)
-        state = {key: whole(t).to(tensor.device) for key, t in saved.get(name, {}).items()}
-        yield state
-        saved[name] = {key: spread(t, tensor) for key, t in state.items()}
+    def _state(self, batch: Sequence[Term]) -> AbstractContextManager[dict[str, Tensor]]:
+        return self.regularizer._state.lend(_names(batch), batch[0].weights[0].tensor())
 
     def begin(self, optimizer: Optimizer) -> None:
         # U acts on every step, so n steps apply n·alpha however seldom the prox renews it.
@@ -211,26 +206,24 @@ class Proximal(Mode):
         terms = self.terms(optimizer) if self._alpha else []
         self._batches = batches(self.regularizer.penalty, terms, _PROX_ENTRIES)
         self._seen: list[tuple[list[Tensor], Tensor]] = []
-        self._origins: dict[str, Tensor] = {}
-        for name in self.regularizer._state.keys() - set(map(_name, self._batches)):
-            del self.regularizer._state[name]
+        self._origins: dict[Names, Tensor] = {}
+        self.regularizer._state.regroup([_names(batch) for batch in self._batches])
 
     @torch.no_grad()
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
         penalty, signs = self.regularizer.penalty, _signs(optimizer)
         values = []
         for batch in self._batches:
-            rows = stack([term.matrix() for term in batch])
             with self._state(batch) as state:
-                carried = _carried.subgradient(penalty, rows, self._alpha, state)
-            for term, part in zip(batch, _unstack(carried, batch), strict=True):
+                carried = _carried.subgradient(penalty, partial(_rows, batch), self._alpha, state)
+            for term, part in zip(batch, unstack(carried, len(batch)), strict=True):
                 weight = term.weights[0]
                 sign = signs[id(weight.tensor())]
                 _accumulate(optimizer, weight.tensor(), weight.as_stored(part), sign * scale)
             if value:
                 # U is the gradient of ⟨U, W − W₀⟩, which is 0 where the step begins.
-                product = (carried * rows).sum()
-                values.append(sign * (product - self._origins.setdefault(_name(batch), product)))
+                product = (carried * _rows(batch)).sum()
+                values.append(sign * (product - self._origins.setdefault(_names(batch), product)))
         return values
 
     @torch.no_grad()
@@ -250,18 +243,17 @@ class Proximal(Mode):
         for batch, (copies, length) in zip(self._batches if seen else [], seen, strict=True):
             weights = [term.weights[0] for term in batch]
             before = stack([w.as_rows(copy) for w, copy in zip(weights, copies, strict=True)])
-            after = stack([weight.rows() for weight in weights])
             with self._state(batch) as state:
                 rows = _carried.prox(
                     self.regularizer.penalty,
                     before,
-                    after,
+                    _rows(batch),
                     length,
                     self._alpha,
                     state,
                     every=self.every,
                 )
-            for weight, part in zip(weights, _unstack(rows, batch), strict=True):
+            for weight, part in zip(weights, unstack(rows, len(batch)), strict=True):
                 weight.tensor().copy_(weight.as_stored(part))
         super().finish(optimizer)
 
@@ -270,12 +262,12 @@ def _dense(gradient: Any) -> Tensor:
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 
-def _name(batch: Sequence[Term]) -> str:
-    return ",".join(term.name for term in batch)
+def _names(batch: Sequence[Term]) -> Names:
+    return tuple(term.name for term in batch)
 
 
-def _unstack(rows: Tensor, batch: Sequence[Term]) -> Sequence[Tensor]:
-    return rows.unbind() if len(batch) > 1 else [rows]
+def _rows(batch: Sequence[Term]) -> Tensor:
+    return stack([term.matrix() for term in batch])
 
 
 MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}

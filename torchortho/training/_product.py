@@ -102,14 +102,16 @@ def product_penalty(penalty: Spectral, B: Tensor, A: Tensor, *, scaling: float =
     """
     penalty, scaling = check_spectral(penalty), _checks.number("scaling", scaling, -torch.inf)
     B, A = _checks.weights("B", B, 2), _checks.weights("A", A, 2)
-    sizes = zip(reversed(B.shape[:-2]), reversed(A.shape[:-2]), strict=False)
-    if B.shape[-1] != A.shape[-2] or any(a != b and 1 not in (a, b) for a, b in sizes):
+    try:
+        batch = torch.broadcast_shapes(B.shape[:-2], A.shape[:-2])
+    except RuntimeError:
+        batch = None
+    if batch is None or B.shape[-1] != A.shape[-2]:
         raise ValueError(
             f"B has shape {tuple(B.shape)} and A {tuple(A.shape)}, but they must be (..., m, r) "
             "and (..., r, n), with batch axes that broadcast."
         )
     if B.device != A.device:
         raise ValueError(f"B is on {B.device} and A on {A.device}; move one of them.")
-    batch = torch.broadcast_shapes(B.shape[:-2], A.shape[:-2])
     B, A = B.expand(*batch, -1, -1), A.expand(*batch, -1, -1)
     return reduce(product_values(penalty, B, A, scaling), penalty.reduction)

@@ -1,5 +1,8 @@
 """A penalty on chosen weights of a model."""
 
+# This keeps the aliases' names in the signatures that help() prints.
+from __future__ import annotations
+
 import math
 import warnings
 import weakref
@@ -11,19 +14,20 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from torchortho import _checks
+from torchortho import _checks, _stored
 from torchortho.penalties._base import Penalty
 from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
 from torchortho.training._hooks import Hooks, listen, unwrap
 from torchortho.training._modes import MODES
 from torchortho.training._report import Report, describe
 from torchortho.training._select import Layouts, Selector, select_weights
-from torchortho.training._sharding import fsdp_shards, is_sharded, whole
+from torchortho.training._sharding import fsdp_shards, is_sharded
+from torchortho.training._state import State
 from torchortho.training._terms import Term, batches, evaluate
 
 Alpha = float | Callable[[int], float]
 
-_STATE_KEYS = {"version", "alpha", "steps", "shapes", "state"}
+_STATE_KEYS = {"alpha", "steps", "shapes", "state"}
 
 
 class Handle:
@@ -38,7 +42,7 @@ class Handle:
         if undo is not None:
             undo()
 
-    def __enter__(self) -> "Handle":
+    def __enter__(self) -> Handle:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -54,8 +58,8 @@ class Regularizer:
     Args:
         model: Any module, bare or wrapped by DDP, ``torch.compile`` or ``fully_shard``.
         penalty: A :class:`~torchortho.Penalty` with ``reduction="sum"``.
-        select: A glob on module or weight names, a module type, a function of ``(name, module)``,
-            or a list of those. A glob or type covers everything within the modules it matches.
+        select: A glob on module or weight names, a module, a module type, a function of
+            ``(name, module)``, or a list of those. All but a function also cover what lies within.
             The default is every linear and convolution weight that is not tied to an embedding.
             Weights that are frozen now are left out, and tied weights count once.
         alpha: The strength, or a function from the number of steps taken to the strength.
@@ -106,7 +110,7 @@ class Regularizer:
             )
         self._model, self._penalty = model, penalty
         self._steps = 0
-        self._state: dict[str, dict[str, Tensor]] = {}
+        self._state = State({})
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.alpha = alpha
 
@@ -257,22 +261,19 @@ class Regularizer:
         It holds only tensors and plain values, so a schedule is not in it, and it loads on any
         number of ranks. Under FSDP2 every rank calls this.
         """
-        return {
-            "version": 1,
-            "alpha": None if callable(self._alpha) else self._alpha,
-            "steps": self._steps,
-            "shapes": self._shapes(),
-            "state": _copy(self._state),
-        }
+        alpha = None if callable(self._alpha) else self._alpha
+        saved = {"alpha": alpha, "steps": self._steps, "shapes": self._shapes()}
+        return _stored.stamped({**saved, "state": self._state.saved()})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from :meth:`state_dict`, before or after attaching."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
-        if state_dict.keys() != _STATE_KEYS or state_dict["version"] != 1:
+        state_dict = _stored.upgraded(type(self), state_dict)
+        if state_dict.keys() != _STATE_KEYS:
             raise ValueError(
-                f"Expected version 1 of Regularizer.state_dict(), with keys {sorted(_STATE_KEYS)}, "
-                f"but got keys {list(state_dict)[:6]} and version {state_dict.get('version')}."
+                f"Expected a Regularizer.state_dict(), with keys {sorted(_STATE_KEYS)}, "
+                f"but got keys {list(state_dict)[:6]}."
             )
         saved, own = state_dict["shapes"], self._shapes()
         for name in {**own, **saved}:
@@ -281,7 +282,7 @@ class Regularizer:
                     f"{name} is {saved.get(name, 'absent')} in the saved state but "
                     f"{own.get(name, 'absent')} here; select the same weights and layouts."
                 )
-        alpha, state = state_dict["alpha"], _copy(state_dict["state"])
+        alpha, state = state_dict["alpha"], State(state_dict["state"])
         alpha = self._alpha if alpha is None else _checks.number("The saved alpha", alpha)
         self.steps = state_dict["steps"]
         self._state = state
@@ -345,10 +346,3 @@ def _scheduled(schedule: Callable[[int], float], steps: int) -> float:
     alpha = schedule(steps)
     alpha = alpha.item() if isinstance(alpha, Tensor) and alpha.numel() == 1 else alpha
     return _checks.number(f"alpha({steps})", alpha)
-
-
-def _copy(state: Mapping[str, Mapping[str, Tensor]]) -> dict[str, dict[str, Tensor]]:
-    return {
-        name: {key: whole(tensor).to("cpu", copy=True) for key, tensor in entries.items()}
-        for name, entries in state.items()
-    }

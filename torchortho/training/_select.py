@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torchortho._layout import Layout, check_layout
 from torchortho.training._weight import Weight, computed_weights, parameters_behind
 
-_Single = str | type[nn.Module] | Callable[[str, nn.Module], bool]
+_Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
 Selector = _Single | Sequence[_Single] | None
 Layouts = Layout | Mapping[Any, Layout]
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # The children that compile, FSDP1 and activation checkpointing put between a name's parts.
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
@@ -61,7 +61,7 @@ def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Plac
         yield from places(child, name if hidden else _join(name, key), place.path)
 
 
-def _known_layout(module: nn.Module, attribute: str) -> tuple[Layout, int]:
+def known_layout(module: nn.Module, attribute: str) -> tuple[Layout, int]:
     """Return the layout and the number of blocks of a layer whose storage is certain."""
     if isinstance(module, nn.MultiheadAttention) and attribute.endswith("_proj_weight"):
         return ("batch", 3) if attribute == "in_proj_weight" else ("linear", 1)
@@ -71,9 +71,9 @@ def _known_layout(module: nn.Module, attribute: str) -> tuple[Layout, int]:
         return "linear", 1
     if isinstance(module, _EMBEDDINGS):
         return "embedding", 1
-    if isinstance(module, _CONVOLUTIONS):
+    if isinstance(module, CONVOLUTIONS):
         return ("conv", module.groups), 1
-    if isinstance(module, _TRANSPOSED):
+    if isinstance(module, TRANSPOSED):
         return ("conv_transpose", module.groups), 1
     return ("inputs_first" if derives_from(module, "Conv1D", "transformers") else None), 1
 
@@ -95,7 +95,7 @@ class _Candidate(NamedTuple):
 
     @property
     def known(self) -> tuple[Layout, int]:
-        return _known_layout(self.place.module, self.attribute)
+        return known_layout(self.place.module, self.attribute)
 
     @property
     def trainable(self) -> bool:
@@ -129,30 +129,43 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def parse(name: str, selector: object) -> list[_Single]:
-    """Return a selector as a list of globs, module types and predicates."""
+    """Return a selector as a list of globs, modules, module types and predicates."""
     many = isinstance(selector, (list, tuple, set, frozenset))
     parts: list[Any] = [] if selector is None else list(selector) if many else [selector]  # type: ignore[call-overload]
     for part in parts:
         if isinstance(part, type):
             valid = issubclass(part, nn.Module)
         else:
-            valid = isinstance(part, str) or (callable(part) and not isinstance(part, nn.Module))
+            valid = isinstance(part, str) or callable(part)
         if not valid:
+            hint = " For the strength, pass alpha=." if isinstance(part, float) else ""
             raise TypeError(
-                f"{name} must be a glob such as '*.mlp.*', a module type, a function of (name, "
-                f"module), or a list of those, but got {type(part).__name__}."
+                f"{name} must be a glob such as '*.mlp.*', a module, a module type, a function of "
+                f"(name, module), or a list of those, but got {type(part).__name__}.{hint}"
             )
     return parts
 
 
+def is_specific(part: _Single) -> bool:
+    """Say whether a selector names layers of one model, so that matching none is a mistake."""
+    return isinstance(part, (str, nn.Module))
+
+
+def shown(part: object) -> str:
+    """Describe a selector in one line."""
+    return f"<a {type(part).__name__}>" if isinstance(part, nn.Module) else repr(part)
+
+
 def matches(part: _Single, place: Place, weight_name: str | None = None) -> bool:
-    """Say whether a selector covers a module. Globs and types reach all that lies within."""
+    """Say whether a selector covers a module. All but a function reach what lies within."""
     if isinstance(part, str):
         names = [name for name, _ in place.path]
         # '*.w*' means layers such as w1 and wo, not every name that ends in '.weight'.
         if weight_name and (part.endswith("weight") or weight_name.split(".")[-1] != "weight"):
             names.append(weight_name)
         return any(fnmatchcase(name, part) for name in names)
+    if isinstance(part, nn.Module):
+        return any(module is part for _, module in place.path)
     if isinstance(part, type):
         return any(isinstance(module, part) for _, module in place.path)
     return bool(part(place.name, place.module))
@@ -174,9 +187,12 @@ def _no_match(what: str, part: object, candidates: Sequence[_Candidate]) -> str:
     if isinstance(part, str):
         inside = [name for name in names if part.strip("*.") in name]
         names = inside or difflib.get_close_matches(part, names, n=len(names), cutoff=0.0)
+    rule = "A glob must match a whole name"
+    if isinstance(part, nn.Module):
+        rule = "A module must be a part of this very model"
     return (
-        f"{what}={part!r} matches no weight with two or more axes. A glob must match a whole "
-        f"name, and the model's layers include {_some(names)}."
+        f"{what}={shown(part)} matches no weight with two or more axes. {rule}, and the model's "
+        f"layers include {_some(names)}."
     )
 
 
@@ -212,7 +228,7 @@ def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
 
 def _selected(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
     for part in parts:
-        if isinstance(part, str) and not _covered([part], candidates):
+        if is_specific(part) and not _covered([part], candidates):
             raise ValueError(_no_match("select", part, candidates))
     chosen = _covered(parts, candidates)
     if not chosen:
@@ -263,12 +279,19 @@ def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, .
         covered = _covered(parse("A key of layout", key), chosen)
         if not covered:
             raise ValueError(
-                f"The layout for {key!r} matches none of the selected weights, which are "
+                f"The layout for {shown(key)} matches none of the selected weights, which are "
                 f"{_some([c.name for c in chosen])}."
             )
         for candidate in covered:
             given.setdefault(candidate.identity, checked)
     return given
+
+
+def all_weights(model: nn.Module, layout: Layout) -> list[Weight]:
+    """Return a model's weights, frozen or not, each once; those of known layers, if it has any."""
+    found = {c.identity: c for c in _candidates(model)}.values()
+    known = [c for c in found if c.known[0] is not None]
+    return [_weight(c, layout) for c in known or found]
 
 
 def select_weights(
@@ -280,7 +303,7 @@ def select_weights(
     chosen = _default(candidates) if select is None else _selected(wanted, candidates)
 
     for part in unwanted:
-        if isinstance(part, str) and not (
+        if is_specific(part) and not (
             _covered([part], candidates) or any(matches(part, place) for place in places(model))
         ):
             warnings.warn(_no_match("exclude", part, candidates), stacklevel=3)

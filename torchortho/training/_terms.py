@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
 
+from torchortho._numerics import full_precision
 from torchortho.training._weight import Weight
 
 # The most entries that are stacked into one batch; a larger weight goes alone, with no copy. A
@@ -23,6 +23,11 @@ def stack(matrices: Sequence[Tensor]) -> Tensor:
         # Copy in the order of storage, which is several times faster than transposing.
         return torch.stack([matrix.mT for matrix in matrices]).mT
     return torch.stack(list(matrices))
+
+
+def unstack(stacked: Tensor, count: int) -> Sequence[Tensor]:
+    """Invert :func:`stack` for ``count`` matrices."""
+    return stacked.unbind() if count > 1 else [stacked]
 
 
 class Term:
@@ -75,8 +80,7 @@ def batches(
 
 def evaluate(penalty: nn.Module, batch: Sequence[Term]) -> Tensor:
     """Return the sum of a batch's terms, whatever autocast is set to."""
-    kind = batch[0].weights[0].parameters()[0].device.type
-    with nullcontext() if kind == "meta" else torch.autocast(kind, enabled=False):
+    with full_precision(batch[0].weights[0].parameters()[0].device):
         try:
             value = type(batch[0]).total(penalty, batch)
         except (ValueError, TypeError) as error:

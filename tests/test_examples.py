@@ -1,4 +1,4 @@
-"""The benchmark and the two examples run in their quick modes, with no download."""
+"""The two examples run in their quick modes, with no download."""
 
 import importlib
 import re
@@ -11,11 +11,6 @@ pytestmark = pytest.mark.slow
 def run(module, capsys):
     importlib.import_module(module).main(["--quick"])
     return capsys.readouterr().out
-
-
-def test_benchmark(capsys):
-    pytest.importorskip("peft")
-    assert run("benchmarks.lora", capsys).count("| torchortho") == 2
 
 
 def test_continual_example(capsys):

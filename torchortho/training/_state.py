@@ -1,0 +1,70 @@
+"""What the modes carry from one step to the next."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+
+from torchortho.optim._carried import adapted
+from torchortho.training._sharding import spread, whole
+from torchortho.training._terms import stack, unstack
+
+Names = tuple[str, ...]
+Entries = dict[str, Any]
+
+
+class State:
+    """Entries for each weight, which are stacked in memory as the weights of a batch are.
+
+    They are saved weight by weight, so a saved state does not depend on how batches are formed.
+    """
+
+    def __init__(self, saved: Mapping[str, Entries]) -> None:
+        self.held: dict[Names, Entries] = {(name,): _on_host(own) for name, own in saved.items()}
+
+    def saved(self) -> dict[str, Entries]:
+        """Return a copy of each weight's entries, whole and on the CPU."""
+        return {
+            name: _on_host(own)
+            for names, entries in self.held.items()
+            for name, own in _apart(names, entries).items()
+        }
+
+    def regroup(self, batches: Sequence[Names]) -> None:
+        """Stack the entries for these batches, and drop those of all other weights.
+
+        A batch with a weight that has no entries yet starts afresh.
+        """
+        wanted, loose = set(batches), {}
+        for names in [names for names in self.held if names not in wanted]:
+            loose.update(_apart(names, self.held.pop(names)))
+        for names in batches if loose else []:
+            parts = [loose.pop(name, {}) for name in names]
+            if shared := [key for key in parts[0] if all(key in part for part in parts)]:
+                self.held[names] = {key: stack([part[key] for part in parts]) for key in shared}
+
+    @contextmanager
+    def lend(self, names: Names, weight: Tensor) -> Iterator[Entries]:
+        """Lend a batch's entries whole; between uses each rank keeps only a part of them."""
+        held = self.held.get(names, {})
+        entries = {key: adapted(key, whole(value), weight) for key, value in held.items()}
+        yield entries
+        self.held[names] = {
+            key: spread(value, weight) if isinstance(value, Tensor) else value
+            for key, value in entries.items()
+        }
+
+
+def _apart(names: Names, entries: Entries) -> dict[str, Entries]:
+    parts = {key: unstack(whole(value), len(names)) for key, value in entries.items()}
+    return {name: {key: part[i] for key, part in parts.items()} for i, name in enumerate(names)}
+
+
+def _on_host(entries: Entries) -> Entries:
+    """Copy the entries. A user's prox may keep plain values among its tensors."""
+    return {
+        key: value.to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+        for key, value in entries.items()
+    }
