@@ -172,6 +172,7 @@ def test_grid_search_reaches_a_given_penalty_but_not_the_default():
         (TREE, ["cat", None], ValueError, "no label"),
         (TREE, ["cat"], ValueError, "only one class"),
         ({"pet": ["cat", "dog"]}, ["cat", "dog"], TypeError, "its one parent"),
+        ({"cat": "pet", "oak": "tree"}, ["cat", "oak"], ValueError, "neither 'pet' nor 'tree'"),
         (list(TREE.items()), ["cat", "dog"], TypeError, "map each child"),
     ],
 )

@@ -8,8 +8,8 @@ from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.exceptions import ConvergenceWarning, NotFittedError
 from sklearn.linear_model import LogisticRegression, Ridge
-from sklearn.metrics import get_scorer, r2_score, roc_auc_score
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.metrics import get_scorer, log_loss, make_scorer, r2_score, roc_auc_score
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -154,7 +154,7 @@ def test_auto_follows_the_scale_of_the_data():
 
 def test_auto_goes_past_the_grid_on_data_without_noise():
     X, Y = problem(noise=0, holes=0)
-    assert np.abs(MultiTaskRegressor(cv=2).fit(X, Y).predict(X) - Y).max() < 1e-4
+    assert np.abs(MultiTaskRegressor(cv=None).fit(X, Y).predict(X) - Y).max() < 1e-4
 
 
 @BOTH
@@ -199,7 +199,7 @@ def test_each_column_keeps_its_own_labels_and_name():
     )
     named, plain = (MultiTaskClassifier(alpha=0.1).fit(X, y) for y in (frame, Y))
     assert named.tasks_.tolist() == ["pet", "sign"]
-    assert [pair.tolist() for pair in named.classes_] == [["cat", "dog"], [-1, 1]]
+    assert named.classes_.tolist() == [["cat", "dog"], [-1, 1]]
     np.testing.assert_array_equal(
         named.predict(X) == np.array(["dog", 1], object), plain.predict(X)
     )
@@ -214,11 +214,17 @@ def test_a_task_with_one_class_predicts_it():
     assert (MultiTaskClassifier(alpha=0.1).fit(X, Y).predict(X)[:, :2] == [0, 1]).all()
 
 
-def test_scikit_learns_scorers_read_the_probabilities_of_many_tasks():
-    X, Y = problem(MultiTaskClassifier, noise=3, holes=0)
-    model = MultiTaskClassifier(alpha=0.1).fit(X, Y.astype(int))
-    expected = roc_auc_score(Y, model.predict_proba(X))
-    assert get_scorer("roc_auc")(model, X, Y) == pytest.approx(expected)
+@pytest.mark.parametrize("T", [2, 4])
+def test_scikit_learn_reads_the_probabilities_of_many_tasks(T):
+    X, Y = problem(MultiTaskClassifier, T=T, noise=3, holes=0)
+    model = MultiTaskClassifier(alpha=0.1).fit(X, Y)
+    P = model.predict_proba(X)
+    for scorer in "roc_auc", "roc_auc_ovr":
+        assert get_scorer(scorer)(model, X, Y) == pytest.approx(roc_auc_score(Y, P))
+    own = make_scorer(lambda y, p: log_loss(y.ravel(), p.ravel()), response_method="predict_proba")
+    assert own(model, X, Y) == pytest.approx(-np.log(np.abs(1 - Y - P)).mean())
+    held = cross_val_predict(model, X, Y, cv=2, method="predict_proba")
+    np.testing.assert_allclose(held[:20], model.fit(X[20:], Y[20:]).predict_proba(X[:20]))
 
 
 def test_many_classes_are_each_fitted_against_the_rest():
@@ -282,7 +288,7 @@ def test_a_users_penalty_needs_only_forward():
 def test_stopping_early_gives_scikit_learns_warning():
     X, Y = problem(MultiTaskClassifier)
     with pytest.warns(ConvergenceWarning, match="stopped after 2 iterations"):
-        MultiTaskClassifier(alpha=1e-3, max_iter=2).fit(X, Y)
+        assert not MultiTaskClassifier(alpha=1e-3, max_iter=2).fit(X, Y).converged_
 
 
 def with_entry(array, value):
@@ -307,6 +313,7 @@ def with_entry(array, value):
         ({"task_column": 0}, lambda X, Y: (with_entry(X, np.nan), Y), ValueError, "in row 3"),
         ({"task_column": 0}, lambda X, Y: ([["a", 0], [1, 1]], [0, 1]), TypeError, "int and str"),
         ({"task_column": 0}, lambda X, Y: (X, Y[:, 0]), ValueError, "has 1 sample"),
+        ({}, lambda X, Y: long_format(X, Y)[:2], ValueError, "name it as task_column"),
         ({"alpha": -1}, None, ValueError, "at least 0"),
         ({"alpha": "best"}, None, ValueError, '"auto"'),
         ({"cv": 1}, None, ValueError, "cv must be at least 2"),

@@ -7,6 +7,7 @@ from torch import nn
 
 import torchortho
 from torchortho import plot
+from torchortho.estimators import MultiTaskRegressor
 
 
 def cells(ax):
@@ -59,6 +60,14 @@ def test_layers_and_regularizers_are_read_as_rows(device):
         assert [cells(ax).shape for ax in grid] == [(3, 8), (3, 8), (7, 5)]
     assert cells(plot.gram(model[1].requires_grad_(False), layout="columns")).shape == (5, 5)
     assert cells(plot.support(torch.ones(4, 3, 2, 2), layout="conv")).shape == (4, 12)
+
+
+def test_fits_are_read_as_their_weights():
+    X, Y = torch.eye(2), torch.tensor([[3.0, 0], [0, 0]])
+    fit = torchortho.solve(torchortho.losses.LeastSquares(X, Y), torchortho.KSupportNorm(1), 0.1)
+    model = MultiTaskRegressor(torchortho.KSupportNorm(1), 0.1, fit_intercept=False).fit(X, Y)
+    for ax in plot.support({"solution": fit, "estimator": model}):
+        assert cells(ax).tolist() == [[1, 0], [0, 0]]
 
 
 def test_lora_products():

@@ -44,7 +44,7 @@ def test_a_design_for_each_task(device):
         ("shared", to.TraceNorm(), 0.0, "gram"),
         ("missing", to.DisjointSupport(gamma=0.1), 0.5, "fista"),
         ("logistic shared", to.Orthogonality(gamma=2.5), 0.1, "fista"),
-        ("missing", to.Orthogonality(power=2, normalize=True), 0.1, "lbfgs"),
+        ("missing", to.Orthogonality(power=2, target=1.0), 0.02, "lbfgs"),
     ],
 )
 def test_non_convex_and_unpenalised_fits_agree_with_the_cpu(name, penalty, alpha, solver, device):

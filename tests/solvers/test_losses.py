@@ -1,3 +1,4 @@
+import io
 import math
 import pickle
 
@@ -42,14 +43,17 @@ def test_value_and_derivatives_match_the_formula(name, form, factored, device, m
     b = loss._intercept(W)
     expected = by_hand(name, W.cpu().numpy(), 0 if b is None else b.cpu().numpy())
     value, gradient = loss._evaluate(W)
-    assert value == pytest.approx(expected, rel=1e-12) == loss(W).item()
+    given = () if b is None else (b,)
+    assert value == pytest.approx(expected, rel=1e-12) == loss(W, *given).item()
     (ahead, slope_ahead), (behind, slope_behind) = (
         loss._evaluate(W + h * V) for h in (1e-6, -1e-6)
     )
     assert (gradient * V).sum().item() == pytest.approx((ahead - behind) / 2e-6, rel=1e-6)
     if name != "hinge":
         torch.testing.assert_close(loss._hessian(W)(V), (slope_ahead - slope_behind) / 2e-6)
-    torch.testing.assert_close(torch.autograd.grad(loss(W.requires_grad_()), W)[0], gradient)
+    torch.testing.assert_close(
+        torch.autograd.grad(loss(W.requires_grad_(), *given), W)[0], gradient
+    )
     if b is not None:
         slope = torch.autograd.grad(loss(W, b.requires_grad_()), b)[0]
         assert slope.abs().max() < 1e-12
@@ -88,6 +92,37 @@ def test_logistic_intercepts_survive_huge_scores():
         W = scale * randn(3, 2)
         b = loss._intercept(W).requires_grad_()
         assert torch.autograd.grad(loss(W, b), b)[0].abs().max() < 1e-10
+
+
+@pytest.mark.parametrize("kind", [LeastSquares, Logistic])
+def test_a_held_out_loss_takes_the_fits_intercepts_and_never_its_own(kind):
+    rows, labels = randn(30, 2), (torch.rand(30, 2) < 0.5).double()
+    labels[20:, 0] = 1  # One class is no reason to leave a task out of the score.
+    fit = to.solve(kind(rows[:20], labels[:20], intercept=True), to.TraceNorm(), 0.01)
+    Z, held = rows[20:] @ fit.weight.T + fit.intercept, labels[20:]
+    terms = (Z - held) ** 2 / 2 if kind is LeastSquares else ((1 - 2 * held) * Z).exp().log1p()
+    loss = kind(rows[20:], held, intercept=True)
+    torch.testing.assert_close(loss(fit.weight, fit.intercept), terms.sum() / 10)
+    torch.testing.assert_close(loss(fit.weight.numpy(), fit.intercept.numpy()), terms.sum() / 10)
+    with pytest.raises(TypeError, match=r"loss\(fit.weight, fit.intercept\)"):
+        loss(fit.weight)
+
+
+@pytest.mark.parametrize("name", [*LOSSES, "custom"])
+def test_a_pickle_names_only_public_classes_and_keeps_the_dtype(name):
+    loss = Custom(torch.sum, (T, D)) if name == "custom" else build(name, np.float32)
+    fit = to.solve(loss, to.TraceNorm(squared=True), 1.0, tol=0.1)
+    named = set()
+
+    class Reader(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.update([name] * module.startswith("torchortho"))
+            return super().find_class(module, name)
+
+    copy, _ = Reader(io.BytesIO(pickle.dumps((loss, fit)))).load()
+    assert named == {type(loss).__name__, "Solution", "Record"}
+    again = to.solve(copy, to.TraceNorm(squared=True), 1.0, tol=0.1)
+    torch.testing.assert_close(again.weight, fit.weight)
 
 
 def test_both_label_conventions_agree():
@@ -136,6 +171,9 @@ def test_a_flat_tree_is_the_crammer_singer_hinge():
         (lambda: HierarchicalHinge(X, ["a1"] * 3, TREE), ValueError, "3 labels"),
         (lambda: HierarchicalHinge(X, ["root"] * 4, TREE), ValueError, "'root'"),
         (lambda: HierarchicalHinge(X, [1] * 4, {1: 2, 2: 1}), ValueError, "cycle"),
+        (lambda: HierarchicalHinge(X, [1] * 4, {1: "a", 2: "b"}), ValueError, "than one root"),
+        (lambda: LeastSquares(X, Y[:, 0], tasks=list("aabb")), TypeError, "return_inverse"),
+        (lambda: type("Mine", (LeastSquares,), {}), TypeError, "cannot subclass"),
         (lambda: Custom(torch.sum, (2, 2), dtype=torch.float16), TypeError, "float32 or float64"),
         (lambda: Custom(torch.abs, (2, 2))(torch.ones(2, 2)), TypeError, "one element"),
     ],

@@ -24,7 +24,8 @@ def solved(loss, name, device, **options):
     on_device = build(loss, lambda X: torch.tensor(X, device=device))
     fit = to.solve(on_device, penalty, **setting, **options, progress=False)
     assert fit.weight.device.type == device.type
-    value = on_device(fit.weight) + setting.get("alpha", 0) * penalty(fit.weight)
+    fitted = (fit.weight,) if fit.intercept is None else (fit.weight, fit.intercept)
+    value = on_device(*fitted) + setting.get("alpha", 0) * penalty(fit.weight)
     assert fit.objective == pytest.approx(value.item(), rel=1e-12)
     if "radius" in setting:
         assert penalty.norm(fit.weight).max() <= setting["radius"] * (1 + 1e-12)

@@ -253,11 +253,18 @@ def test_the_weight_can_go_on_to_be_trained():
     assert torch.equal(weight.grad, 2 * weight)
 
 
-def test_only_a_long_run_shows_progress(capsys, monkeypatch):
-    for delay, progress in itertools.product((1e9, 0.0), (False, True)):
+def test_only_a_long_run_in_a_terminal_shows_progress(capsys, monkeypatch):
+    for delay, progress, terminal in itertools.product((1e9, 0.0), (False, True), (False, True)):
         monkeypatch.setattr(_run, "_PROGRESS_DELAY", delay)
+        monkeypatch.setattr(sys.stderr, "isatty", lambda terminal=terminal: terminal)
         solve(build("shared"), to.Orthogonality(), 0.01, progress=progress)
-        assert ("solve" in capsys.readouterr().err) == (progress and delay == 0)
+        assert ("solve" in capsys.readouterr().err) == (progress and terminal and delay == 0)
+
+
+def test_an_array_is_a_start():
+    fit = solve(build("shared"), to.TraceNorm(), 0.15, solver="fista", tol=1e-12)
+    warm = solve(build("shared"), to.TraceNorm(), 0.15, solver="fista", init=fit.weight.numpy())
+    assert warm.n_iter == 1
 
 
 def test_a_diverging_run_warns_and_returns_its_best_point():

@@ -2,22 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.sparsefuncs import mean_variance_axis
-from sklearn.utils.validation import check_is_fitted, validate_data
-from torch import Tensor
 
 from torchortho import _checks, couplings, losses, solvers
-from torchortho.estimators import _tasks
+from torchortho.estimators import _inputs
 from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device, stratified
 from torchortho.estimators._settings import check_device, check_penalty
-from torchortho.losses._data import Matrix
+from torchortho.losses._hinge import ShiftedHinge, read_tree
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
 
@@ -46,13 +44,7 @@ def _read_tree(parents: Any, classes: np.ndarray) -> tuple[list[Any], list[int],
             'parents must map each child to its parent, as in {"cat": "animal", "animal": "root"}, '
             f"but got {type(parents).__name__}."
         )
-    for child, parent in parents.items():
-        if isinstance(parent, (list, set, dict)):
-            raise TypeError(
-                f"parents must map each child to its one parent, but maps {child!r} to {parent!r}."
-            )
-    couplings.tree(parents)  # Rejects a cycle.
-    rows = {node: row for row, node in enumerate(parents)}
+    rows, above = read_tree(parents)
     inner = set(parents.values())
     for label in classes.tolist():
         if label in inner:
@@ -62,7 +54,6 @@ def _read_tree(parents: Any, classes: np.ndarray) -> tuple[list[Any], list[int],
             )
         if label not in rows:
             raise ValueError(f"y holds {label!r}, which is not in the tree; add it to parents.")
-    above = [rows.get(parent, -1) for parent in parents.values()]
     return list(rows), above, np.array([rows[label] for label in classes.tolist()])
 
 
@@ -94,19 +85,6 @@ def _moments(X: Any) -> tuple[np.ndarray, float]:
     return mean, float(np.sqrt(variance.sum()))
 
 
-class _Shifted(Matrix):
-    """A matrix minus one row from each of its rows, which stays sparse if the matrix is."""
-
-    def __init__(self, matrix: Matrix, row: Tensor) -> None:
-        self.rows, self.columns, self.row = matrix.rows, matrix.columns, row
-
-    def predict(self, W: Tensor) -> Tensor:
-        return super().predict(W) - W @ self.row
-
-    def adjoint(self, Z: Tensor) -> Tensor:
-        return super().adjoint(Z).addr_(Z.sum(0), self.row, alpha=-1)
-
-
 def _with_zero_column(X: Any) -> Any:
     column = np.zeros((X.shape[0], 1))
     return (
@@ -114,6 +92,7 @@ def _with_zero_column(X: Any) -> Any:
     )
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class HierarchicalClassifier(ClassifierMixin, LinearModel):
     """Minimise the mean of max(0, max_{v,u} 1 − w_v·x + w_u·x), plus alpha·penalty(W).
 
@@ -127,8 +106,8 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             ``Orthogonality(couplings.tree(parents))``. Where that is not strictly convex, its
             strength is lowered to nine tenths of the convex limit, so that there is always a gap.
         alpha: The penalty's strength. ``"auto"`` validates along a warm-started path.
-        parents: Maps each child to its parent; a parent that is no key is the root. By default
-            every class hangs from the root, which gives the multiclass SVM of Crammer and Singer.
+        parents: Maps each child to its parent; the one parent that is no key is the root. By
+            default every class hangs from the root, which gives Crammer and Singer's machine.
         fit_intercept: Give each node an intercept. The features are then centred, without making
             them dense, and joined by a constant whose weight is penalised like theirs. It is a
             quarter of the root mean square length of the centred rows.
@@ -148,6 +127,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             empty when ``alpha`` is a number.
         objective_, gap_, n_iter_: The last fit's objective, a proved bound on its distance from
             the optimum (or None), and its iterations.
+        converged_: Whether that fit reached ``tol``.
 
     >>> parents = {"animal": "root", "stone": "root", "cat": "animal", "dog": "animal"}
     >>> model = HierarchicalClassifier(alpha=0.01, parents=parents)
@@ -155,34 +135,11 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
     ['dog']
     """
 
-    _search_tol, _search_iterations = 1e-2, 100
+    parents: Mapping[Any, Any] | None = None
+    cv: Any = None
+    tol: float = 1e-3
 
-    def __init__(
-        self,
-        penalty: Penalty | None = None,
-        alpha: float | str = "auto",
-        *,
-        parents: Mapping[Any, Any] | None = None,
-        fit_intercept: bool = True,
-        cv: Any = None,
-        solver: str = "auto",
-        tol: float = 1e-3,
-        max_iter: int = 10_000,
-        random_state: Any = 0,
-        verbose: bool = False,
-        device: torch.device | str | None = None,
-    ) -> None:
-        self.penalty = penalty
-        self.alpha = alpha
-        self.parents = parents
-        self.fit_intercept = fit_intercept
-        self.cv = cv
-        self.solver = solver
-        self.tol = tol
-        self.max_iter = max_iter
-        self.random_state = random_state
-        self.verbose = verbose
-        self.device = device
+    _search_tol, _search_iterations = 1e-2, 100
 
     def _own_penalty(self, penalty: Penalty | None) -> Penalty:
         if penalty is None:
@@ -208,14 +165,14 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             y: (n,), each example's leaf.
         """
         penalty = None if self.penalty is None else check_penalty(self.penalty)
-        device, features = check_device(self.device), _tasks.features(X)
-        y = column_or_1d(_tasks.targets(y, features.shape[0], self), warn=True)
-        if _tasks.missing(y).any():
+        device, features = check_device(self.device), _inputs.features(X)
+        y = column_or_1d(_inputs.targets(y, features.shape[0], self), warn=True)
+        if _inputs.missing(y).any():
             raise ValueError("y holds NaN or None; drop the rows that have no label.")
-        classes = _tasks.classes(y)
+        classes = _inputs.classes(y)
         codes = np.searchsorted(classes, y)
         if len(classes) == 1:
-            raise ValueError(f"y has only one class, {_tasks.listing(classes)}; it needs two.")
+            raise ValueError(f"y has only one class, {_inputs.listing(classes)}; it needs two.")
         nodes, above, leaves = _read_tree(self.parents, classes)
         penalty = _tree_penalty(above) if penalty is None else penalty
         d = features.shape[1]
@@ -226,10 +183,8 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             shift = np.append(mean, -(_CONSTANT * spread or 1.0))
 
         def loss(rows: np.ndarray | slice) -> losses.Loss:
-            design = on_device(features[rows], device)
-            hinge = losses.HierarchicalHinge(design, leaves[codes[rows]], above)
-            hinge._matrix = _Shifted(hinge._matrix, on_device(shift, device))
-            return hinge
+            design, labels = on_device(features[rows], device), leaves[codes[rows]]
+            return ShiftedHinge(design, labels, above, on_device(shift, device))
 
         def fold(train: np.ndarray, held: np.ndarray) -> Fold:
             design = features[held]
@@ -254,9 +209,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
         return self
 
     def _decision(self, X: Any) -> np.ndarray:
-        check_is_fitted(self, "coef_")
-        X = validate_data(self, _tasks.table(X), reset=False, skip_check_array=True)
-        scores = _tasks.features(X) @ self.coef_.T + self.intercept_
+        scores = _inputs.features(self._table(X)) @ self.coef_.T + self.intercept_
         return _margins(scores, self._above, self._leaves)
 
     def decision_function(self, X: Any) -> np.ndarray:

@@ -3,6 +3,7 @@
 import numbers
 import warnings
 from collections.abc import Callable, Iterable
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,11 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import check_cv
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils.validation import validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
 from torchortho import _checks, solvers
+from torchortho.estimators import _inputs
 from torchortho.estimators._settings import Penalised, check_alpha
 from torchortho.losses import Loss
 from torchortho.losses._data import as_tensor
@@ -59,16 +61,23 @@ def stratified(strata: np.ndarray, count: int, random_state: Any) -> list[Split]
     return splits[: len(order)]
 
 
+# In a dataclass each default is also a class attribute, which an older pickle can fall back on.
+@dataclass(eq=False, repr=False)
 class LinearModel(Penalised):
     """An estimator that minimises a loss of linear scores plus ``alpha * penalty(coef_)``."""
 
-    alpha: float | str
-    cv: Any
-    solver: str
-    tol: float
-    max_iter: int
-    random_state: Any
-    verbose: bool
+    penalty: Penalty | None = None
+    alpha: float | str = "auto"
+    _: KW_ONLY
+    fit_intercept: bool = True
+    cv: Any = 5
+    solver: str = "auto"
+    tol: float = 1e-6
+    max_iter: int = 10_000
+    random_state: Any = 0
+    verbose: bool = False
+    device: torch.device | str | None = None
+
     #: Validation needs no more accuracy, and no more warm-started iterations, than these.
     _search_tol, _search_iterations = 1e-4, 500
 
@@ -77,9 +86,15 @@ class LinearModel(Penalised):
         tags.input_tags.sparse = True
         return tags
 
+    def _table(self, X: Any) -> Any:
+        """Return the table to predict from, if it has the columns that ``fit`` saw."""
+        check_is_fitted(self, "coef_")
+        return validate_data(self, _inputs.table(X), reset=False, skip_check_array=True)
+
     def _splits(self, X: Any, y: np.ndarray, strata: np.ndarray) -> list[Split]:
         if self.cv is None or isinstance(self.cv, numbers.Number):
-            return stratified(strata, _checks.integer("cv", self.cv, 2), self.random_state)
+            count = 5 if self.cv is None else _checks.integer("cv", self.cv, 2)
+            return stratified(strata, count, self.random_state)
         rows = np.arange(len(y))
         return [(rows[train], rows[held]) for train, held in check_cv(self.cv).split(X, y)]
 
@@ -174,4 +189,5 @@ class LinearModel(Penalised):
         self.penalty_, self.alpha_ = penalty, alpha
         self.alphas_, self.validation_errors_ = np.array([*errors]), np.array([*errors.values()])
         self.objective_, self.gap_, self.n_iter_ = fit.objective, fit.gap, fit.n_iter
+        self.converged_ = fit.converged
         return fit

@@ -1,7 +1,9 @@
 """What the solvers ask of a loss, and the loss that wraps any function."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,10 +15,15 @@ def dot(A: Tensor, B: Tensor) -> float:
     return torch.dot(A.reshape(-1), B.reshape(-1)).item()
 
 
+def as_weight(name: str, W: Tensor | np.ndarray) -> Tensor:
+    """Return W as a checked tensor. Data may come as arrays, and so may weights."""
+    return _checks.weights(name, torch.from_numpy(W.copy()) if isinstance(W, np.ndarray) else W, 1)
+
+
 class Loss:
     """The type of every loss. Calling one gives its value at a weight, as a differentiable tensor.
 
-    To bring a loss of your own, use :class:`Custom` rather than a subclass.
+    To bring a loss of your own, use :class:`Custom`: a loss cannot be subclassed.
 
     Attributes:
         shape: The weight's shape, (T, d).
@@ -32,26 +39,51 @@ class Loss:
     #: A number that the loss never falls below.
     _least = 0.0
 
-    def __call__(self, W: Tensor) -> Tensor:
-        raise NotImplementedError
+    def __init_subclass__(cls) -> None:
+        # The solvers use closed forms, and would silently ignore a method that was overridden.
+        if not cls.__module__.startswith("torchortho."):
+            raise TypeError(
+                f"{cls.__name__} cannot subclass a loss; wrap your function of W in "
+                "torchortho.losses.Custom instead."
+            )
+
+    def __call__(self, W: Tensor | np.ndarray) -> Tensor:
+        """Return the loss at W."""
+        W = as_weight("W", W)
+        return self._of(self._checked("W", W)).to(torch.promote_types(W.dtype, torch.float32))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"arguments": self._arguments(), "dtype": self.dtype}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state["arguments"])
+        self.dtype = state["dtype"]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(weight of shape {self.shape})"
 
     def _checked(self, name: str, W: Tensor) -> Tensor:
         """Return W in the working dtype, if it has this loss's shape."""
-        if _checks.weights(name, W, 1).shape != self.shape:
+        if W.shape != self.shape:
             raise ValueError(
                 f"{name} has shape {tuple(W.shape)}, but this loss takes {self.shape}: one row per "
                 "task and one column per feature."
             )
         return W.to(self.device, self._working_dtype)
 
+    def _arguments(self) -> dict[str, Any]:
+        """Return constructor arguments that make this loss again. A pickle holds only these."""
+        raise NotImplementedError
+
+    def _of(self, W: Tensor) -> Tensor:
+        """Return the value at a checked W, from the definition, with the best intercepts."""
+        raise NotImplementedError
+
     def _reset(self) -> None:
         """Forget any warm start, so that a solve does not depend on the ones before it."""
 
     def _value(self, W: Tensor) -> float:
-        return self(W).item()
+        return self._of(W).item()
 
     def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
         """Return the value and a subgradient."""
@@ -113,15 +145,19 @@ class Custom(Loss):
         self.device = example.device
         self._function, self._convex = function, _checks.flag("convex", convex)
 
-    def __call__(self, W: Tensor) -> Tensor:
-        value = self._function(self._checked("W", W))
+    def _arguments(self) -> dict[str, Any]:
+        settings = {"convex": self._convex, "dtype": self.dtype, "device": self.device}
+        return {"function": self._function, "shape": self.shape, **settings}
+
+    def _of(self, W: Tensor) -> Tensor:
+        value = self._function(W)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise TypeError(f"The loss must return a tensor with one element, but gave {found}.")
         return value.reshape(())
 
     def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        value, gradient = value_and_gradient(self, W)
+        value, gradient = value_and_gradient(self._of, W)
         if gradient is None:
             raise ValueError(
                 "The loss has no gradient with respect to W. Compute it from W by torch "

@@ -69,22 +69,24 @@ def result_dtype(*data: Tensor) -> torch.dtype:
 class Matrix:
     """A dense or sparse float64 matrix, stored for fast products on either side."""
 
+    #: A row to subtract from every row, without making a sparse matrix dense.
+    shift: Tensor | None = None
+
     def __init__(self, X: Tensor) -> None:
         X = X.double()
         with _quiet_sparse():
             self.rows = X.to_sparse_csr() if X.is_sparse else X
             self.columns = X.t().coalesce().to_sparse_csr() if X.is_sparse else X.T
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Matrix, (self.rows.to_sparse_coo() if self.rows.is_sparse_csr else self.rows,)
-
     def predict(self, W: Tensor) -> Tensor:
         """Return X Wᵀ."""
-        return self.rows @ (W.T.contiguous() if self.rows.is_sparse_csr else W.T)
+        Z = self.rows @ (W.T.contiguous() if self.rows.is_sparse_csr else W.T)
+        return Z if self.shift is None else Z - W @ self.shift
 
     def adjoint(self, Z: Tensor) -> Tensor:
         """Return Zᵀ X."""
-        return (self.columns @ Z).T.contiguous()
+        G = (self.columns @ Z).T.contiguous()
+        return G if self.shift is None else G.addr_(Z.sum(0), self.shift, alpha=-1)
 
 
 def _is_per_task(X: Any) -> bool:
@@ -119,7 +121,13 @@ def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
-    ids = as_tensor("tasks", tasks)
+    try:
+        ids = as_tensor("tasks", tasks)
+    except TypeError as error:
+        raise TypeError(
+            "tasks must hold whole numbers, each the row of W that predicts its row. Number other "
+            "ids with numpy.unique(ids, return_inverse=True)."
+        ) from error
     if ids.shape != (n,):
         raise ValueError(
             f"tasks has shape {tuple(ids.shape)}, but X has {n} rows; give one id each."

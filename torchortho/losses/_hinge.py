@@ -13,14 +13,31 @@ from torchortho.losses._base import Loss
 from torchortho.losses._data import Matrix, features, result_dtype
 
 
-def _contests(parents: Mapping[Any, Any]) -> list[list[tuple[int, int]]]:
+def read_tree(
+    parents: Mapping[Any, Any] | Sequence[int | None],
+) -> tuple[dict[Any, int], list[int]]:
+    """Return each node's row, and each row's parent by row, with −1 for the root."""
+    couplings.tree(parents)  # Rejects cycles, and anything that is not a tree.
+    if not isinstance(parents, Mapping):
+        listed = couplings._listed("parents", parents)
+        parents = {row: -1 if parent is None else parent for row, parent in enumerate(listed)}
+    rows = {node: row for row, node in enumerate(couplings._listed("parents", list(parents)))}
+    above = couplings._listed("parents", list(parents.values()))
+    roots = list(dict.fromkeys(parent for parent in above if parent not in rows))
+    if len(roots) > 1:
+        raise ValueError(
+            f"parents has more than one root: neither {roots[0]!r} nor {roots[1]!r} has a parent. "
+            'Give the top nodes one parent, such as "root".'
+        )
+    return rows, [rows.get(parent, -1) for parent in above]
+
+
+def _contests(above: list[int]) -> list[list[tuple[int, int]]]:
     """List, for each node, the rows (v, u) with v on its path and u a sibling of v."""
-    rows = {node: row for row, node in enumerate(parents)}
-    above = [rows.get(parent, -1) for parent in parents.values()]
     children = defaultdict(list)
     for row, parent in enumerate(above):
         children[parent].append(row)
-    contests: list[list[tuple[int, int]]] = [[] for _ in rows]
+    contests: list[list[tuple[int, int]]] = [[] for _ in above]
     for v, pairs in enumerate(contests):
         while v >= 0:
             pairs += [(v, u) for u in children[above[v]] if u != v]
@@ -50,13 +67,10 @@ class HierarchicalHinge(Loss):
     _smooth = False
 
     def __init__(self, X: Any, y: Any, parents: Mapping[Any, Any] | Sequence[int | None]) -> None:
-        couplings.tree(parents)  # Rejects anything that is not a tree.
-        if not isinstance(parents, Mapping):
-            parents = dict(enumerate(couplings._listed("parents", parents)))
+        rows, self._above = read_tree(parents)
         X, labels = features(X), couplings._listed("y", y)
         if len(labels) != len(X) or not labels:
             raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
-        rows = {node: row for row, node in enumerate(parents)}
         for label in labels:
             if isinstance(label, list) or label not in rows:
                 raise ValueError(
@@ -64,13 +78,19 @@ class HierarchicalHinge(Loss):
                 )
         self.shape, self.dtype, self.device = (len(rows), X.shape[1]), result_dtype(X), X.device
         self._n, self._matrix = len(X), Matrix(X)
-        contests = _contests(parents)
+        self._labels = [rows[label] for label in labels]
+        contests = _contests(self._above)
         width = max(1, *map(len, contests))
         # A node against itself pads the table. Its threshold of 0 makes it the hinge's floor.
         padded = [pairs + [(0, 0)] * (width - len(pairs)) for pairs in contests]
-        table = torch.tensor(padded, device=X.device)[[rows[label] for label in labels]]
+        table = torch.tensor(padded, device=X.device)[self._labels]
         self._winners, self._rivals = table[..., 0].contiguous(), table[..., 1].contiguous()
         self._thresholds = (self._winners != self._rivals).double()
+
+    def _arguments(self) -> dict[str, Any]:
+        X = self._matrix.rows
+        X = X.to_sparse_coo() if X.is_sparse_csr else X
+        return {"X": X, "y": self._labels, "parents": self._above}
 
     def _margins(self, W: Tensor) -> Tensor:
         scores = self._matrix.predict(W)
@@ -95,10 +115,8 @@ class HierarchicalHinge(Loss):
                 break
         return 1.1 * gain or 1.0
 
-    def __call__(self, W: Tensor) -> Tensor:
-        """Return the loss at W."""
-        violations = self._thresholds - self._margins(self._checked("W", W))
-        return violations.amax(1).relu().mean().to(torch.promote_types(W.dtype, torch.float32))
+    def _of(self, W: Tensor) -> Tensor:
+        return (self._thresholds - self._margins(W)).amax(1).relu().mean()
 
     def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
         violations = self._thresholds - self._margins(W)
@@ -106,3 +124,14 @@ class HierarchicalHinge(Loss):
         # Tied contests share the example, so that the order of the nodes does not matter.
         shares = ((violations == worst) & (worst > 0)).double()
         return worst.mean().item(), self._slope(shares / shares.sum(1, keepdim=True).clamp_min_(1))
+
+
+class ShiftedHinge(HierarchicalHinge):
+    """The hinge on the rows of X minus ``shift``, which is how a sparse X is centred."""
+
+    def __init__(self, X: Tensor, y: Any, parents: Sequence[int], shift: Tensor) -> None:
+        super().__init__(X, y, parents)
+        self._matrix.shift = shift
+
+    def _arguments(self) -> dict[str, Any]:
+        return {**super()._arguments(), "shift": self._matrix.shift}

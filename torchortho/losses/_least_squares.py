@@ -48,7 +48,7 @@ class LeastSquares(Linear):
 
     def _value(self, W: Tensor) -> float:
         if not self._factored:
-            return self._total(self._predict(W)).item()
+            return super()._value(W)
         residual = self._spectrum.residual(W)
         return dot(residual, residual) / 2 + self._spectrum.rest
 

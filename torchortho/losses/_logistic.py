@@ -1,14 +1,21 @@
 """The logistic loss."""
 
+import math
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from torchortho.losses._base import dot
 from torchortho.losses._linear import Linear
 
 # The intercept of a task that has seen only one class, whose best value is infinite.
 _CERTAIN = 30.0
+
+
+def _softplus(Z: Tensor) -> Tensor:
+    return torch.nn.functional.softplus(Z, threshold=40)
 
 
 class Logistic(Linear):
@@ -32,54 +39,61 @@ class Logistic(Linear):
                 f"Y must hold the labels 0 and 1, or −1 and 1, but holds {shown}. Give each class "
                 "of a multiclass problem its own column."
             )
-        self._signs = 2.0 * (Y > 0).double() - 1
-        self._weights = design.masked(torch.ones_like(Y))
-        self._positives = design.total((Y > 0).double())
-        negatives = design.counts - self._positives
-        self._mixed = (self._positives > 0) & (negatives > 0)
-        self._odds = torch.where(
-            self._mixed,
-            (self._positives / negatives).log(),
-            _CERTAIN * (self._positives - negatives).sign(),
+        self._flips = 1 - 2.0 * (Y > 0).double()
+        counts, positives = (
+            v.cpu().numpy() for v in (design.counts, design.total((Y > 0).double()))
         )
+        negatives = counts - positives
+        mixed = (positives > 0) & (negatives > 0)
+        odds = np.log(positives.clip(1) / negatives.clip(1))
+        self._odds = np.where(mixed, odds, _CERTAIN * np.sign(positives - negatives))
+        self._mixed, self._positives, self._counts = mixed, positives * mixed, counts.clip(1)
+        #: 1 for each label that counts when the intercepts are the best ones.
+        self._weights = design.masked(torch.ones_like(Y))
         if self._has_intercept:
-            self._weights = self._weights * design.spread(self._mixed)
-            self._positives = self._positives * self._mixed
+            self._weights = self._weights * design.spread(torch.from_numpy(mixed).to(Y.device))
         self._reset()
 
     def _reset(self) -> None:
-        self._correction = torch.zeros_like(self._odds)
+        self._correction = np.zeros_like(self._odds)
 
     def _total(self, Z: Tensor) -> Tensor:
-        losses = torch.nn.functional.softplus(-self._signs * Z, threshold=40)
-        return (losses * self._weights).sum() / self._design.n
+        return self._design.masked(_softplus(self._flips * Z)).sum() / self._design.n
+
+    def _of(self, W: Tensor) -> Tensor:
+        return (_softplus(self._flips * self._predict(W)) * self._weights).sum() / self._design.n
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
-        """Match each task's expected count of positives, by Newton steps inside a bracket."""
+        """Match each task's expected count of positives, by Newton steps inside a bracket.
+
+        The one number for each task is kept on the host, where small steps cost far less.
+        """
         design, Z = self._design, Z.detach()
-        guess = self._odds - design.mean(Z)
-        reach = 2 * Z.abs().max() + 1
+        guess = self._odds - design.total(Z * self._weights).cpu().numpy() / self._counts
+        reach = 2 * Z.abs().max().item() + 1
+        if not math.isfinite(reach):
+            return Z.new_full(self.shape[:1], math.nan)
         low, high = guess - reach, guess + reach
-        b = guess + self._correction.clamp(-reach, reach)
+        b = guess + self._correction.clip(-reach, reach)
         for _ in range(100):
-            p = (Z + design.spread(b)).sigmoid_()
-            weighted = p * self._weights
-            excess = design.total(weighted) - self._positives
-            move = excess / design.total(weighted.mul_(1 - p)).clamp_min_(1e-300)
-            move = move.masked_fill_(excess.abs() <= 1e-15 * design.counts, 0.0)
-            if not move.abs().max() > 1e-7:  # The next step would be lost in rounding.
-                b = b - move
+            p = (Z + design.spread(torch.from_numpy(b).to(Z.device))).sigmoid_().mul_(self._weights)
+            excess = design.total(p).cpu().numpy() - self._positives
+            excess[abs(excess) <= 1e-15 * self._counts] = 0.0
+            slope = design.total(p.addcmul_(p, p, value=-1)).cpu().numpy()
+            move = excess / np.maximum(slope, 1e-290)
+            b, before, size = b - move, b, abs(move)
+            if size.max() <= 1e-7:  # The next step would be lost in rounding.
                 break
-            low, high = torch.where(move < 0, b, low), torch.where(move > 0, b, high)
-            b = b - move
-            b = torch.where((b >= low) & (b <= high) & (move.abs() < reach), b, (low + high) / 2)
-        self._correction = (b - guess).nan_to_num_(0.0)
-        return torch.where(self._mixed, b, self._odds)
+            low, high = np.where(move < 0, before, low), np.where(move > 0, before, high)
+            b = np.where((b >= low) & (b <= high) & (size < reach), b, (low + high) / 2)
+        self._correction = b - guess
+        return torch.from_numpy(np.where(self._mixed, b, self._odds)).to(Z.device)
 
     def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        Z = self._predict(W)
-        slopes = (-self._signs * Z).sigmoid_().mul_(self._signs).mul_(self._weights)
-        return self._total(Z).item(), self._design.adjoint(slopes) / -self._design.n
+        errors, n = self._flips * self._predict(W), self._design.n
+        value = dot(_softplus(errors), self._weights) / n
+        slopes = errors.sigmoid_().mul_(self._flips).mul_(self._weights)
+        return value, self._design.adjoint(slopes) / n
 
     def _hessian(self, W: Tensor) -> Callable[[Tensor], Tensor]:
         design, Z = self._design, self._predict(W)

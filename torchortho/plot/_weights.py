@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from torchortho import _checks
 from torchortho._layout import Layout, as_matrix
 from torchortho._numerics import nonzero, peak
 from torchortho.plot._figure import axes
+from torchortho.solvers import Solution
 from torchortho.training._lora_terms import Product
 from torchortho.training._regularizer import Regularizer
 from torchortho.training._report import numerical_rank
@@ -20,7 +21,14 @@ from torchortho.training._select import all_weights, derives_from
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Source = Tensor | np.ndarray | nn.Module | Regularizer | Mapping[str, Any]
+
+class Fitted(Protocol):
+    """A linear model of scikit-learn's kind."""
+
+    coef_: np.ndarray
+
+
+Source = Tensor | np.ndarray | nn.Module | Regularizer | Solution | Mapping[str, Any] | Fitted
 
 _MOST_PANELS, _MOST_LABELS = 64, 10
 #: An image has at most this many cells a side. Beyond that, a cell stands for a block of entries.
@@ -44,8 +52,9 @@ def gram(source: Source, *, layout: Layout = None, normalize: bool = True, ax: A
     magnitude in its block.
 
     Args:
-        source: A tensor or array ``(..., T, d)``, a layer or model, a ``Regularizer``, or a dict
-            from titles to those. Each matrix gets a panel, up to 64.
+        source: A tensor or array ``(..., T, d)``, a layer or model, a ``Regularizer``, a
+            ``Solution``, an estimator with a ``coef_``, or a dict from titles to those. Each matrix
+            gets a panel, up to 64.
         layout: For a tensor, its layout as in :func:`~torchortho.as_matrix`, by default a batch.
             For a layer, a layout in place of its own, or ``"columns"``.
         normalize: Draw cosines. A zero row is orthogonal to all.
@@ -177,6 +186,7 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
             for title, part in source.items()
             for panel in _panels(part, layout)
         ]
+    source = source.weight if isinstance(source, Solution) else getattr(source, "coef_", source)
     if isinstance(source, Regularizer):
         if layout is not None:
             raise ValueError("A Regularizer has its own layouts; pass layout= to it instead.")
@@ -201,8 +211,8 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
         found = [_Panel("", tuple(rows.shape), lambda: rows, lambda: rows)]
     else:
         raise TypeError(
-            "source must be a tensor, an array, a layer, a Regularizer or a dict of those, but got "
-            f"{type(source).__name__}."
+            "source must be a tensor, an array, a layer, a Regularizer, a Solution, a fitted "
+            f"linear estimator or a dict of those, but got {type(source).__name__}."
         )
     return [panel for whole in found for panel in _split(whole)]
 

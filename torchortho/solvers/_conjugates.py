@@ -6,6 +6,7 @@ either in the loss's place leaves the problem above, whose value is minus a conv
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -28,9 +29,13 @@ def is_builtin(penalty: Penalty) -> bool:
     return ours and (not isinstance(penalty, Spectral) or is_builtin(penalty.base))
 
 
+def has_plain_options(penalty: Orthogonality) -> bool:
+    return penalty.power == 1 and not penalty.normalize and not penalty.target
+
+
 def is_plain(penalty: Penalty) -> bool:
     """Say whether the penalty is ½Ω_K², the form that has a T × T dual."""
-    return type(penalty) is Orthogonality and penalty._options[:3] == (1, False, 0.0)
+    return type(penalty) is Orthogonality and has_plain_options(penalty)
 
 
 def coupling(penalty: Penalty, like: Tensor) -> Tensor:
@@ -86,13 +91,14 @@ class OfNorm(Conjugate):
 
     def __init__(self, norm: Norm, alpha: float, radius: float | None) -> None:
         self.norm, self.alpha, self.radius = norm, alpha, radius
+        self.dual: Callable[[Tensor], Tensor] = norm.dual
         self.free = isinstance(norm, ClusterNorm) and not norm.mean_weight
 
     def free_part(self, G: Tensor) -> Tensor:
         return G.mean(-2, keepdim=True).expand_as(G)
 
     def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
-        duals = self.norm.dual(G - self.free_part(G) if self.free else G)
+        duals = self.dual(G - self.free_part(G) if self.free else G)
         if self.radius is not None:
             return 1.0, -self.radius * duals.sum().item()
         if self.norm.squared:

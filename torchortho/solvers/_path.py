@@ -14,7 +14,7 @@ from torchortho.penalties._base import Penalty
 from torchortho.solvers._conjugates import OfNorm
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._solution import Solution
-from torchortho.solvers._solve import check_terms, solve, starting_weight
+from torchortho.solvers._solve import Start, check_terms, solve, starting_weight
 
 
 def _grid(loss: Loss, penalty: Penalty, W: Tensor, count: int, ratio: float | None) -> list[float]:
@@ -67,7 +67,7 @@ def path(
     penalty: Penalty,
     alphas: Iterable[float] | None = None,
     *,
-    init: Tensor | Solution | None = None,
+    init: Start = None,
     **options: Any,
 ) -> list[Solution]:
     """Solve at each of ``alphas``, from the largest down, starting each from the one before.

@@ -12,7 +12,15 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
 from torchortho.penalties._orthogonality_prox import orthogonality_prox
 from torchortho.penalties._spectral import Spectral
-from torchortho.solvers._conjugates import OfNorm, OfOrthogonality, conjugate, is_plain
+from torchortho.solvers._conjugates import (
+    OfNorm,
+    OfOrthogonality,
+    conjugate,
+    has_plain_options,
+    is_builtin,
+    is_plain,
+)
+from torchortho.solvers._small_spectra import SmallSpectra
 
 
 def length(W: Tensor) -> float:
@@ -23,7 +31,7 @@ def has_prox(penalty: Penalty) -> bool:
     if isinstance(penalty, Spectral):
         return has_prox(penalty.base)
     if type(penalty).prox is Orthogonality.prox and isinstance(penalty, Orthogonality):
-        return penalty._options[:3] == (1, False, 0.0)
+        return has_plain_options(penalty)
     return type(penalty).prox is not Penalty.prox
 
 
@@ -61,6 +69,10 @@ class Problem:
             start.shape[-2 if start.ndim > 1 else 0]
         )
         self.conjugate = conjugate(penalty, alpha, radius, start) if loss._convex else None
+        #: Quicker forms of the penalty's operators, if it has any.
+        self._small = SmallSpectra.of(penalty, start) if is_builtin(penalty) else None
+        if self._small is not None and isinstance(self.conjugate, OfNorm):
+            self.conjugate.dual = self._small.dual
         self.provable = self.conjugate is not None and self.convex
         if (
             isinstance(self.conjugate, OfNorm)
@@ -83,14 +95,14 @@ class Problem:
 
     def penalise(self, W: Tensor) -> float:
         """Return alpha·penalty(W)."""
-        return self.alpha * float(self.penalty(W)) if self.alpha else 0.0
+        return self.alpha * float((self._small or self.penalty)(W)) if self.alpha else 0.0
 
     def penalty_tangent(self, W: Tensor) -> tuple[float, Tensor]:
         """Return alpha·penalty(W) and a subgradient of it."""
         value, gradient = value_and_gradient(self.penalty, W) if self.alpha else (0.0, None)
-        return self.alpha * value, torch.zeros_like(
-            W
-        ) if gradient is None else self.alpha * gradient
+        if gradient is None:
+            return self.alpha * value, torch.zeros_like(W)
+        return self.alpha * value, self.alpha * gradient
 
     def objective(self, W: Tensor) -> float:
         return self.loss._value(W) + self.penalise(W)
@@ -105,6 +117,8 @@ class Problem:
             return self.penalty.project(Z, self.radius)
         if self.alpha == 0:
             return Z
+        if self._small is not None:
+            return self._small.prox(Z, step * self.alpha)
         if not isinstance(self.conjugate, OfOrthogonality):
             return call_prox(self.penalty, Z, step * self.alpha, self.warm["prox"])
         K, tol = self.conjugate.K, 0.0

@@ -1,6 +1,7 @@
 """The bookkeeping that every method shares: counting, the best point, the gap, and stopping."""
 
 import math
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,12 @@ from torchortho.solvers._problem import Problem, Tangent
 from torchortho.solvers._solution import Record
 
 _PROGRESS_DELAY = 2.0
+
+
+def _is_watched() -> bool:
+    """Say whether stderr can redraw a line. A log would keep every redrawing of a bar."""
+    in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
 
 
 class Run:
@@ -93,7 +100,7 @@ class Run:
         seconds = time.perf_counter() - self.started
         self.history.append(Record(self.n_iter, seconds, self.objective, gap))
         self._next = self.age + min(1 + int(math.sqrt(self.age) / 1.5), 50)
-        if self.progress and seconds > _PROGRESS_DELAY:
+        if self.progress and seconds > _PROGRESS_DELAY and _is_watched():
             self._show(gap)
 
     def _show(self, gap: float | None) -> None:

@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from torchortho import _checks
 from torchortho._numerics import full_precision
 from torchortho.losses import Custom, HierarchicalHinge, LeastSquares, Loss
+from torchortho.losses._base import as_weight
 from torchortho.losses._spectrum import is_shared
 from torchortho.penalties._base import Penalty
 from torchortho.solvers import _gradient
@@ -26,6 +28,7 @@ from torchortho.solvers._run import Run
 from torchortho.solvers._solution import ConvergenceWarning, Solution
 
 Method = Callable[..., None]
+Start = Tensor | np.ndarray | Solution | None
 
 # In order of preference: "auto" takes the first that applies.
 _METHODS: dict[str, Method] = {
@@ -83,7 +86,11 @@ def _choose(solver: str, problem: Problem) -> str:
     return solver
 
 
-def check_terms(loss: Any, penalty: Any, init: Tensor | Solution | None) -> Loss:
+def _weight_of(init: Tensor | np.ndarray | Solution) -> Tensor:
+    return as_weight("init", init.weight if isinstance(init, Solution) else init)
+
+
+def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
     """Return the loss as a `Loss`, once it and the penalty are known to be usable."""
     if not isinstance(penalty, Penalty):
         raise TypeError(f"penalty must be a Penalty such as TraceNorm(), but got {penalty!r}.")
@@ -100,14 +107,14 @@ def check_terms(loss: Any, penalty: Any, init: Tensor | Solution | None) -> Loss
             "A loss that is a bare function needs init=, such as torch.zeros(T, d), to give the "
             "weight's shape. Or wrap it in torchortho.losses.Custom."
         )
-    W = _checks.weights("init", init.weight if isinstance(init, Solution) else init, 1)
+    W = _weight_of(init)
     return Custom(loss, W.shape, dtype=W.dtype, device=W.device)
 
 
-def starting_weight(loss: Loss, init: Tensor | Solution | None) -> Tensor:
+def starting_weight(loss: Loss, init: Start) -> Tensor:
     if init is None:
         return torch.zeros(loss.shape, dtype=loss._working_dtype, device=loss.device)
-    W = loss._checked("init", init.weight if isinstance(init, Solution) else init)
+    W = loss._checked("init", _weight_of(init))
     if not W.isfinite().all():
         raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
     return W.detach().clone(memory_format=torch.contiguous_format)
@@ -158,7 +165,7 @@ def solve(
     solver: str = "auto",
     tol: float = 1e-6,
     max_iter: int = 10_000,
-    init: Tensor | Solution | None = None,
+    init: Start = None,
     restarts: int = 0,
     seed: int = 0,
     lr: float | None = None,
@@ -186,7 +193,7 @@ def solve(
         lr: The first step of the two subgradient methods; by default, estimated from curvature.
         pairwise: ``"closed"`` or ``"sdp"``, to report Vervier et al.'s bound (17) for the limit K,
             by ``AtomicNorm.dual`` or by ``AtomicDualSDP``.
-        progress: Show a progress bar once the run has taken two seconds.
+        progress: Show a progress bar once the run has taken two seconds, in a terminal or notebook.
 
     >>> from torchortho import TraceNorm, losses
     >>> loss = losses.LeastSquares(torch.eye(2), torch.tensor([[3.0, 0.0], [0.0, 0.5]]))
@@ -238,7 +245,7 @@ def solve(
         weight = _feasible(problem, W) if run.weight is None else run.weight
         weight = weight.to(loss.dtype, copy=True)
         W = weight.to(W.dtype)
-        objective, intercept = loss(W).item() + problem.penalise(W), loss._intercept(W)
+        objective, intercept = loss._of(W).item() + problem.penalise(W), loss._intercept(W)
         rounding = 16 * problem.eps * max(problem.scale, abs(objective))
         gap = max(objective - run.lower, 0.0) + rounding if run.lower > -math.inf else None
         solution = Solution(

@@ -24,9 +24,14 @@ def plain(values: Any) -> Any:
     return values
 
 
-def features(X: Any) -> Any:
+def features(X: Any, hint: str = "") -> Any:
     """Return X as a finite float64 array or CSR matrix, which may share the caller's memory."""
-    return check_array(plain(X), accept_sparse="csr", dtype=np.float64, input_name="X")
+    try:
+        return check_array(plain(X), accept_sparse="csr", dtype=np.float64, input_name="X")
+    except ValueError as error:
+        if "could not convert string" not in str(error):
+            raise
+        raise ValueError(f"X has a column that is not numeric ({error}).{hint}") from error
 
 
 def missing(values: np.ndarray) -> np.ndarray:
