@@ -7,9 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchortho._autograd import differentiate, entry_point
-from torchortho._numerics import NOISE, accumulator, full_precision, is_plain, nonzero, peak
-from torchortho.penalties._orthogonality import Orthogonality
+from torchortho._numerics import is_plain
 from torchortho.training._product import product_values, root
 from torchortho.training._terms import Term, stack
 from torchortho.training._weight import Weight
@@ -49,7 +47,6 @@ class _Joined(NamedTuple):
     """The earlier adapters' rows for a whole batch, with what shows that they are current."""
 
     rows: Tensor
-    lengths: Tensor
     stamp: list[object]
     #: Holding the memory keeps its addresses, which are in the stamp, from being used again.
     sources: list[Tensor]
@@ -58,8 +55,7 @@ class _Joined(NamedTuple):
 class Crossed(Term):
     """Σ |a·v|^power between the rows of the first weight and those of the others, held fixed.
 
-    The time goes on reading the earlier rows. So they are joined and measured once, and a step
-    reads them twice: for the products and for the gradient.
+    The time goes on reading the earlier rows. So they are joined once, not on every step.
     """
 
     _joined: _Joined | None = None
@@ -67,22 +63,7 @@ class Crossed(Term):
     @classmethod
     def total(cls, penalty: Any, terms: Sequence[Any]) -> Tensor:
         rows = stack([term.weights[0].rows() for term in terms])
-        if type(penalty) is not Orthogonality or penalty.backend == "triton":
-            return penalty(rows, other=_join(terms, rows))
-        rows = rows.to(accumulator(rows.dtype))
-        if penalty.normalize:
-            rows = _units(rows)
-        joined = _current(terms, rows, penalty.normalize)
-        products = _products(rows, joined.rows)
-        if penalty.power == 2:
-            value = products.square().sum()
-        else:
-            with torch.no_grad():
-                lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-                noise = NOISE * torch.finfo(rows.dtype).eps * lengths * joined.lengths
-                signs = products.sign() * (products.abs() > noise)
-            value = (signs * products).sum()
-        return value / math.prod(products.shape[-2:]) if penalty.average else value
+        return penalty(rows, other=_earlier(terms, rows))
 
     def key(self) -> Hashable:
         return Crossed, self.weights[0].key(), sum([w.shape[-2] for w in self.weights[1:]])
@@ -97,28 +78,10 @@ class Crossed(Term):
         return {**vars(self), "_joined": None}
 
 
-@entry_point
-def _products(rows: Tensor, fixed: Tensor) -> Tensor:
-    """Return rows · fixedᵀ, whose backward pass keeps its precision even under autocast."""
-
-    def rule(needs: tuple[bool], rows: Tensor, fixed: Tensor) -> tuple[Tensor, Tensor]:
-        return rows @ fixed.mT, fixed.detach()
-
-    def pullback(upstream: Tensor, fixed: Tensor) -> tuple[Tensor]:
-        with full_precision(fixed.device):
-            return (upstream @ fixed,)
-
-    return differentiate(rule, rows, constants=[fixed], pullback=pullback)
-
-
-def _units(rows: Tensor) -> Tensor:
-    rows = rows / peak(rows, 1)
-    return rows / nonzero(torch.linalg.vector_norm(rows, dim=-1, keepdim=True))
-
-
 @torch.no_grad()
 def _join(terms: Sequence[Crossed], like: Tensor) -> Tensor:
-    return stack([torch.cat([w.rows().to(like) for w in term.weights[1:]], -2) for term in terms])
+    earlier = [[w.rows().to(like.device) for w in term.weights[1:]] for term in terms]
+    return stack([torch.cat(rows, -2) for rows in earlier])
 
 
 def _frozen(terms: Sequence[Crossed]) -> list[Tensor]:
@@ -136,21 +99,19 @@ def _frozen(terms: Sequence[Crossed]) -> list[Tensor]:
     return found if plain else []
 
 
-def _current(terms: Sequence[Crossed], like: Tensor, normalize: bool) -> _Joined:
+def _earlier(terms: Sequence[Crossed], like: Tensor) -> Tensor:
     """Return the earlier rows, joined again only if one of them has been written or replaced."""
     sources = _frozen(terms) if is_plain(like) else []
-    stamp: list[object] = [like.shape, like.dtype, like.device, normalize]
-    stamp += [(p.data_ptr(), p._version) for p in sources]
+    stamp: list[object] = [like.shape, like.device]
+    stamp += [(p.data_ptr(), p.dtype, p._version) for p in sources]
     joined = terms[0]._joined
     if sources and joined is not None and joined.stamp == stamp:
-        return joined
+        return joined.rows
     # A report takes the terms one at a time, and should not displace a training step's batches.
     keep = sources and torch.is_grad_enabled()
     for term in terms if keep else []:
         term._joined = None
-    rows = _units(_join(terms, like)) if normalize else _join(terms, like)
-    lengths = torch.linalg.vector_norm(rows, dim=-1).unsqueeze(-2)
-    joined = _Joined(rows, lengths, stamp, [p.detach() for p in sources])
+    rows = _join(terms, like)
     if keep:
-        terms[0]._joined = joined
-    return joined
+        terms[0]._joined = _Joined(rows, stamp, [p.detach() for p in sources])
+    return rows
