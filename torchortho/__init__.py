@@ -1,4 +1,13 @@
-"""Differentiable matrix penalties that make weights orthogonal, disjoint in support or low rank."""
+"""Differentiable matrix penalties that make weights orthogonal, disjoint in support or low rank.
+
+A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a loss.
+
+- ``Orthogonality`` and ``AtomicNorm`` make rows orthogonal, and ``DisjointSupport`` disjoint.
+- ``TraceNorm``, ``SpectralKSupportNorm`` and ``SpectralBoxNorm`` lower the rank.
+- ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
+- ``optim`` holds proximal and other optimizers, and ``solve`` fits one of the ``losses``.
+- ``estimators`` holds multitask models and matrix completion for scikit-learn.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -73,4 +82,4 @@ else:
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *_LAZY_MODULES})
+    return sorted({*__all__, *_LAZY_MODULES, "__version__"})

@@ -28,7 +28,17 @@ class Coupling(Versioned):
 
     def dense(self) -> Tensor:
         """Return K as a new float64 tensor on the CPU."""
-        raise NotImplementedError
+        return self._dense(torch.device("cpu"), torch.float64)
+
+    def _dense(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Return K as a new tensor, built on ``device`` rather than sent there on every call."""
+        gamma, within, between, labels, matrix, _ = self._terms(device, dtype)
+        if matrix is not None:
+            return matrix.clone()
+        K = torch.full((self.size, self.size), within, dtype=dtype, device=device)
+        if labels is not None:
+            K.masked_fill_(labels[:, None] != labels, between)
+        return K.fill_diagonal_(gamma)
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         """Return the least eigenvalue of K, or of K with its off-diagonal entries negated.
@@ -52,10 +62,6 @@ class Uniform(Coupling):
 
     def __init__(self, size: int, gamma: float) -> None:
         self.size, self.gamma = size, gamma
-
-    def dense(self) -> Tensor:
-        K = torch.ones(self.size, self.size, dtype=torch.float64, device="cpu")
-        return K.fill_diagonal_(self.gamma)
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         return self.gamma - (self.size - 1 if comparison else min(1, self.size - 1))
@@ -113,10 +119,6 @@ class Groups(_Stored):
             f"groups({self.size} rows in {self.labels.max() + 1} groups, within={self.within:g}, "
             f"between={self.between:g}, gamma={self.gamma:g})"
         )
-
-    def dense(self) -> Tensor:
-        K = np.where(self.labels[:, None] == self.labels, self.within, self.between)
-        return torch.from_numpy(K).fill_diagonal_(self.gamma)
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         # An eigenvector sums to zero within a group, or over the groups of one size, or is
@@ -188,9 +190,6 @@ class Dense(_Stored):
     def __repr__(self) -> str:
         return f"Coupling({self.size} × {self.size})"
 
-    def dense(self) -> Tensor:
-        return torch.from_numpy(self.matrix.copy())
-
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         K = 2 * np.diag(self.matrix.diagonal()) - self.matrix if comparison else self.matrix
         tolerance = self.eps + 8 * self.size * 2.0**-52
@@ -228,7 +227,10 @@ class Unread(Coupling):
 
 def _check_constant(K: Tensor) -> None:
     if K.requires_grad:
-        raise ValueError("K is a constant and gets no gradient; pass K.detach().")
+        raise ValueError(
+            "K is a constant and gets no gradient; pass K.detach(). If this is the weight to "
+            "penalise, build the penalty first and then call it, as in Orthogonality()(W)."
+        )
 
 
 def _check_square(shape: tuple[int, ...]) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from torchortho import _checks
-from torchortho._coupling import Coupling, Dense, Groups
+from torchortho import _checks, _coupling
+from torchortho._coupling import Coupling
 
 __all__ = ["Coupling", "groups", "tree"]
 
@@ -43,7 +43,7 @@ def groups(
     if any(label != label for label in listed):
         raise ValueError("labels holds NaN; give a row that has no group a label of its own.")
     codes: dict[Hashable, int] = {}
-    return Groups(
+    return _coupling.Groups(
         np.array([codes.setdefault(label, len(codes)) for label in listed], dtype=np.int64),
         _checks.number("within", within),
         _checks.number("between", between),
@@ -92,4 +92,4 @@ def tree(parents: Mapping[Any, Any] | Sequence[int | None], *, strength: float =
             K[row, above] = K[above, row] = strength
             K[above, above] += 1
             ancestor = parents[ancestor]
-    return Dense(K)
+    return _coupling.Dense(K)

@@ -259,7 +259,7 @@ class Orthogonality(Coupled):
 
         def solve(Z: Tensor, step: Tensor) -> Tensor:
             with torch.no_grad():
-                K = coupling.dense().to(step) * self._factor(T)
+                K = coupling._dense(step.device, step.dtype) * self._factor(T)
                 X = orthogonality_prox(Z.detach(), K, step.detach(), state)
             message = "Orthogonality's prox is not differentiable; AtomicNorm's, for two rows, is."
             return not_differentiable(X, message, Z, step)
