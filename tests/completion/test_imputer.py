@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.sparse
 from sklearn.utils.estimator_checks import check_estimator
 
 from torchortho import TraceNorm
@@ -49,6 +50,17 @@ def test_empty_rows_and_empty_or_constant_columns():
         SpectralImputer().fit([[np.nan]])
     with pytest.raises(ValueError, match="infinity"):
         SpectralImputer().fit([[1, np.inf]])
+
+
+def test_a_refused_table_leaves_the_fitted_imputer_as_it_was():
+    X, _ = table(30)
+    imputer = SpectralImputer(alpha=0.1)
+    before = imputer.fit_transform(X)
+    with pytest.raises(ValueError, match="only NaN"):
+        imputer.fit(np.full((3, 3), np.nan))
+    with pytest.raises(TypeError, match="use MatrixCompletion"):
+        imputer.fit(scipy.sparse.eye_array(3))
+    np.testing.assert_array_equal(imputer.transform(X), before)
 
 
 def test_pandas_output():

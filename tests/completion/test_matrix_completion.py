@@ -10,7 +10,7 @@ from sklearn.model_selection import GridSearchCV, KFold
 
 from tests.completion.reference import cells, problem
 from torchortho import Orthogonality, SpectralBoxNorm, SpectralKSupportNorm, TraceNorm
-from torchortho.estimators import MatrixCompletion
+from torchortho.estimators import MatrixCompletion, SpectralImputer
 
 PAIRS, Y, TRUTH = problem()
 Y[3] = 0.0  # A stored zero is an observation.
@@ -120,6 +120,8 @@ def test_recommend_ranks_the_unseen_columns(biases, device):
         {"biases": False, "threshold": 2.0},
         {"penalty": TraceNorm(), "alpha": "auto", "radius": 4.0},
         {"penalty": SpectralBoxNorm(0.05, 1, 2, squared=True)},
+        {"penalty": SpectralBoxNorm(0.2, 1, 2, squared=True), "threshold": 2.0},
+        {"penalty": SpectralBoxNorm(0.2, 1, 1, squared=True), "threshold": 0.01},
     ],
 )
 def test_a_folded_in_copy_of_a_row_gets_that_row_s_predictions(params, device):
@@ -154,11 +156,21 @@ def test_follows_scikit_learn_and_leaves_its_inputs_alone():
     assert model.penalty is penalty and model.get_params()["penalty__k"] == 3
     for twin in pickle.loads(pickle.dumps(model)), clone(model).fit(pairs, y):
         np.testing.assert_array_equal(twin.predict(GRID), model.predict(GRID))
-    assert b"torchortho._completion" not in pickle.dumps(model)
     search = GridSearchCV(model, {"penalty__k": [1, 2]}, cv=KFold(2, shuffle=True, random_state=0))
     assert np.isfinite(search.fit(pairs, y).best_score_) and penalty.k == 3
     with pytest.raises(NotFittedError):
         clone(model).predict(GRID)
+
+
+@pytest.mark.parametrize("kind", [MatrixCompletion, SpectralImputer])
+def test_a_pickle_holds_only_plain_data_besides_the_estimator_and_its_penalty(kind):
+    def plain(value):
+        if type(value) in (dict, list, tuple):
+            return all(map(plain, value.items() if type(value) is dict else value))
+        return type(value) in (np.ndarray, bool, int, float, str, type(None))
+
+    state = vars(kind(SpectralBoxNorm(0.1, 1, 2, squared=True)).fit(PAIRS, Y))
+    assert {name for name, value in state.items() if not plain(value)} == {"penalty", "penalty_"}
 
 
 def test_autocast_changes_nothing():
@@ -167,10 +179,23 @@ def test_autocast_changes_nothing():
     np.testing.assert_array_equal(inside, fit(tol=1e-2).predict(GRID))
 
 
-def test_swapped_frame_columns_are_refused():
-    X = frame(PAIRS)
+@pytest.mark.parametrize("as_index", [False, True])
+def test_frames_and_indices_lend_their_names_and_cannot_be_swapped(as_index, expected):
+    def read(pairs, names=("user", "item")):
+        X = frame(pairs)[list(names)]
+        return X.set_index(list(names)).index if as_index else X
+
+    model = fit(read(PAIRS))
+    np.testing.assert_allclose(model.predict(read(GRID)), expected, atol=1e-3)
+    assert model.feature_names_in_.tolist() == ["user", "item"]
     with pytest.raises(ValueError, match="order"):
-        fit(X).predict(X[["item", "user"]])
+        model.predict(read(GRID, ("item", "user")))
+    assert not hasattr(model.fit(PAIRS, Y), "feature_names_in_")
+
+
+def test_pairs_can_come_from_an_iterator():
+    model = fit(zip(*PAIRS.T, strict=True))
+    assert model.score(zip(*PAIRS.T, strict=True), Y) == model.score(PAIRS, Y)
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,11 @@ class Entries:
     def where(self, mask: np.ndarray) -> "Entries":
         return Entries(self.rows[mask], self.columns[mask], self.values[mask], self.shape)
 
+    def rows_at(self, mask: np.ndarray) -> "Entries":
+        """The matrix made of the rows at which ``mask`` is set."""
+        part, shape = self.where(mask[self.rows]), (int(mask.sum()), self.shape[1])
+        return replace(part, rows=(mask.cumsum() - 1)[part.rows], shape=shape)
+
     def less(self, offsets: np.ndarray) -> "Entries":
         """Subtract one offset per column."""
         return replace(self, values=self.values - offsets[self.columns])
@@ -65,12 +70,25 @@ class Entries:
             np.bincount(self.columns, minlength=self.shape[1]),
         )
 
+    def compressed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The values, columns and row offsets of the CSR format."""
+        offsets = np.append(0, self.counts()[0].cumsum()).astype(self.columns.dtype)
+        return self.values, np.ascontiguousarray(self.columns), offsets
+
     def csr(self, values: np.ndarray) -> scipy.sparse.csr_array:
         """A sparse matrix with ``values`` at these entries; zeros are stored too."""
-        offsets = np.append(0, self.counts()[0].cumsum()).astype(self.columns.dtype)
-        return scipy.sparse.csr_array(
-            (values, np.ascontiguousarray(self.columns), offsets), shape=self.shape
-        )
+        return scipy.sparse.csr_array((values, *self.compressed()[1:]), shape=self.shape)
+
+
+def sampled(
+    left: np.ndarray, right: np.ndarray, rows: np.ndarray, columns: np.ndarray
+) -> np.ndarray:
+    """The entries of left @ rightᵀ at (rows, columns), gathering a few thousand at a time."""
+    result = np.empty(len(rows))
+    for start in range(0, len(rows), 2**13):
+        part = slice(start, start + 2**13)
+        result[part] = np.einsum("ij,ij->i", left[rows[part]], right[columns[part]])
+    return result
 
 
 class Side:

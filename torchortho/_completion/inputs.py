@@ -99,23 +99,27 @@ def read_pairs(name: str, X: Any) -> Pairs:
     if scipy.sparse.issparse(X) or (isinstance(X, torch.Tensor) and X.layout != torch.strided):
         return _read_sparse(name, X)
     advice = (
-        f"{name} must hold (row id, column id) pairs, with shape (n, 2), or be a sparse matrix. "
-        "For a dense table with NaN, use SpectralImputer."
+        f"{name} must hold (row id, column id) pairs, with shape (n, 2), or be a sparse matrix."
     )
+    if hasattr(X, "nlevels"):  # a pandas index
+        X = X.to_frame(index=False)
     if hasattr(X, "shape"):
         if len(X.shape) != 2 or X.shape[1] != 2:
-            raise ValueError(f"Got shape {tuple(X.shape)}, but {advice}")
+            raise ValueError(
+                f"Got shape {tuple(X.shape)}, but {advice} Pass a third column of values "
+                "separately. For a dense table with NaN, use SpectralImputer."
+            )
         if hasattr(X, "iloc"):
             columns = [X.iloc[:, 0], X.iloc[:, 1]]
         else:
-            columns = [X[name] for name in X.columns] if hasattr(X, "columns") else [*_array(X).T]
+            columns = [X[key] for key in X.columns] if hasattr(X, "columns") else [*_array(X).T]
     else:
         if not isinstance(X, Iterable) or isinstance(X, (str, Mapping)):
             raise TypeError(f"Got {type(X).__name__}, but {advice}")
         X = list(X)
         for pair in X:
             if not isinstance(pair, (tuple, list, np.ndarray)) or len(pair) != 2:
-                raise ValueError(f"Got the item {pair!r}, but {advice}")
+                raise ValueError(f"Got the item {pair!r}, but {advice} One pair is [(i, j)].")
         columns = [[pair[0] for pair in X], [pair[1] for pair in X]]
     rows = read_ids(f"The row ids in {name}", columns[0])
     return Pairs(rows, read_ids(f"The column ids in {name}", columns[1]), None)
@@ -140,6 +144,21 @@ def _read_sparse(name: str, X: Any) -> Pairs:
     return Pairs(
         Ids(np.arange(X.shape[0]), rows), Ids(np.arange(X.shape[1]), columns), _array(values)
     )
+
+
+def column_names(X: Any) -> list[Any] | None:
+    """The names of a frame's columns, or of an index's levels."""
+    names = getattr(X, "columns", X.names if hasattr(X, "nlevels") else None)
+    return None if names is None else list(names)
+
+
+def check_order(name: str, X: Any, fitted: list[Any] | None) -> None:
+    """Refuse a frame whose names show that its two columns were swapped since ``fit``."""
+    names = column_names(X)
+    if fitted is not None and names == fitted[::-1] != fitted:
+        raise ValueError(
+            f"{name} has the columns {names}; put them in the order {fitted}, as in fit."
+        )
 
 
 def read_values(names: tuple[str, str], pairs: Pairs, y: Any) -> np.ndarray:

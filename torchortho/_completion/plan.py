@@ -1,7 +1,6 @@
 """From an estimator's parameters to a fit: check them, validate what is open, and refit."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +8,10 @@ import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
+from torch import Tensor
 
 from torchortho import _checks
+from torchortho._completion.cut import cut
 from torchortho._completion.data import Data, Fit, Options, Setting
 from torchortho._completion.entries import Entries
 from torchortho._completion.norms import Family
@@ -18,12 +19,34 @@ from torchortho._completion.search import Search, stated_strength
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Solution:
+    """A fit, with float64 arrays in the user's units. The triplets are those that the cut keeps."""
+
     data: Data
     fit: Fit
     penalty: Any
     threshold: float
-    records: list[dict[str, Any]]
+    path: list[dict[str, Any]]
+    left: np.ndarray
+    spectrum: np.ndarray
+    right: np.ndarray
+    biases: tuple[np.ndarray, np.ndarray]
+    design: np.ndarray  # the uncut V, on which each row is a regression
+    ridges: np.ndarray  # of that regression
+
+    @classmethod
+    def of(
+        cls, data: Data, fit: Fit, penalty: Any, threshold: float, path: list[dict[str, Any]]
+    ) -> "Solution":
+        def array(part: Tensor) -> np.ndarray:
+            return part.double().cpu().numpy()
+
+        factors, (left, spectrum, right) = fit.factors, cut(data, fit, threshold)
+        rows, columns = (side.occupied[:, None] for side in data.sides)
+        b, c = (data.scale * array(bias) for bias in factors.biases)
+        triplets = array(left * rows), spectrum, array(right * columns)
+        regression = array(factors.vectors[1] * columns), array(factors.ridges)
+        return cls(data, fit, penalty, threshold, path, *triplets, (b, c), *regression)
 
 
 def _auto_or_number(name: str, value: object, *, strict: bool = True) -> float | None:
@@ -35,38 +58,48 @@ def _auto_or_number(name: str, value: object, *, strict: bool = True) -> float |
 
 
 class Plan:
-    """The checked parameters of ``MatrixCompletion``."""
+    """The checked parameters of an estimator. The defaults leave out what only ratings need."""
 
     def __init__(
-        self, params: Mapping[str, Any], penalties: list[Any], device: torch.device
+        self,
+        penalties: list[Any],
+        device: torch.device,
+        *,
+        alpha: object,
+        max_rank: object,
+        tol: object,
+        max_iter: object,
+        validation_fraction: object,
+        random_state: object,
+        radius: object = None,
+        biases: object = False,
+        bias_alpha: object = "auto",
+        threshold: object = 0.0,
+        clip: object = False,
+        metric: object = "rmse",
     ) -> None:
         self.penalties = penalties
         self.families = [Family.of(penalty) for penalty in self.penalties]
-        self.alpha = _auto_or_number("alpha", params["alpha"])
-        self.radius = params["radius"]
-        if self.radius is not None:
-            self.radius = _checks.number("radius", self.radius, strict=True)
-            if self.alpha is not None:
-                raise ValueError(
-                    f"Got alpha={self.alpha:g} and radius={self.radius:g}; give alpha to penalise "
-                    "the norm or radius to constrain it, but not both."
-                )
-        self.bias_alpha = _auto_or_number("bias_alpha", params["bias_alpha"])
-        self.threshold = _auto_or_number("threshold", params["threshold"], strict=False)
-        self.clip = _checks.flag("clip", params["clip"])
-        self.metric = _checks.choice("metric", params["metric"], ("rmse", "mae"))
-        self.fraction = _checks.number(
-            "validation_fraction", params["validation_fraction"], strict=True
-        )
+        self.alpha = _auto_or_number("alpha", alpha)
+        self.radius = None if radius is None else _checks.number("radius", radius, strict=True)
+        if self.radius and self.alpha:
+            raise ValueError(
+                f"Got alpha={self.alpha:g} and radius={self.radius:g}; give alpha to penalise "
+                "the norm or radius to constrain it, but not both."
+            )
+        self.bias_alpha = _auto_or_number("bias_alpha", bias_alpha)
+        self.threshold = _auto_or_number("threshold", threshold, strict=False)
+        self.clip = _checks.flag("clip", clip)
+        self.metric = _checks.choice("metric", metric, ("rmse", "mae"))
+        self.fraction = _checks.number("validation_fraction", validation_fraction, strict=True)
         if self.fraction >= 1:
             raise ValueError(f"validation_fraction must be below 1; got {self.fraction:g}.")
-        self.random = check_random_state(params["random_state"])
-        max_rank = params["max_rank"]
+        self.random = check_random_state(random_state)
         self.options = Options(
-            biases=_checks.flag("biases", params["biases"]),
+            biases=_checks.flag("biases", biases),
             max_rank=None if max_rank is None else _checks.integer("max_rank", max_rank),
-            tol=_checks.number("tol", params["tol"]),
-            max_iter=_checks.integer("max_iter", params["max_iter"]),
+            tol=_checks.number("tol", tol),
+            max_iter=_checks.integer("max_iter", max_iter),
             device=device,
         )
 
@@ -80,11 +113,11 @@ class Plan:
         held = self.random.permutation(len(entries)) < count
         return entries.where(~held), entries.where(held)
 
-    def run(self, entries: Entries, validation: Entries | None = None) -> Outcome:
+    def run(self, entries: Entries, validation: Entries | None = None) -> Solution:
         """Fit ``entries``. Without ``validation``, a random part of them validates first."""
         with torch.no_grad(), torch.autocast(self.options.device.type, enabled=False):
-            outcome = self._run(entries, validation)
-        fit, limit = outcome.fit, self.options.max_rank
+            solution = self._run(entries, validation)
+        fit, limit = solution.fit, self.options.max_rank
         if not fit.converged and (fit.factors.rank != limit or fit.n_iter >= self.options.max_iter):
             warnings.warn(
                 f"Stopped after {fit.n_iter} iterations with a gap of {fit.gap:.3g} on an "
@@ -92,15 +125,15 @@ class Plan:
                 ConvergenceWarning,
                 stacklevel=3,
             )
-        return outcome
+        return solution
 
-    def _run(self, entries: Entries, validation: Entries | None) -> Outcome:
+    def _run(self, entries: Entries, validation: Entries | None) -> Solution:
         data = Data(entries, self.options)
         strength = self.radius or self.alpha
         settled = strength and len(self.families) == 1 and self.threshold is not None
         if settled or (validation is None and len(entries) < 2):
             fit = data.fit(self._setting(self.families[0], strength or 1.0))
-            return Outcome(data, fit, self.penalties[0], self.threshold or 0.0, [])
+            return Solution.of(data, fit, self.penalties[0], self.threshold or 0.0, [])
 
         training = data
         if validation is None:
@@ -119,18 +152,5 @@ class Plan:
                 start = data.fit(setting, start, rough=True)
             setting = replace(setting, form="plain", strength=stated_strength(start))
         fit = data.fit(setting, start)
-        return Outcome(data, fit, self.penalties[best.candidate], best.threshold, search.records)
-
-
-def arrays(outcome: Outcome) -> tuple[np.ndarray, ...]:
-    """U, σ, V, the row and column biases, and the ridges g/σ, in float64 and the user's units."""
-    data, factors = outcome.data, outcome.fit.factors
-    left, right = (
-        part * side.occupied[:, None]
-        for part, side in zip(factors.vectors, data.sides, strict=True)
-    )
-    scaled = (data.scale * part.double() for part in (factors.spectrum, *factors.biases))
-    spectrum, b, c = scaled
-    return tuple(
-        part.double().cpu().numpy() for part in (left, spectrum, right, b, c, factors.ridges)
-    )
+        penalty = self.penalties[best.candidate]
+        return Solution.of(data, fit, penalty, best.threshold, search.records)

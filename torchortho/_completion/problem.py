@@ -35,13 +35,11 @@ class Factors:
     def transposed(self) -> "Factors":
         return replace(self, bases=self.bases[::-1], biases=self.biases[::-1])
 
-    def extended(self) -> tuple[Tensor, Tensor]:
-        """Two matrices whose product is W plus the biases."""
+    def residual(self, side: Side) -> Tensor:
+        """What W and the biases leave of the values of ``side``."""
         (left, right), (b, c) = self.vectors, (bias[:, None] for bias in self.biases)
-        return (
-            torch.cat([left * self.spectrum.to(left), b, torch.ones_like(b)], dim=1),
-            torch.cat([right, torch.ones_like(c), c], dim=1),
-        )
+        left = torch.cat([left * self.spectrum.to(left), b, torch.ones_like(b)], dim=1)
+        return side.values - side.sample(left, torch.cat([right, torch.ones_like(c), c], dim=1))
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Problem:
         return Factors((b.new_zeros(len(b), 0), c.new_zeros(len(c), 0)), (b, c), empty, empty)
 
     def residual(self, factors: Factors) -> Tensor:
-        return self.sides[0].values - self.sides[0].sample(*factors.extended())
+        return factors.residual(self.sides[0])
 
     def objective(self, factors: Factors, residual: Tensor) -> float:
         ridge = (self.bias_ridge or 0) * sum(inner(bias, bias) for bias in factors.biases)

@@ -1,13 +1,14 @@
 """Choose the penalty, its strength, the biases' ridge and the threshold on validation entries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
+from torchortho._completion.cut import Triplets, cut, remainder_bound
 from torchortho._completion.data import Data, Fit, Setting
 from torchortho._completion.entries import Entries
 from torchortho._completion.norms import Family
@@ -51,13 +52,13 @@ class Search:
         self.values = like.new_tensor((held_out.values - data.mean) / data.scale)
         self.records: list[dict[str, Any]] = []
 
-    def _errors(self, fit: Fit, ranks: Sequence[int]) -> np.ndarray:
-        """The validation error when only the leading singular values are kept, for each rank."""
+    def _errors(self, fit: Fit, triplets: Triplets, ranks: Sequence[int]) -> np.ndarray:
+        """The validation error when only the leading ``triplets`` are kept, for each rank."""
         data, factors = self.data, fit.factors
-        left, right = factors.vectors
-        left = left * factors.spectrum.to(left)
+        left, spectrum, right = triplets
+        left = left * left.new_tensor(spectrum / data.scale)
         # Column r of this matrix adds up the first ranks[r] terms of a product.
-        keep = left.new_tensor(np.arange(factors.rank)[:, None] < np.array(ranks))
+        keep = left.new_tensor(np.arange(len(spectrum))[:, None] < np.array(ranks))
         low, high, baseline = ((x - data.mean) / data.scale for x in (*data.range, data.baseline))
         total = left.new_zeros(len(ranks), dtype=torch.float64)
         parts = (part.split(2**12) for part in (self.rows, self.columns, self.values))
@@ -71,25 +72,31 @@ class Search:
         mean = total.cpu().numpy() / len(self.values)
         return data.scale * (mean if self.metric == "mae" else np.sqrt(mean))
 
+    def _cuts(self, fit: Fit, level: float) -> Iterator[tuple[float, float, int]]:
+        """The error, level and rank of the cut at ``level``, and of any higher ones to try."""
+        triplets = cut(self.data, fit, level)
+        levels, spectrum = [level], triplets.spectrum
+        if self.threshold is None and (level or not fit.share):
+            levels += np.sqrt(spectrum[1:] * spectrum[:-1])[::-1].tolist()  # one in each gap
+        ranks = [int((spectrum > level).sum()) for level in levels]
+        return zip(self._errors(fit, triplets, ranks).tolist(), levels, ranks, strict=True)
+
     def trial(self, candidate: int, setting: Setting, start: Trial | None) -> Trial:
         fit = self.data.fit(setting, start.fit if start else None, rough=True)
-        spectrum = fit.factors.spectrum.numpy() * self.data.scale
-        if self.threshold is None:
-            # One level in each gap of the spectrum, from the one that drops nothing upward.
-            levels = np.append(0.0, np.sqrt(spectrum[1:] * spectrum[:-1])[::-1])
-        else:
-            levels = np.array([self.threshold])
-        ranks = (spectrum > levels[:, None]).sum(axis=1)
-        errors = self._errors(fit, ranks.tolist())
-        best = int(errors.argmin())
-        trial = Trial(candidate, fit, float(levels[best]), float(errors[best]))
+        cuts = list(self._cuts(fit, self.threshold or 0.0))
+        if self.threshold is None and fit.share and fit.factors.rank:
+            # Halfway up to the last leading value, so that a refit still drops all of R⊥.
+            last = self.data.scale * float(fit.factors.spectrum[-1])
+            cuts += self._cuts(fit, remainder_bound(self.data, fit) + last / 2)
+        error, threshold, rank = min(cuts)
+        trial = Trial(candidate, fit, threshold, error)
         self.records.append(
             {
                 "candidate": candidate,
                 "alpha": stated_strength(fit) if setting.form != "ball" else None,
                 "bias_alpha": fit.bias_alpha,
                 "threshold": trial.threshold,
-                "rank": int(ranks[best]),
+                "rank": rank,
                 "error": trial.error,
             }
         )

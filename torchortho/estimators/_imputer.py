@@ -3,20 +3,19 @@
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from torchortho._completion.entries import Entries
 from torchortho._completion.fold import regress_rows
-from torchortho._completion.plan import arrays
-from torchortho.estimators._matrix_completion import MatrixCompletion
-from torchortho.estimators._settings import Penalised, check_device
-from torchortho.penalties._base import Penalty
+from torchortho.estimators._completing import Completing
+from torchortho.estimators._settings import check_device
 
 
-class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Penalised):
+class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completing):
     """Fill NaN from the W that minimises ½Σ(Zᵢⱼ − Wᵢⱼ)² + alpha·penalty(W).
 
     Z is the table with each column standardised, and the sum runs over its observed cells. Every
@@ -37,83 +36,64 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Penalised):
     array([  3., 300.])
     """
 
-    def __init__(
-        self,
-        penalty: Penalty | list[Penalty] | None = None,
-        alpha: float | str = "auto",
-        *,
-        max_rank: int | None = None,
-        tol: float = 1e-3,
-        max_iter: int = 2000,
-        validation_fraction: float = 0.1,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str | torch.device | None = None,
-    ) -> None:
-        self.penalty: Any = penalty
-        self.alpha = alpha
-        self.max_rank = max_rank
-        self.tol = tol
-        self.max_iter = max_iter
-        self.validation_fraction = validation_fraction
-        self.random_state = random_state
-        self.device = device
-
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _table(self, X: Any, *, reset: bool) -> np.ndarray:
-        if isinstance(X, torch.Tensor):
-            X = X.detach().cpu()
-            X = (X if X.dtype == torch.float32 else X.double()).numpy()
-        elif np.ma.isMA(X):
-            X = np.ma.filled(X if X.dtype == np.float32 else X.astype(np.float64), np.nan)
-        dtypes = [np.float64, np.float32]
-        return validate_data(
-            self, X, reset=reset, dtype=dtypes, ensure_all_finite="allow-nan", copy=not reset
-        )
-
-    def _standardised(self, table: np.ndarray) -> Entries:
-        """The observed cells of the columns that vary; the others say nothing about the rest."""
-        rows, columns = np.nonzero(~np.isnan(table) & (self.scale_ > 0))
-        values = (table[rows, columns] - self.mean_[columns]) / self.scale_[columns]
-        return Entries(rows, columns, values, (table.shape[0], table.shape[1]))
-
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the columns' scales and factors from ``X``; ``y`` is ignored."""
-        model = MatrixCompletion(**self.get_params(deep=False), biases=False, clip=False)
-        plan = model._plan()
-        table = self._table(X, reset=True)
+        plan = self._plan()
+        table = _table(X, copy=False)
         observed = ~np.isnan(table)
         if not observed.any():
             raise ValueError("X holds only NaN; at least one observed value is needed.")
-        self.mean_, self.scale_ = _moments(table, observed)
-        entries = self._standardised(table)
+        mean, scale = _moments(table, observed)
+        entries = _standardised(table, mean, scale)
         if not len(entries):  # Every column is constant, and W = 0.
             entries = Entries(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
-        outcome = plan.run(entries)
-        _, self.singular_values_, right, _, _, self._ridges = arrays(outcome)
-        self.components_, self.rank_ = right.T, right.shape[1]
-        fit = outcome.fit
-        self.penalty_, self.alpha_ = outcome.penalty, fit.setting.strength
-        self.objective_, self.gap_, self.converged_ = fit.objective, fit.gap, fit.converged
-        self.n_iter_, self.path_ = fit.n_iter, outcome.records
+        solution = plan.run(entries)
+        validate_data(self, X, skip_check_array=True)
+        self._keep(solution)
+        self.mean_, self.scale_, self.components_ = mean, scale, solution.right.T
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         """Return a copy of ``X`` with its NaN filled."""
         check_is_fitted(self)
-        table = self._table(X, reset=False)
+        table = _table(X, copy=True)
+        validate_data(self, X, reset=False, skip_check_array=True)
         gaps = np.isnan(table).any(axis=1)
         part = table[gaps]
-        factors = regress_rows(
-            self._standardised(part), self.components_.T, self._ridges, check_device(self.device)
-        )
+        entries = _standardised(part, self.mean_, self.scale_)
+        factors = regress_rows(entries, self.components_.T, self._ridges, check_device(self.device))
         estimate = self.mean_ + self.scale_ * (factors @ self.components_)
         table[gaps] = np.where(np.isnan(part), estimate, part)
         return table
+
+
+def _table(X: Any, *, copy: bool) -> np.ndarray:
+    """``X`` as a float array, with NaN in its masked cells."""
+    if scipy.sparse.issparse(X) or (isinstance(X, torch.Tensor) and X.layout != torch.strided):
+        raise TypeError(
+            "X is sparse, but SpectralImputer needs a dense table with NaN in its gaps. If the "
+            "entries that X does not store are the gaps, use MatrixCompletion."
+        )
+    if isinstance(X, torch.Tensor):
+        X = X.detach().cpu()
+        X = (X if X.dtype == torch.float32 else X.double()).numpy()
+    elif np.ma.isMA(X):
+        X = np.ma.filled(X if X.dtype == np.float32 else X.astype(np.float64), np.nan)
+    dtypes = [np.float64, np.float32]
+    return check_array(X, dtype=dtypes, ensure_all_finite="allow-nan", copy=copy, input_name="X")
+
+
+def _standardised(table: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> Entries:
+    """The observed cells of the columns that vary; the others say nothing about the rest."""
+    rows, columns = np.nonzero(~np.isnan(table) & (scale > 0))
+    values = (table[rows, columns] - mean[columns]) / scale[columns]
+    return Entries(rows, columns, values, (table.shape[0], table.shape[1]))
 
 
 def _moments(table: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,9 +1,11 @@
 """Predict the missing entries of a sparsely observed matrix."""
 
 import warnings
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 import torch
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
@@ -11,14 +13,14 @@ from sklearn.utils.validation import check_is_fitted
 
 from torchortho import _checks
 from torchortho._completion import inputs
-from torchortho._completion.entries import Entries
+from torchortho._completion.entries import Entries, sampled
 from torchortho._completion.fold import regress_rows
-from torchortho._completion.plan import Plan, arrays
-from torchortho.estimators._settings import Penalised, check_device, check_penalty
+from torchortho.estimators._completing import Completing
+from torchortho.estimators._settings import check_device
 from torchortho.penalties._base import Penalty
 
 
-class MatrixCompletion(RegressorMixin, Penalised):
+class MatrixCompletion(RegressorMixin, Completing):
     """Minimise ½Σ(y − μ − bᵢ − cⱼ − Wᵢⱼ)² + (bias_alpha/2)(‖b‖² + ‖c‖²) + alpha·penalty(W).
 
     The sum runs over the observed entries, and μ is their mean. W is kept as factors, so a step
@@ -33,9 +35,9 @@ class MatrixCompletion(RegressorMixin, Penalised):
         biases: Whether to fit μ, b and c. If False, the values are not centred either.
         bias_alpha: The biases' ridge. ``"auto"`` estimates it from the data, and validates it too
             when ``alpha`` is validated.
-        threshold: Singular values up to this level are dropped after the fit; or ``"auto"``.
+        threshold: W's singular values up to this level are dropped after the fit; or ``"auto"``.
         clip: Whether predictions are clipped to the range of the observed values.
-        max_rank: A limit on W's rank, which otherwise grows as needed.
+        max_rank: A limit on the rank of the factors, which otherwise grows as needed.
         tol: Stop when the gap is at most this share of the objective. Below 1e-4 the solver works
             in float64, and otherwise in float32.
         max_iter: The most steps in one fit. A step updates either the rows or the columns.
@@ -53,7 +55,8 @@ class MatrixCompletion(RegressorMixin, Penalised):
         norm_, objective_, gap_: The norm of W, the objective, and a bound on its excess over the
             optimum, all before thresholding.
         converged_, n_iter_: Whether the gap met ``tol``, and the steps of the last fit.
-        path_: One dict for each validated fit, with its settings, rank and error.
+        path_: One dict for each validated fit: ``candidate`` (the penalty's place in the list),
+            ``alpha``, ``bias_alpha``, ``threshold``, ``rank`` (after thresholding) and ``error``.
 
     >>> pairs = [("ann", "alien"), ("ann", "brazil"), ("bo", "alien"), ("cy", "brazil")]
     >>> model = MatrixCompletion(alpha=0.1).fit(pairs, [5, 2, 4, 1])
@@ -79,25 +82,34 @@ class MatrixCompletion(RegressorMixin, Penalised):
         random_state: int | np.random.RandomState | None = 0,
         device: str | torch.device | None = None,
     ) -> None:
-        self.penalty: Any = penalty
-        self.alpha = alpha
+        super().__init__(
+            penalty,
+            alpha,
+            max_rank=max_rank,
+            tol=tol,
+            max_iter=max_iter,
+            validation_fraction=validation_fraction,
+            random_state=random_state,
+            device=device,
+        )
         self.radius = radius
         self.biases = biases
         self.bias_alpha = bias_alpha
         self.threshold = threshold
         self.clip = clip
-        self.max_rank = max_rank
-        self.tol = tol
-        self.max_iter = max_iter
         self.metric = metric
-        self.validation_fraction = validation_fraction
-        self.random_state = random_state
-        self.device = device
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.categorical = tags.input_tags.string = True
         return tags
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        """The names of the two columns of ``X``, if ``fit`` got a frame that names them."""
+        if not (self._names and all(isinstance(name, str) for name in self._names)):
+            raise AttributeError("feature_names_in_ needs a fit on a frame with named columns.")
+        return np.array(self._names, dtype=object)
 
     def fit(self, X: Any, y: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
         """Fit the values ``y`` at the (row id, column id) pairs ``X``, or a sparse matrix ``X``.
@@ -113,61 +125,52 @@ class MatrixCompletion(RegressorMixin, Penalised):
         shape = len(ids[0]), len(ids[1])
         entries = Entries.averaged(pairs.rows.codes, pairs.columns.codes, values, shape)
         del pairs
-        names = _column_names(X)
+        names = inputs.column_names(X)
         validation = None
         if X_val is not None:
-            _check_order("X_val", X_val, names)
+            inputs.check_order("X_val", X_val, names)
             validation = _validation_entries(X_val, y_val, indices)
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 
-        outcome = plan.run(entries, validation)
-        fit = outcome.fit
-        left, spectrum, right, self.row_biases_, self.column_biases_, ridges = arrays(outcome)
-        self.rank_ = rank = int((spectrum > outcome.threshold).sum())
-        self.singular_values_ = spectrum[:rank]
-        self.row_factors_ = left[:, :rank] * self.singular_values_
-        self.column_factors_ = right[:, :rank]
+        solution = plan.run(entries, validation)
+        data, fit = solution.data, solution.fit
+        self._keep(solution)
         self.row_ids_, self.column_ids_ = ids
-        self.mean_ = outcome.data.mean
-        self.penalty_ = outcome.penalty
-        self.alpha_ = fit.setting.strength if plan.radius is None else None
-        self.bias_alpha_, self.threshold_ = fit.bias_alpha, outcome.threshold
-        self.norm_, self.objective_, self.gap_ = fit.norm, fit.objective, fit.gap
-        self.converged_, self.n_iter_, self.path_ = fit.converged, fit.n_iter, outcome.records
+        self.row_factors_, self.column_factors_ = solution.left * solution.spectrum, solution.right
+        self.mean_, (self.row_biases_, self.column_biases_) = data.mean, solution.biases
+        self.bias_alpha_, self.threshold_, self.norm_ = fit.bias_alpha, solution.threshold, fit.norm
         self.n_features_in_ = 2
-
-        # Only plain containers and arrays, so that a pickle outlives changes to the solver.
         self._names, self._indices = names, indices
-        self._observed = entries.csr(entries.values)
+        self._range, self._baseline = data.range, data.baseline
+        self._design, self._bias_ridge, self._share = solution.design, fit.bias_ridge, fit.share
         self._occupied = tuple(count > 0 for count in entries.counts())
-        self._range, self._baseline = outcome.data.range, outcome.data.baseline
-        self._design, self._ridges, self._bias_ridge = right, ridges, fit.bias_ridge
-        self._share = fit.share
+        self._entries = entries.compressed()
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """Predict the (row id, column id) pairs ``X``, or the entries of ``X.tocoo()`` in order."""
         check_is_fitted(self)
-        _check_order("X", X, self._names)
+        inputs.check_order("X", X, self._names)
         pairs = inputs.read_pairs("X", X)
         rows, columns = self._positions(0, pairs.rows), self._positions(1, pairs.columns)
         predicted = self._offsets(rows, columns)
         known = np.flatnonzero((rows >= 0) & (columns >= 0))
-        for part in np.split(known, range(2**13, len(known), 2**13)):
-            left, right = self.row_factors_[rows[part]], self.column_factors_[columns[part]]
-            predicted[part] += np.einsum("ij,ij->i", left, right)
-        if self._share and len(known):
-            # The box norm's W also has a sparse part, at the observed entries.
-            observed = self._observed.copy()
-            observed.data = np.arange(1, observed.nnz + 1)
-            places = observed[rows[known], columns[known]]
-            seen, values = known[places > 0], self._observed.data[places[places > 0] - 1]
+        predicted[known] += sampled(
+            self.row_factors_, self.column_factors_, rows[known], columns[known]
+        )
+        if self._share and not self.threshold_ and len(known):
+            # Uncut, the box norm's W also has a sparse part, at the observed entries.
+            numbered = self._observed()
+            observed, numbered.data = numbered.data, np.arange(1, numbered.nnz + 1)
+            places = numbered[rows[known], columns[known]]
+            seen, values = known[places > 0], observed[places[places > 0] - 1]
             predicted[seen] += self._share * (values - predicted[seen])
         return self._clipped(predicted)
 
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² of the predictions for the pairs ``X``, or for the entries of a sparse matrix."""
+        X = list(X) if isinstance(X, Iterator) else X  # It is read twice.
         values = inputs.read_values(("X", "y"), inputs.read_pairs("X", X), y)
         return super().score(X, values, sample_weight)
 
@@ -190,7 +193,7 @@ class MatrixCompletion(RegressorMixin, Penalised):
         ones = np.ones(len(self.column_ids_))
         extra = np.stack([ones, self.column_biases_, self._occupied[1]], axis=1)
         right = torch.as_tensor(np.hstack([self.column_factors_, extra]), device=device)
-        ids, scores = [], []
+        observed, ids, scores = self._observed(), [], []
         batch = max(1, 2**22 // len(right))
         for part in np.split(positions, range(batch, len(positions), batch)):
             known = part >= 0
@@ -198,7 +201,7 @@ class MatrixCompletion(RegressorMixin, Penalised):
             extra = np.stack([level, np.ones(len(part)), known * (self.mean_ - self._baseline)], 1)
             left = np.hstack([self.row_factors_[part] * known[:, None], extra])
             predicted = torch.as_tensor(left, device=device) @ right.mT
-            seen = self._observed[part[known]].tocoo()
+            seen = observed[part[known]].tocoo()
             cells = np.stack([np.flatnonzero(known)[seen.row], seen.col])
             predicted[tuple(torch.as_tensor(cells, device=device))] = -torch.inf
             best = (found.cpu().numpy() for found in predicted.topk(n))
@@ -216,7 +219,7 @@ class MatrixCompletion(RegressorMixin, Penalised):
         the positions, so the new rows stand below the old ones.
         """
         check_is_fitted(self)
-        _check_order("X", X, self._names)
+        inputs.check_order("X", X, self._names)
         pairs = inputs.read_pairs("X", X)
         values = inputs.read_values(("X", "y"), pairs, y)
         added = pairs.rows.distinct[
@@ -233,32 +236,35 @@ class MatrixCompletion(RegressorMixin, Penalised):
         rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)
         known, shape = columns >= 0, (len(row_ids), len(self.column_ids_))
         new = Entries.averaged(rows[known], columns[known], values[known], shape)
-        merged = Entries.of(self._observed, shape).updated(new)
+        merged = Entries.of(self._observed(), shape).updated(new)
         touched = new.counts()[0] > 0
-        entries = merged.where(touched[merged.rows])
+        factors, biases = self._fitted_rows(merged.rows_at(touched))
 
-        design, ridges = self._design, self._ridges
+        self.row_factors_ = np.pad(self.row_factors_, ((0, len(added)), (0, 0)))
+        self.row_biases_ = np.pad(self.row_biases_, (0, len(added)))
+        self.row_factors_[touched], self.row_biases_[touched] = factors, biases
+        self.row_ids_, self._indices = row_ids, (index, self._indices[1])
+        self._entries = merged.compressed()
+        self._occupied = merged.counts()[0] > 0, self._occupied[1]
+        return self
+
+    def _fitted_rows(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+        """The factors and the bias of each row of ``entries``, with the columns' held fixed."""
+        design, ridges, width = self._design, self._ridges, len(self._ridges)
         if self._bias_ridge:
             design = np.hstack([design, np.ones((len(design), 1))])
             ridges = np.append(ridges, self._bias_ridge)
         entries = entries.less(self.mean_ + self.column_biases_)
-        solved = regress_rows(entries, design, ridges, check_device(self.device))[touched]
+        solved = regress_rows(entries, design, ridges, check_device(self.device))
+        factors = solved[:, :width] @ (self._design.T @ self.column_factors_)
+        if self._share and self.threshold_:
+            # The cut projects the sparse part of the box norm's W too.
+            fitted = sampled(solved, design, entries.rows, entries.columns)
+            factors += self._share * (entries.csr(entries.values - fitted) @ self.column_factors_)
+        return factors, solved[:, width:].sum(axis=1)
 
-        self.row_factors_ = np.pad(self.row_factors_, ((0, len(added)), (0, 0)))
-        self.row_factors_[touched] = solved[:, : self.rank_]
-        self.row_biases_ = np.pad(self.row_biases_, (0, len(added)))
-        self.row_biases_[touched] = solved[:, -1] if self._bias_ridge else 0.0
-        self.row_ids_, self._indices = row_ids, (index, self._indices[1])
-        self._observed = merged.csr(merged.values)
-        self._occupied = merged.counts()[0] > 0, self._occupied[1]
-        return self
-
-    def _plan(self) -> Plan:
-        listed = self.penalty if isinstance(self.penalty, (list, tuple)) else [self.penalty]
-        if not listed:
-            raise ValueError("penalty is an empty list; give at least one penalty, or None.")
-        penalties = [check_penalty(penalty) for penalty in listed]
-        return Plan(self.get_params(deep=False), penalties, check_device(self.device))
+    def _observed(self) -> scipy.sparse.csr_array:
+        return scipy.sparse.csr_array(self._entries, (len(self.row_ids_), len(self.column_ids_)))
 
     def _positions(self, axis: int, ids: inputs.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
@@ -276,25 +282,11 @@ class MatrixCompletion(RegressorMixin, Penalised):
 
     def _offsets(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         level = np.where((rows >= 0) & (columns >= 0), self.mean_, self._baseline)
-        biases = (rows >= 0) * self.row_biases_[rows] + (columns >= 0) * self.column_biases_[
-            columns
-        ]
-        return level + biases
+        level += (rows >= 0) * self.row_biases_[rows]
+        return level + (columns >= 0) * self.column_biases_[columns]
 
     def _clipped(self, predicted: np.ndarray) -> np.ndarray:
         return predicted.clip(*self._range) if self.clip else predicted
-
-
-def _column_names(X: Any) -> list[Any] | None:
-    return list(X.columns) if hasattr(X, "columns") else None
-
-
-def _check_order(name: str, X: Any, fitted: list[Any] | None) -> None:
-    names = _column_names(X)
-    if fitted is not None and names == fitted[::-1] != fitted:
-        raise ValueError(
-            f"{name} has the columns {names}; put them in the order {fitted}, as in fit."
-        )
 
 
 def _validation_entries(X: Any, y: Any, indices: tuple[dict, dict]) -> Entries:
