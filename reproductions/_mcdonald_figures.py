@@ -12,10 +12,9 @@ from matplotlib.figure import Figure
 from scipy.spatial import ConvexHull
 
 from reproductions._common import mean_and_error
-from reproductions._mcdonald_protocol import Record
 from torchortho import BoxNorm, KSupportNorm
 
-Curve = Mapping[Any, Sequence[Mapping[str, Record]]]
+Curve = Mapping[Any, Sequence[Mapping[str, Any]]]
 BALLS = {
     "k = 1: the ℓ₁ norm": KSupportNorm(1),
     "k = 2": KSupportNorm(2),
@@ -62,8 +61,8 @@ def parameters(spectra: Mapping[str, np.ndarray], by_noise: Curve, by_rank: Curv
     left.set(xlabel="index", ylabel="singular value", title="(5, p)-support fits")
     left.legend(frameon=False, fontsize="small")
     for axes, curve, name, key in ((middle, by_noise, "noise", "a"), (right, by_rank, "rank", "k")):
-        chosen = np.array([[r["box"][key] for r in repeats] for repeats in curve.values()])
+        chosen = np.array([[r[key] for r in repeats] for repeats in curve.values()])
         axes.errorbar(list(curve), *mean_and_error(chosen.T), **style)
-        axes.set(xlabel=name, xticks=list(curve), ylabel=f"validated {key}", title="box norm")
+        axes.set(xlabel=name, xticks=list(curve), ylabel=f"best {key}", title="box norm")
         axes.set_ylim(bottom=0)
     return figure

@@ -1,169 +1,132 @@
-"""The completion experiments of McDonald, Pontil and Stamos: no biases, and a cut spectrum."""
+"""The completion experiments of McDonald, Pontil and Stamos: no biases, and a cut spectrum.
 
+Every search sees one split's training and validation entries, and nothing else.
+"""
+
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
-from scipy.linalg import eigh
 from scipy.sparse import coo_array
 
 from benchmarks.completion_data import Ratings, Split, nmae
-from torchortho import SpectralBoxNorm, SpectralKSupportNorm
+from torchortho import Penalty, SpectralBoxNorm, SpectralKSupportNorm, TraceNorm
 from torchortho.estimators import MatrixCompletion
 
-Norm = tuple[float, float]  # k and p
 Record = dict[str, float]
 SIDE = 100  # of the simulated matrices
 
 
-class Candidate(NamedTuple):
-    """A fit under a squared norm, cut to ``rank``. ``error`` is on the validation entries."""
-
-    k: float
-    p: float
-    a: float
-    alpha: float
-    rank: int
-    error: float
-    predict: Callable[[np.ndarray], np.ndarray]
-
-    def settings(self) -> Record:
-        names = ("k", "p", "a", "alpha", "rank", "error")
-        return {name: float(getattr(self, name)) for name in names}
+def error(model: MatrixCompletion) -> float:
+    """The validation error of the settings that ``model`` chose."""
+    return min(trial["error"] for trial in model.path_)
 
 
-# Each family holds the ones that it generalises, so it loses to them only by luck in validation.
-NORMS: dict[str, Callable[[Candidate], bool]] = {
-    "trace": lambda fit: (fit.k, fit.p, fit.a) == (1, 2, 0),
-    "k-support": lambda fit: (fit.p, fit.a) == (2, 0),
-    "(k, p)": lambda fit: fit.a == 0,
-    "box": lambda fit: fit.p == 2,
-}
+def walk(
+    fit: Callable[[float], MatrixCompletion], steps: Iterable[float], start: MatrixCompletion
+) -> list[MatrixCompletion]:
+    """Fit at each of ``steps``, up to the first that does no better than the one before."""
+    models = [start]
+    for step in steps:
+        models.append(fit(step))
+        if error(models[-1]) >= error(models[-2]):
+            break
+    return models[1:]
 
 
-def best(fits: Iterable[Candidate]) -> Candidate:
-    return min(fits, key=lambda fit: fit.error)
+def tie(trace: MatrixCompletion) -> float:
+    """Σσ/σ₁. Up to this k, every (k, p)-support norm has the trace norm's solution too."""
+    return float(trace.norm_ / trace.singular_values_[0])
+
+
+def ks_above(k: float) -> Iterator[float]:
+    return (k * (1 + 0.05 * 3**step) for step in range(6))
 
 
 class Task:
     """One split. Ratings are clipped and scored by MAE, and other values by squared error."""
 
-    def __init__(self, data: Split, *, ratings: bool, max_rank: int | None = None) -> None:
-        self.data, self.ratings = data, ratings
-        self.shape = tuple(np.max([part.pairs.max(0) for part in data], axis=0) + 1)
-        self.train = coo_array((data.train.values, tuple(data.train.pairs.T)), self.shape)
-        self.model = partial(MatrixCompletion, biases=False, max_rank=max_rank, clip=ratings)
-        self._seen = np.bincount(data.train.pairs[:, 1], minlength=self.shape[1]) > 0
+    def __init__(self, data: Split, *, ratings: bool, threshold: float | str = "auto") -> None:
+        shape = tuple(np.max([part.pairs.max(0) for part in data], axis=0) + 1)
+        self.train = coo_array((data.train.values, tuple(data.train.pairs.T)), shape)
+        self.validation = data.validation
+        self.settings: dict[str, Any] = {
+            "biases": False,
+            "threshold": threshold,
+            "clip": ratings,
+            "metric": "mae" if ratings else "rmse",
+        }
 
-    def _error(self, predicted: np.ndarray) -> np.ndarray:
-        errors = predicted - self.data.validation.values
-        return (np.abs(errors) if self.ratings else np.square(errors)).mean(-1)
+    def fit(self, penalties: list[Penalty]) -> MatrixCompletion:
+        """Let the estimator choose among ``penalties``, and find alpha and the threshold."""
+        model = MatrixCompletion(penalties, **self.settings)
+        return model.fit(self.train, X_val=self.validation.pairs, y_val=self.validation.values)
 
-    def _finished(self, predicted: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        """Treat unrated items and the range of the ratings as ``MatrixCompletion`` does."""
-        values = self.data.train.values
-        predicted = np.where(self._seen[columns], predicted, values.mean())
-        return predicted.clip(values.min(), values.max()) if self.ratings else predicted
+    def support(self, k: float, p: float = 2.0) -> MatrixCompletion:
+        return self.fit([SpectralKSupportNorm(k, p, squared=True)])
 
-    def _predict(self, left: np.ndarray, right: np.ndarray, pairs: np.ndarray) -> np.ndarray:
-        return self._finished((left @ right.T)[tuple(pairs.T)], pairs[:, 1])
+    def box(self, k: float, alpha: float) -> MatrixCompletion:
+        """Choose a for b = 1, given the k-support norm's best ``alpha``.
 
-    def support(self, k: float, p: float, alpha: float | str) -> Candidate:
-        """Fit the squared (k, p)-support norm, and let the estimator choose the threshold."""
-        metric = "mae" if self.ratings else "rmse"
-        penalty = SpectralKSupportNorm(k, p, squared=True)
-        model = self.model(penalty, alpha, threshold="auto", metric=metric)
-        model.fit(self.train, X_val=self.data.validation.pairs, y_val=self.data.validation.values)
-        error = float(self._error(model.predict(self.data.validation.pairs)))
-        return Candidate(k, p, 0.0, model.alpha_, model.rank_, error, model.predict)
-
-    def box_solutions(
-        self, k: float, strength: float, shares: Sequence[float]
-    ) -> Iterator[tuple[float, float, np.ndarray]]:
-        """Yield a, alpha and W for the box norms with b = 1 and (alpha + a)/(1 − a) = ``strength``.
-
-        All have the same low-rank part, and add a share a/(alpha + a) of its residual at the
-        observed entries. So one fit serves them all. A share of 0 is the k-support norm.
+        The box norm shrinks at least as the k-support norm does at a strength of a/(1 − a). That
+        floor halves from one candidate to the next, from far too strong to half of ``alpha``.
         """
+        strongest = 4 * k * self.train.nnz / math.prod(self.train.shape)
+        floors = alpha * 2.0 ** np.arange(max(math.log2(strongest / alpha) // 1, 2), -2, -1)
+        return self.fit([SpectralBoxNorm(a, 1, k, squared=True) for a in floors / (1 + floors)])
 
-        def setting(share: float) -> tuple[float, float]:
-            a = share * strength / (1 + share * strength)
-            return a, strength * (1 - a) - a
-
-        a, alpha = setting(0.5)
-        model = self.model(SpectralBoxNorm(a, 1, k, squared=True), alpha, clip=False)
-        low_rank = model.fit(self.train).row_factors_ @ model.column_factors_.T
-        observed = tuple(self.data.train.pairs.T)
-        residual = 2 * (model.predict(self.data.train.pairs) - low_rank[observed])
-        for share in shares:
-            W = low_rank.copy()
-            W[observed] += share * residual
-            yield *setting(share), W
-
-    def boxes(self, k: float, strength: float, shares: Sequence[float]) -> Iterator[Candidate]:
-        """Cut the spectrum of each whole W of ``box_solutions`` at its best rank up to 20.
-
-        The estimator's own threshold cuts only the low-rank part, on which a has no effect.
-        """
-        rows, columns = self.data.validation.pairs.T
-        for a, alpha, W in self.box_solutions(k, strength, shares):
-            left, right = _leading_factors(W, min(20, *W.shape))
-            by_rank = (left[rows] * right[columns]).cumsum(1).T
-            errors = self._error(self._finished(by_rank, columns))
-            rank = int(errors.argmin()) + 1
-            predict = partial(self._predict, left[:, :rank].copy(), right[:, :rank].copy())
-            yield Candidate(k, 2.0, a, alpha, rank, float(errors.min()), predict)
+    def search(self, norms: Sequence[str]) -> dict[str, list[MatrixCompletion]]:
+        """Return each norm's candidates, which include those of the norms that it generalises."""
+        trace = self.support(1)
+        wider = walk(self.support, ks_above(tie(trace)), trace)
+        found = {"trace": [trace], "k-support": [trace, *wider]}
+        if "(k, p)" in norms:
+            k = min(wider, key=error).penalty_.k  # At a tied k, p would have no effect.
+            found["(k, p)"] = models = list(found["k-support"])
+            for ratio in (3, 1 / 3):
+                ps = (1 + ratio**step for step in range(1, 6))
+                models += walk(partial(self.support, k), ps, min(models, key=error))
+        if "box" in norms:
+            start = min(found["k-support"], key=error)
+            found["box"] = [*found["k-support"], self.box(start.penalty_.k, start.alpha_)]
+        return found
 
 
-def _leading_factors(W: np.ndarray, rank: int) -> tuple[np.ndarray, np.ndarray]:
-    """Factors whose first r columns give W's best approximation of rank r."""
-    if len(W) < W.shape[1]:
-        return _leading_factors(W.T, rank)[::-1]
-    right = eigh(W.T @ W, subset_by_index=(W.shape[1] - rank, W.shape[1] - 1))[1][:, ::-1].copy()
-    return W @ right, right
-
-
-def pilot(data: Split, norms: Sequence[Norm], max_rank: int) -> list[Record]:
-    """Search for the trace norm's alpha, and fit each of ``norms`` at the matching one.
-
-    While σ₁ ≤ Σσ/k, the (k, p)-support norm is the trace norm over k^(1 − 1/p).
-    """
-    task = Task(data, ratings=True, max_rank=max_rank)
-    trace = task.support(1, 2, "auto")
-    others = (task.support(k, p, trace.alpha * k ** (2 - 2 / p)) for k, p in norms)
-    return [fit.settings() for fit in (trace, *others)]
-
-
-def ratings_table(
-    data: Split, span: float, found: Sequence[Record], max_rank: int
-) -> dict[str, Record]:
-    """Return each norm's validated settings, with their test NMAE.
-
-    The candidates are the pilot's trace norm, its best k > 1 at p = 2, and its best p ≠ 2.
-    """
-    task = Task(data, ratings=True, max_rank=max_rank)
-    ranked = sorted(found, key=lambda trial: trial["error"])
-    trace = next(trial for trial in ranked if trial["k"] == 1)
-    wider = next(trial for trial in ranked if trial["k"] > 1 and trial["p"] == 2)
-    curved = next(trial for trial in ranked if trial["p"] != 2)
-    fits = []
-    for factor in (1, 1.4):
-        fits.append(task.support(curved["k"], curved["p"], factor * curved["alpha"]))
-        for trial in (trace, wider):
-            fits += task.boxes(trial["k"], factor * trial["alpha"], (0, 0.5, 0.99))
-    chosen = {name: best(filter(belongs, fits)) for name, belongs in NORMS.items()}
+def settings(model: MatrixCompletion) -> Record:
+    penalty = model.penalty_
     return {
-        name: {**fit.settings(), "test": nmae(fit.predict(data.test.pairs), data.test.values, span)}
-        for name, fit in chosen.items()
+        "k": float(penalty.k),
+        "p": float(getattr(penalty, "p", 2)),
+        "a": float(getattr(penalty, "a", 0)),
+        "alpha": model.alpha_,
+        "rank": model.rank_,
+        "gap": model.gap_ / model.objective_,
+        "validation": error(model),
     }
 
 
-def unlimited(data: Split, span: float) -> Record:
-    """Return the trace norm's settings and test NMAE, after a search with no limit on the rank."""
-    fit = Task(data, ratings=True).support(1, 2, "auto")
-    return {**fit.settings(), "test": nmae(fit.predict(data.test.pairs), data.test.values, span)}
+def _records(
+    found: dict[str, list[MatrixCompletion]], score: Callable[[MatrixCompletion], Record]
+) -> dict[str, Any]:
+    """Each norm's best candidate with its ``score``, the others' settings, and the trace's tie."""
+    chosen = {norm: min(models, key=error) for norm, models in found.items()}
+    tried = dict.fromkeys(model for models in found.values() for model in models)
+    return {
+        "chosen": {norm: settings(model) | score(model) for norm, model in chosen.items()},
+        "tried": [settings(model) for model in tried],
+        "tie": tie(chosen["trace"]),
+    }
+
+
+def ratings_table(data: Split, span: float) -> dict[str, Any]:
+    """Search all four norms on one split of ratings, and score the winners by test NMAE."""
+    return _records(
+        Task(data, ratings=True).search(("(k, p)", "box")),
+        lambda model: {"test": nmae(model.predict(data.test.pairs), data.test.values, span)},
+    )
 
 
 def simulate(rank: int, noise: float, observed: float, seed: int) -> tuple[Split, np.ndarray]:
@@ -176,48 +139,68 @@ def simulate(rank: int, noise: float, observed: float, seed: int) -> tuple[Split
     return Split(*map(entries.take, np.split(rng.permutation(signal.size), ends))), signal
 
 
-def _relative_error(fit: Candidate, pairs: np.ndarray, values: np.ndarray) -> float:
-    return float(np.square(fit.predict(pairs) - values).sum() / np.square(values).sum())
-
-
-def simulation(
-    rank: int,
-    noise: float,
-    observed: float,
-    seed: int,
-    ks: Sequence[float],
-    strengths: Sequence[float],
-) -> dict[str, Record]:
-    """Return each norm's validated settings, with three readings of its relative squared error."""
-    data, signal = simulate(rank, noise, observed, seed)
-    task = Task(data, ratings=False)
-    shares = (0, 0.25, 0.5, 0.75, 0.99)
-    # Where k has no effect on the spectrum, the squared norm is the squared trace norm over k.
-    fits = [fit for k in ks for level in strengths for fit in task.boxes(k, k * level, shares)]
-    everything = [np.concatenate(parts) for parts in zip(*data, strict=True)]
-    chosen = {name: best(filter(NORMS[name], fits)) for name in ("trace", "k-support", "box")}
-    return {
-        name: {
-            **fit.settings(),
-            "test": _relative_error(fit, *data.test),
-            "all": _relative_error(fit, *everything),
-            "signal": _relative_error(fit, data.test.pairs, signal[tuple(data.test.pairs.T)]),
-        }
-        for name, fit in chosen.items()
+def _relative_errors(data: Split, signal: np.ndarray) -> Callable[[MatrixCompletion], Record]:
+    """The relative squared error on the test entries, on all entries, and on all of ABᵀ."""
+    everything = Ratings(*map(np.concatenate, zip(*data, strict=True)))
+    readings = {
+        "test": data.test,
+        "all": everything,
+        "signal": Ratings(everything.pairs, signal[tuple(everything.pairs.T)]),
+    }
+    return lambda model: {
+        name: float(np.square(model.predict(pairs) - values).sum() / np.square(values).sum())
+        for name, (pairs, values) in readings.items()
     }
 
 
-def spectra(seed: int, ps: Sequence[float]) -> dict[str, list[float]]:
+def synthetic_test(seed: int) -> dict[str, Any]:
+    """Search the norms with a cut, and without one. Uncut, a has no effect on unseen entries."""
+    data, signal = simulate(5, 1.0, 0.2, seed)
+    found = Task(data, ratings=False).search(("box",))
+    uncut = Task(data, ratings=False, threshold=0.0).search(())
+    found |= {f"{norm}, uncut": models for norm, models in uncut.items()}
+    return _records(found, _relative_errors(data, signal))
+
+
+def role_of_a(noise: float, seed: int) -> dict[str, Any]:
+    """Choose a with k held at the true rank, since the best a is proportional to a tied k."""
+    data, signal = simulate(5, noise, 0.5, seed)
+    task = Task(data, ratings=False)
+    trace = task.support(1)
+    found = {"trace": [trace], "box": [task.box(5, 5 * trace.alpha_)]}
+    record = _records(found, _relative_errors(data, signal))
+    return record | {"a": record["chosen"]["box"]["a"]}
+
+
+def role_of_k(rank: int, seed: int) -> dict[str, Any]:
+    """Choose the box norm's k by a walk up from the last k that ties with 1, and a at each k."""
+    data, signal = simulate(rank, 1.0, 0.5, seed)
+    task = Task(data, ratings=False)
+    trace = task.support(1)
+
+    def box(k: float) -> MatrixCompletion:
+        return task.box(k, k * trace.alpha_)
+
+    first = box(1)
+    # The tie is that of the box solution's low-rank part, which is a trace norm's solution.
+    a = first.penalty_.a
+    low_rank = MatrixCompletion(TraceNorm(squared=True), (first.alpha_ + a) / (1 - a), biases=False)
+    tied = tie(low_rank.fit(task.train))
+    found = {"trace": [trace], "tied": [first], "box": [first, *walk(box, ks_above(tied), first)]}
+    record = _records(found, _relative_errors(data, signal))
+    return record | {"tie": tied, "k": max(record["chosen"]["box"]["k"], tied)}
+
+
+def spectra(ps: Sequence[float], seed: int) -> dict[str, list[float]]:
     """Return the first 8 singular values of a rank-5 signal, and of its (5, p)-support fits.
 
     Each fit is held to half the signal's own norm, so that every p shrinks about as much.
     """
     data, signal = simulate(5, 1.0, 0.5, seed)
-    task = Task(data, ratings=False)
     found = {"signal": np.linalg.svd(signal, compute_uv=False)}
     for p in ps:
         penalty = SpectralKSupportNorm(5, p)
         radius = penalty.norm(torch.from_numpy(signal)).item() / 2
-        model = task.model(penalty, radius=radius, tol=1e-3).fit(task.train)
+        model = MatrixCompletion(penalty, radius=radius, biases=False, tol=1e-3).fit(*data.train)
         found[f"p = {p:g}"] = np.pad(model.singular_values_, (0, 8))
     return {name: values[:8].tolist() for name, values in found.items()}

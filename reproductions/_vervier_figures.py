@@ -10,8 +10,8 @@ from matplotlib.colors import LightSource
 from matplotlib.figure import Figure
 
 from reproductions._common import mean_and_error
-from reproductions._regression import TASKS
 from reproductions._vervier_protocol import Result
+from reproductions._vervier_regression import TASKS
 from torchortho import Orthogonality
 
 

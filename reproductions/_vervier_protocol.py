@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reproductions._regression import TASKS, Sample, audit, fit, simulate
+from reproductions._vervier_regression import TASKS, Sample, audit, fit, simulate
 from torchortho import Penalty
 
 #: One entry per repeat under each key, but for the audits, which cover a sample of the fits.

@@ -1,8 +1,8 @@
 """Reproduce figures 1 to 3 of Vervier et al. (2014), at their 100 repeats."""
 
+import argparse
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -10,12 +10,10 @@ from scipy.stats import wilcoxon
 from tqdm import tqdm
 
 from reproductions import _vervier_figures as figures
-from reproductions._common import describe, estimate, options, save, table
-from reproductions._regression import LASSO, RIDGE, TASKS
+from reproductions._common import Output, Row, describe, estimate, options, table
 from reproductions._vervier_protocol import Result, convexity, supports
+from reproductions._vervier_regression import LASSO, RIDGE, TASKS
 from torchortho import DisjointSupport, Orthogonality, Penalty
-
-Row = dict[str, object]
 
 
 class Plan(NamedTuple):
@@ -40,29 +38,6 @@ METHODS: dict[str, Penalty] = {
     "disjoint 0.1": DisjointSupport(gamma=0.1),
     "disjoint 1": DisjointSupport(gamma=1),
 }
-
-
-class Store:
-    """Runs each point of a curve and saves it, so that an interrupted run can go on."""
-
-    def __init__(self, folder: Path, resume: bool) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.resume = folder, resume
-        self.seen: dict[str, list[Result]] = defaultdict(list)
-
-    def run(
-        self, experiment: Callable[..., Result], name: str, penalty: Penalty, at: float, *rest: int
-    ) -> Result:
-        path = self.folder / f"{experiment.__name__}, {name}, {at:g}.npz"
-        if not (self.resume and path.exists()):
-            unfinished = self.folder / "unfinished.npz"
-            np.savez(unfinished, allow_pickle=False, **experiment(penalty, at, *rest))
-            unfinished.replace(path)
-        with np.load(path) as saved:
-            result = dict(saved)
-        convex = penalty.is_convex(TASKS)
-        self.seen["convex" if convex else f"non-convex {name.split()[0]}"].append(result)
-        return result
 
 
 def _convexity_rows(curves: Mapping[float, Mapping[float, Result]]) -> list[Row]:
@@ -123,44 +98,44 @@ def _audit_rows(seen: Mapping[str, list[Result]]) -> list[Row]:
     return rows
 
 
-def main(arguments: list[str] | None = None) -> None:
-    parser = options(__doc__)
-    parser.add_argument("--resume", action="store_true", help="keep the fits already in DIR")
-    given = parser.parse_args(arguments)
-    plan, output = QUICK if given.quick else FULL, given.output
-    store = Store(output / ("vervier-quick" if given.quick else "vervier"), given.resume)
-    save(figures.level_sets(plan.mesh), output, "vervier-level-sets")
+def reproduce(given: argparse.Namespace) -> None:
+    plan, output = QUICK if given.quick else FULL, Output("vervier", given)
+    seen: dict[str, list[Result]] = defaultdict(list)
 
+    def run(
+        experiment: Callable[..., Result], name: str, penalty: Penalty, at: float, strengths: int
+    ) -> Result:
+        point = f"{experiment.__name__}, {name}, {at:g}"
+        saved = output.run(point, experiment, penalty, at, plan.repeats, strengths)
+        result = {key: np.array(values) for key, values in saved.items()}
+        kind = "convex" if penalty.is_convex(TASKS) else f"non-convex {name.split()[0]}"
+        seen[kind].append(result)
+        return result
+
+    output.save("level-sets", figures.level_sets(plan.mesh))
     by_noise: dict[float, dict[float, Result]] = {variance: {} for variance in plan.variances}
     for gamma in tqdm(plan.gammas, "figure 2", disable=None):
         name, penalty = f"orthogonal {gamma:g}", Orthogonality(gamma=gamma)
         for variance, results in by_noise.items():
-            results[gamma] = store.run(
-                convexity, name, penalty, variance, plan.repeats, plan.strengths
-            )
-    save(figures.convexity(by_noise), output, "vervier-convexity")
+            results[gamma] = run(convexity, name, penalty, variance, plan.strengths)
+    output.save("convexity", figures.convexity(by_noise))
 
     by_method = {
-        name: {
-            n: store.run(supports, name, method, n, plan.repeats, plan.validated_strengths)
-            for n in plan.sizes
-        }
+        name: {n: run(supports, name, method, n, plan.validated_strengths) for n in plan.sizes}
         for name, method in tqdm(METHODS.items(), "figure 3", disable=None)
     }
-    save(figures.supports(by_method), output, "vervier-supports")
+    output.save("supports", figures.supports(by_method))
 
-    at_edge = np.concatenate([r["at_edge"] for results in store.seen.values() for r in results])
+    at_edge = np.concatenate([r["at_edge"] for results in seen.values() for r in results])
     sections = {
         "Vervier et al.": f"{describe()}; mean ± standard error of {plan.repeats} repeats. "
         f"The chosen alpha was at an end of its grid in {at_edge.mean():.1%} of them.",
         "Figure 2": table(_convexity_rows(by_noise)),
         **_supports_tables(by_method),
-        "torchortho.solve, going on from a sample of the fits": table(_audit_rows(store.seen)),
+        "torchortho.solve, going on from a sample of the fits": table(_audit_rows(seen)),
     }
-    report = "\n".join(f"## {title}\n\n{body}\n" for title, body in sections.items())
-    (output / "vervier.md").write_text(report, encoding="utf-8")
-    print(f"{report}\nFigures and tables are in {output}.")
+    output.report(sections)
 
 
 if __name__ == "__main__":
-    main()
+    reproduce(options(__doc__).parse_args())

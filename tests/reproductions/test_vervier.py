@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -11,9 +12,9 @@ import torchortho
 pytest.importorskip("matplotlib")
 
 from reproductions import vervier
-from reproductions._common import estimate
-from reproductions._regression import LASSO, RIDGE, Sample, fit, simulate
+from reproductions._common import estimate, options
 from reproductions._vervier_protocol import deviation, recovery, supports
+from reproductions._vervier_regression import LASSO, RIDGE, Sample, fit, simulate
 
 
 def test_estimate():
@@ -63,18 +64,18 @@ def test_cross_validation_matches_scikit_learn():
 @pytest.mark.slow
 def test_quick_mode_and_resuming(tmp_path, monkeypatch):
     arguments = ["--quick", "--output", str(tmp_path)]
-    vervier.main(arguments)
+    vervier.reproduce(options(None).parse_args(arguments))
     figures = {f"vervier-{name}.png" for name in ("level-sets", "convexity", "supports")}
     assert {path.name for path in tmp_path.glob("*.png")} == figures
     report = (tmp_path / "vervier.md").read_text(encoding="utf-8")
     assert "nan" not in report
 
     def error(method):
-        with np.load(tmp_path / "vervier-quick" / f"supports, {method}, 30.npz") as saved:
-            return saved["error"].mean()
+        path = tmp_path / "vervier-quick" / f"supports, {method}, 30.json"
+        return np.mean(json.loads(path.read_text("utf-8"))["error"])
 
     assert 0.95 < error("disjoint 0.1") < error("lasso") < error("ridge")
 
     monkeypatch.setattr("reproductions._vervier_protocol.fit", None)
-    vervier.main([*arguments, "--resume"])
+    vervier.reproduce(options(None).parse_args([*arguments, "--resume"]))
     assert (tmp_path / "vervier.md").read_text(encoding="utf-8") == report
