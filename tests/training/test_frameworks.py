@@ -29,9 +29,10 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def transformers():
-    pytest.importorskip("accelerate")
+    state = pytest.importorskip("accelerate.state").AcceleratorState
+    state._reset_state(reset_partial_state=True)
     yield pytest.importorskip("transformers")
-    sys.modules["accelerate.state"].AcceleratorState._reset_state(reset_partial_state=True)
+    state._reset_state(reset_partial_state=True)
 
 
 def expected(mode, steps=4, **options):

@@ -92,7 +92,7 @@ def prox_run(model, penalty, saved=None, **options):
 def test_a_saved_state_does_not_depend_on_the_batches(penalty, layout, monkeypatch):
     model = network()
     saved = prox_run(model, penalty, layout=layout).state_dict()
-    assert list(saved["state"]) == ["0.weight", "2.weight", "4.weight"]
+    assert list(dict(saved["state"])) == ["0.weight", "2.weight", "4.weight"]
     apart, fresh = copy.deepcopy(model), copy.deepcopy(model)
     prox_run(model, penalty, saved, layout=layout)
     prox_run(fresh, penalty, layout=layout)
@@ -119,7 +119,7 @@ def test_freezing_one_weight_keeps_the_state_of_the_rest_of_its_batch():
     train(model, optimizer, 2)
     model[0].requires_grad_(False)
     train(model, optimizer, 1)
-    windows = {name: own["window"].item() for name, own in reg.state_dict()["state"].items()}
+    windows = {name: own["window"].item() for name, own in reg.state_dict()["state"]}
     assert windows == {"2.weight": 3, "4.weight": 3}
 
 
@@ -141,5 +141,18 @@ def test_a_users_prox_may_keep_plain_values():
 
     model = network()
     saved = prox_run(model, Counted()).state_dict()
-    own = prox_run(model, Counted(), saved).state_dict()["state"]["0.weight"]
+    own = dict(prox_run(model, Counted(), saved).state_dict()["state"])["0.weight"]
     assert [value for key, value in own.items() if key.endswith("calls")] == [6]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_distributed_checkpointing_fills_a_fresh_regularizer(tmp_path):
+    from torch.distributed import checkpoint
+
+    reg, fresh = prox_run(network(), TraceNorm()), Regularizer(network(), TraceNorm())
+    checkpoint.save({"reg": reg}, checkpoint_id=tmp_path)
+    checkpoint.load({"reg": fresh}, checkpoint_id=tmp_path)
+    found, expected = (dict(each.state_dict()["state"]) for each in (fresh, reg))
+    assert (fresh.alpha, fresh.steps, len(found)) == (0.3, 3, 3)
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)

@@ -263,7 +263,8 @@ class Regularizer:
         """
         alpha = None if callable(self._alpha) else self._alpha
         saved = {"alpha": alpha, "steps": self._steps, "shapes": self._shapes()}
-        return _stored.stamped({**saved, "state": self._state.saved()})
+        # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
+        return _stored.stamped({**saved, "state": tuple(self._state.saved().items())})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from :meth:`state_dict`, before or after attaching."""
@@ -282,7 +283,7 @@ class Regularizer:
                     f"{name} is {saved.get(name, 'absent')} in the saved state but "
                     f"{own.get(name, 'absent')} here; select the same weights and layouts."
                 )
-        alpha, state = state_dict["alpha"], State(state_dict["state"])
+        alpha, state = state_dict["alpha"], State(dict(state_dict["state"]))
         alpha = self._alpha if alpha is None else _checks.number("The saved alpha", alpha)
         self.steps = state_dict["steps"]
         self._state = state
