@@ -1,4 +1,4 @@
-"""Orthogonal transfer on the comp and rec newsgroups, beside flat support vector machines.
+"""Orthogonal transfer on the comp and rec newsgroups, beside support vector machines.
 
     python -m benchmarks.multitask_newsgroups --data FOLDER [--splits N]
 
@@ -11,6 +11,7 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import GridSearchCV, train_test_split
 from sklearn.svm import LinearSVC
@@ -35,6 +36,30 @@ def name_tree(groups: np.ndarray) -> dict[str, str]:
     return parents
 
 
+class TopDown(ClassifierMixin, BaseEstimator):
+    """A LinearSVC at each node, among its children: the tree, with the flat model's loss."""
+
+    def __init__(self, parents: dict[str, str], C: float = 1.0) -> None:
+        self.parents, self.C = parents, C
+
+    def fit(self, X, y) -> "TopDown":
+        choices = defaultdict(dict)
+        for row, node in enumerate(y):
+            while node in self.parents:
+                choices[self.parents[node]][row], node = node, self.parents[node]
+        self.classes_, self.models_ = np.unique(y), {}
+        for node in sorted(choices):  # A name sorts before those that it starts.
+            model = LinearSVC(C=self.C, max_iter=10_000, random_state=0)
+            self.models_[node] = model.fit(X[list(choices[node])], list(choices[node].values()))
+        return self
+
+    def predict(self, X) -> np.ndarray:
+        nodes = np.full(X.shape[0], "", object)
+        for node, model in self.models_.items():
+            nodes = np.where(nodes == node, model.predict(X), nodes)
+        return nodes
+
+
 def contestants(parents: dict[str, str], cv: list) -> dict[str, object]:
     uncoupled = Orthogonality(couplings.tree(parents, strength=0))
     options = {"parents": parents, "cv": cv, "tol": 1e-2}
@@ -43,6 +68,7 @@ def contestants(parents: dict[str, str], cv: list) -> dict[str, object]:
         "flat LinearSVC": GridSearchCV(
             LinearSVC(max_iter=10_000, random_state=0), strengths, cv=cv
         ),
+        "LinearSVC at each node": GridSearchCV(TopDown(parents), strengths, cv=cv),
         "tree, strength 0": HierarchicalClassifier(uncoupled, **options),
         "orthogonal transfer": HierarchicalClassifier(**options),
     }

@@ -12,7 +12,7 @@ KINDS = [MultiTaskRegressor, MultiTaskClassifier, HierarchicalClassifier]
 
 
 @pytest.mark.slow
-@parametrize_with_checks([kind(alpha=0.01) for kind in KINDS])
+@parametrize_with_checks([kind() for kind in KINDS])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

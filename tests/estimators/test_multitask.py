@@ -199,7 +199,7 @@ def test_each_column_keeps_its_own_labels_and_name():
     )
     named, plain = (MultiTaskClassifier(alpha=0.1).fit(X, y) for y in (frame, Y))
     assert named.tasks_.tolist() == ["pet", "sign"]
-    assert named.classes_.tolist() == [["cat", "dog"], [-1, 1]]
+    assert named.task_classes_.tolist() == [["cat", "dog"], [-1, 1]]
     np.testing.assert_array_equal(
         named.predict(X) == np.array(["dog", 1], object), plain.predict(X)
     )

@@ -28,6 +28,11 @@ class ProximalRidge(Ridge):
         return W / (1 + step)
 
 
+class Unsummed(to.Penalty):
+    def forward(self, W):
+        return W.square().sum(1)
+
+
 class Doubled(to.TraceNorm):
     def forward(self, W):
         return 2 * super().forward(W)
@@ -279,6 +284,9 @@ def test_a_diverging_run_warns_and_returns_its_best_point():
         ({"alpha": None}, ValueError, "neither"),
         ({"radius": 1.0}, ValueError, "both"),
         ({"alpha": -1}, ValueError, "alpha must be"),
+        ({"alpha": "auto"}, TypeError, "solvers.path"),
+        ({"penalty": Unsummed()}, ValueError, r"gave shape \(4,\)"),
+        ({"loss": torch.ones(9, 2), "penalty": torch.ones(9)}, TypeError, r"LeastSquares\(X, Y"),
         ({"tol": float("nan")}, ValueError, "tol must be"),
         ({"max_iter": 0}, ValueError, "max_iter must be"),
         ({"solver": "newton"}, ValueError, "solver must be one of"),

@@ -116,8 +116,8 @@ class LinearModel(Penalised):
     def _search(self, loss: Loss, penalty: Penalty, folds: list[Fold]) -> dict[float, float]:
         """Return the mean validation error of each alpha tried, from the largest down.
 
-        All the folds descend a coarse grid together. They leave it once the error has risen, or go
-        past its end while the error still falls, and then try either side of the best value.
+        All the folds descend a coarse grid together. They leave it once the error has risen or is
+        zero, or go past its end while it still falls, and then try either side of the best value.
         """
         grid = solvers.alpha_grid(loss, penalty, _STEPS)
         ratio, count = grid[1] / grid[0], sum(fold.size for fold in folds)
@@ -148,7 +148,8 @@ class LinearModel(Penalised):
                 slight = _SLIGHT * errors[best] + self._negligible(count)
                 before, now = list(errors.values())[-2:]
                 if (
-                    (len(errors) > 2 and now >= before > errors[best] + slight)
+                    errors[best] == 0
+                    or (len(errors) > 2 and now >= before > errors[best] + slight)
                     or (len(errors) >= _STEPS and gain <= slight)
                     or all(map(self._settled, [fold.loss for fold in folds], fits))
                 ):

@@ -100,8 +100,10 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
     share out the labels, and ``validation_errors_`` holds the mean logistic loss.
 
     Attributes:
-        classes_: The sorted labels; or, if ``y`` has a column for each task, a (T, 2) array of
-            each task's. Of two, the second is the positive one.
+        classes_: The sorted labels of a single ``y``. Of two, the second is the positive one. With
+            a column for each task it is what scikit-learn's scorers need: the columns' numbers for
+            three or more columns of 0 and 1, and otherwise ``task_classes_``.
+        task_classes_: (T, 2), each column's negative and positive label; None for a single ``y``.
 
     >>> X = [[-2.0, 1.0], [-1.0, -1.0], [1.0, 1.0], [2.0, -1.0]]
     >>> y = [["no", "up"], ["no", "down"], ["yes", None], ["yes", "down"]]
@@ -145,6 +147,14 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         alike = len({pair.dtype.kind for pair in own}) == 1
         return np.column_stack(columns), np.array(own, dtype=None if alike else object)
 
+    def _keep(self, classes: np.ndarray) -> None:
+        self.task_classes_: Any = None if self._flat else classes
+        self.classes_ = classes[0] if self._flat else classes
+        # scikit-learn numbers the columns of an indicator matrix, but would take two such numbers
+        # for one binary task, and score only the second column.
+        if len(classes) > 2 and classes.tolist() == [[0, 1]] * len(classes):
+            self.classes_ = np.arange(len(classes))
+
     def _errors(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.logaddexp(0, np.where(targets > 0, -scores, scores))
 
@@ -175,7 +185,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         scores = self._decision(X)
         if self._flat:
             return self.classes_[scores.argmax(1) if scores.ndim == 2 else (scores > 0).astype(int)]
-        return np.where(scores > 0, self.classes_[:, 1], self.classes_[:, 0])
+        return np.where(scores > 0, self.task_classes_[:, 1], self.task_classes_[:, 0])
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the share of the observed labels that are predicted correctly, over all tasks."""

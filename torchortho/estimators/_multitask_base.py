@@ -65,6 +65,9 @@ class MultiTask(LinearModel):
         """Return the targets as a float matrix, and any classes, in a row for each column of y."""
         raise NotImplementedError
 
+    def _keep(self, classes: Any) -> None:
+        """Record what ``_encode`` found, once the fit has succeeded."""
+
     def _errors(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Return the validation error of each target."""
         raise NotImplementedError
@@ -141,8 +144,7 @@ class MultiTask(LinearModel):
             self.intercept_[unseen] = self._link(np.nanmean(Y)) - self.coef_[unseen] @ centre
         self.tasks_, self._place, self._named = names, place, columns is not None
         self._flat = flat
-        if classes is not None:
-            self.classes_ = classes[0] if flat else classes
+        self._keep(classes)
         return self
 
     def _targets(self, y: Any, rows: int, *, long: bool) -> np.ndarray:

@@ -20,6 +20,8 @@ def check_penalty(penalty: object) -> Penalty:
         raise TypeError(
             "penalty must be None or a Penalty instance such as "
             f"torchortho.SpectralKSupportNorm(3, squared=True), but got {penalty!r}."
+            + " For the strength, pass alpha=."
+            * isinstance(penalty, (int, float))
         )
     if penalty.reduction != "sum":
         raise ValueError(f'penalty needs reduction="sum", but has {penalty.reduction!r}.')

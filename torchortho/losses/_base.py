@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho import _checks, _stored
 
 
 def dot(A: Tensor, B: Tensor) -> float:
@@ -53,9 +53,10 @@ class Loss:
         return self._of(self._checked("W", W)).to(torch.promote_types(W.dtype, torch.float32))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"arguments": self._arguments(), "dtype": self.dtype}
+        return _stored.stamped({"arguments": self._arguments(), "dtype": self.dtype})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = _stored.upgraded(type(self), state)
         type(self).__init__(self, **state["arguments"])
         self.dtype = state["dtype"]
 

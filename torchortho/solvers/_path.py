@@ -59,7 +59,7 @@ def alpha_grid(
     if ratio is not None and _checks.number("ratio", ratio, strict=True) >= 1:
         raise ValueError(f"ratio must be below 1; got {ratio}.")
     with torch.inference_mode(False), torch.no_grad():
-        return _grid(loss, penalty, starting_weight(loss, None), count, ratio)
+        return _grid(loss, penalty, starting_weight(loss, penalty, None), count, ratio)
 
 
 def path(

@@ -100,7 +100,8 @@ class Run:
         seconds = time.perf_counter() - self.started
         self.history.append(Record(self.n_iter, seconds, self.objective, gap))
         self._next = self.age + min(1 + int(math.sqrt(self.age) / 1.5), 50)
-        if self.progress and seconds > _PROGRESS_DELAY and _is_watched():
+        # From the first record, since a first use of torch.optim spends seconds on imports.
+        if self.progress and seconds - self.history[0].seconds > _PROGRESS_DELAY and _is_watched():
             self._show(gap)
 
     def _show(self, gap: float | None) -> None:

@@ -90,18 +90,33 @@ def _weight_of(init: Tensor | np.ndarray | Solution) -> Tensor:
     return as_weight("init", init.weight if isinstance(init, Solution) else init)
 
 
+def _kind(value: object) -> str:
+    return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
+
+
+def _check_value(penalty: Penalty, W: Tensor) -> None:
+    """Call the penalty once. Whatever is wrong with W's shape, it says so best."""
+    value = penalty(W)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else _kind(value)
+        raise ValueError(
+            f"{type(penalty).__name__} gave {found}; its forward must sum to a scalar tensor."
+        )
+
+
 def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
     """Return the loss as a `Loss`, once it and the penalty are known to be usable."""
+    if not callable(loss) or isinstance(loss, (type, Penalty)):
+        raise TypeError(
+            "loss must come from torchortho.losses or be a function of W, as in "
+            f"solve(losses.LeastSquares(X, Y), penalty, alpha), but got {_kind(loss)}."
+        )
     if not isinstance(penalty, Penalty):
-        raise TypeError(f"penalty must be a Penalty such as TraceNorm(), but got {penalty!r}.")
+        raise TypeError(f"penalty must be a Penalty such as TraceNorm(), but got {_kind(penalty)}.")
     if penalty.reduction != "sum":
         raise ValueError(f'solve needs reduction="sum", but the penalty has {penalty.reduction!r}.')
     if isinstance(loss, Loss):
         return loss
-    if not callable(loss) or isinstance(loss, type):
-        raise TypeError(
-            f"loss must come from torchortho.losses or be a function of W, but got {loss!r}."
-        )
     if init is None:
         raise ValueError(
             "A loss that is a bare function needs init=, such as torch.zeros(T, d), to give the "
@@ -111,13 +126,18 @@ def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
     return Custom(loss, W.shape, dtype=W.dtype, device=W.device)
 
 
-def starting_weight(loss: Loss, init: Start) -> Tensor:
+def starting_weight(loss: Loss, penalty: Penalty, init: Start) -> Tensor:
+    """Return a weight of the solver's own, which both terms take."""
     if init is None:
-        return torch.zeros(loss.shape, dtype=loss._working_dtype, device=loss.device)
-    W = loss._checked("init", _weight_of(init))
-    if not W.isfinite().all():
-        raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
-    return W.detach().clone(memory_format=torch.contiguous_format)
+        W = torch.zeros(loss.shape, dtype=loss._working_dtype, device=loss.device)
+    else:
+        W = loss._checked("init", _weight_of(init))
+        if not W.isfinite().all():
+            raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
+        W = W.detach().clone(memory_format=torch.contiguous_format)
+    if not (is_plain(penalty) and W.ndim == 2):  # Its K is checked when the problem reads it.
+        _check_value(penalty, W)
+    return W
 
 
 def _carried(warm: dict[str, Any], device: torch.device) -> dict[str, Any]:
@@ -205,6 +225,11 @@ def solve(
     if (alpha is None) == (radius is None):
         found = "neither" if alpha is None else "both"
         raise ValueError(f"Give alpha to penalise or radius to constrain, but got {found}.")
+    if isinstance(alpha, (str, list, tuple)):
+        raise TypeError(
+            f"alpha must be one number, but got {alpha!r}. solvers.path takes several, and the "
+            'estimators take "auto".'
+        )
     alpha = None if alpha is None else _checks.number("alpha", alpha)
     radius = None if radius is None else _checks.number("radius", radius)
     _checks.choice("solver", solver, ("auto", *_METHODS))
@@ -220,9 +245,7 @@ def solve(
         _checks.choice("pairwise", pairwise, ("closed", "sdp"))
 
     with torch.inference_mode(False), torch.no_grad(), full_precision(loss.device):
-        W = starting_weight(loss, init)
-        if not (is_plain(penalty) and W.ndim == 2):  # Its K is checked when the problem reads it.
-            penalty(W)  # Whatever is wrong with the shapes, the penalty says it best.
+        W = starting_weight(loss, penalty, init)
         problem = Problem(loss, penalty, alpha or 0.0, radius, W)
         if not math.isfinite(problem.origin.value + length(problem.origin.gradient)):
             raise ValueError(
