@@ -86,3 +86,12 @@ def test_autocast_and_a_grad_scaler_with_a_skipped_step(name, device):
         return W
 
     assert_same(run(True), run(False))
+
+
+@pytest.mark.parametrize("name", ["Subgradient", "Projected", "RDA", "FrankWolfe"])
+def test_a_step_reads_nothing_on_the_host(name):
+    """A meta tensor has no values, so reading one raises."""
+    (W,) = weights("meta")
+    optimizer = build(name, [W], **({"penalty": Orthogonality()} if name == "Subgradient" else {}))
+    train(optimizer, range(2))
+    assert optimizer.state[W]["step"] == 2

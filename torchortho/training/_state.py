@@ -39,7 +39,9 @@ class State:
         """
         wanted, loose = set(batches), {}
         for names in [names for names in self.held if names not in wanted]:
-            loose.update(_apart(names, self.held.pop(names)))
+            # The weights that now share a batch may have come from several devices.
+            for name, own in _apart(names, self.held.pop(names)).items():
+                loose[name] = _on_host(own)
         for names in batches if loose else []:
             parts = [loose.pop(name, {}) for name in names]
             if shared := [key for key in parts[0] if all(key in part for part in parts)]:
