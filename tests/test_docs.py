@@ -1,10 +1,11 @@
 """Every Python block of the manual runs, top to bottom on each page, and every link resolves."""
 
-import importlib
 import re
 from pathlib import Path
 
 import pytest
+
+from tests.stored import signatures
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -51,24 +52,7 @@ def test_the_links_resolve(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        "",
-        ".functional",
-        ".couplings",
-        ".optim",
-        ".training",
-        ".losses",
-        ".solvers",
-        ".estimators",
-        ".plot",
-    ],
-)
-def test_the_reference_lists_every_public_name(module):
-    package, page = (
-        importlib.import_module(f"torchortho{module}"),
-        (ROOT / "docs/api.md").read_text(),
-    )
-    assert all(hasattr(package, public) for public in package.__all__)
-    assert [public for public in package.__all__ if f"`{public}`" not in page] == []
+def test_the_reference_gives_every_public_signature():
+    page = (ROOT / "docs/api.md").read_text().replace('"', "'")
+    lines = [signatures.signature(public) for public in signatures.names()]
+    assert [line for line in lines if f"`{re.sub(r'^[a-z]+[.]', '', line)}`" not in page] == []

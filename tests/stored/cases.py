@@ -1,0 +1,286 @@
+"""What is stored, and what is observed of it once it has been opened again.
+
+A case's name is its file's, and the recorded values depend on its code. So add cases, and never
+rename or change one. Nothing here draws random numbers, which may differ between releases of torch.
+"""
+
+from functools import partial
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import nn
+
+import torchortho
+from torchortho import (
+    DisjointSupport,
+    KSupportNorm,
+    Orthogonality,
+    Regularizer,
+    TraceNorm,
+    couplings,
+    estimators,
+    losses,
+    optim,
+)
+from torchortho.training._callback import Attacher
+
+
+def values(*shape, phase=0.0):
+    """Return irregular numbers in [−1, 1]."""
+    steps = torch.arange(np.prod(shape), dtype=torch.float64)
+    return (0.7 * steps.square() + steps + phase).sin().reshape(shape)
+
+
+def plain(value):
+    """Return ``value`` as JSON can hold it."""
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return value if value is None or isinstance(value, (str, int, float)) else repr(value)
+
+
+K = [[3.0, 1.0, 0.5], [1.0, 4.0, 0.0], [0.5, 0.0, 2.0]]
+PARENTS = {"sport": "root", "cars": "root", "hockey": "sport", "tennis": "sport"}
+COUPLINGS = {
+    "groups": lambda: couplings.groups([0, 0, 1], within=0.5, between=0.25, gamma=2),
+    "tree": lambda: couplings.tree([None, 0, 0], strength=0.5),
+}
+PENALTIES = {
+    "Orthogonality": lambda: Orthogonality(gamma="convex"),
+    "Orthogonality-target": lambda: Orthogonality(power=2, target=1.5, average=True),
+    "Orthogonality-cosines": lambda: Orthogonality(normalize=True, backend="torch"),
+    "Orthogonality-tensor": lambda: Orthogonality(torch.tensor(K)),
+    "Orthogonality-tree": lambda: Orthogonality(COUPLINGS["tree"]()),
+    "DisjointSupport": lambda: DisjointSupport(gamma=0.1),
+    "DisjointSupport-array": lambda: DisjointSupport(np.array(K)),
+    "DisjointSupport-groups": lambda: DisjointSupport(COUPLINGS["groups"]()),
+    "AtomicNorm": lambda: torchortho.AtomicNorm((1, 2), squared=True),
+    "KSupportNorm": lambda: KSupportNorm(2.5, 3, reduction="none"),
+    "BoxNorm": lambda: torchortho.BoxNorm(0.1, 2, 2, reduction="mean"),
+    "Spectral": lambda: torchortho.Spectral(KSupportNorm(2, squared=True), method="gram"),
+    "SpectralKSupportNorm": lambda: torchortho.SpectralKSupportNorm(2, np.inf),
+    "SpectralBoxNorm": lambda: torchortho.SpectralBoxNorm(0.1, 2, 1.5, squared=True),
+    "TraceNorm": lambda: TraceNorm(method="svd"),
+    "ClusterNorm": lambda: torchortho.ClusterNorm(0.1, 2, 1, mean_weight=0.5),
+}
+
+
+def callback_key(regularizer, mode):
+    """Return the name under which the trainers' callbacks keep the regularizer's state."""
+    return Attacher(regularizer, mode)._identity
+
+
+def observe_penalty(penalty):
+    W = values(2 if isinstance(penalty, torchortho.AtomicNorm) else 3, 5).requires_grad_()
+    value = penalty(W)
+    seen = {"value": value, "gradient": torch.autograd.grad(value.sum(), W)[0]}
+    seen.update(penalty.get_params())
+    if isinstance(seen.get("K"), couplings.Coupling):
+        seen["K"] = seen["K"].dense()
+    if penalty.reduction == "sum":
+        seen["callback key"] = callback_key(Regularizer(nn.Linear(5, len(W)), penalty), "grad")
+    return seen
+
+
+def observe_coupling(coupling):
+    return {"K": coupling.dense(), "least": coupling.least_eigenvalue(), "size": coupling.size}
+
+
+X, NEW = values(18, 4).numpy(), values(3, 4, phase=1).numpy()
+Y = X @ values(4, 3, phase=2).numpy() + 0.3 * values(18, 3, phase=3).numpy()
+TABLE = np.where(values(18, 3, phase=4).numpy() < -0.8, np.nan, Y)
+LEAVES = np.array(["cars", "hockey", "tennis"])[Y.argmax(1)]
+PAIRS = [(f"user {row}", column) for row, column in np.argwhere(~np.isnan(TABLE)).tolist()]
+RATINGS = TABLE[~np.isnan(TABLE)]
+
+
+def with_tasks(rows):
+    return np.column_stack([np.arange(len(rows)) % 3, rows])
+
+
+def settings_and_results(estimator):
+    results = {k: v for k, v in vars(estimator).items() if k.endswith("_") and k[0] != "_"}
+    return estimator.get_params() | results
+
+
+def observe_linear(model):
+    rows = NEW if getattr(model, "task_column", None) is None else with_tasks(NEW)
+    methods = [m for m in ("predict", "decision_function", "predict_proba") if hasattr(model, m)]
+    return settings_and_results(model) | {m: getattr(model, m)(rows) for m in methods}
+
+
+def observe_completion(model):
+    pairs = [*PAIRS[:3], ("user 1", 2), ("user 2", 9), ("new", 0), ("new", 2)]
+    seen = plain(settings_and_results(model))
+    seen.update(predict=model.predict(pairs), recommend=model.recommend(n=1))
+    model.fold_in([("new", 0), ("new", 1), ("user 1", 0)], [1.0, -0.5, 0.25])
+    return seen | {"predict after fold_in": model.predict(pairs)}
+
+
+def observe_imputer(imputer):
+    return settings_and_results(imputer) | {"transform": imputer.transform(TABLE[:8] + 0.1)}
+
+
+def solution(init=None):
+    loss = losses.LeastSquares(X, Y, intercept=True)
+    return torchortho.solve(loss, TraceNorm(), 0.05, init=init, tol=1e-3 if init is None else 1e-9)
+
+
+def observe_solution(fit):
+    fields = {name: value for name, value in vars(fit).items() if name[0] != "_"}
+    return fields | {"objective after resuming": solution(init=fit).objective}
+
+
+LOSSES = {
+    "LeastSquares-long": lambda: losses.LeastSquares(
+        scipy.sparse.csr_array(X * (X > 0)), Y[:, 0], tasks=np.arange(len(X)) % 3
+    ),
+    "Logistic": lambda: losses.Logistic(X.astype("float32"), Y > 0),
+    "HierarchicalHinge": lambda: losses.HierarchicalHinge(X, LEAVES, PARENTS),
+    "Custom": lambda: losses.Custom(KSupportNorm(2), (3, 4), convex=True),
+}
+
+
+def observe_loss(loss, **options):
+    value = loss(values(*loss.shape), **options)
+    return {"value": value, "shape": loss.shape, "dtype": loss.dtype}
+
+
+#: For each pickled object, the function that makes it and the one that observes it.
+OBJECTS = {
+    **{name: (make, observe_penalty) for name, make in PENALTIES.items()},
+    **{name: (make, observe_coupling) for name, make in COUPLINGS.items()},
+    **{name: (make, observe_loss) for name, make in LOSSES.items()},
+    "LeastSquares": (
+        lambda: losses.LeastSquares(X, TABLE, intercept=True),
+        partial(observe_loss, intercept=values(3)),
+    ),
+    "Solution": (solution, observe_solution),
+    "MultiTaskRegressor": (
+        lambda: estimators.MultiTaskRegressor(cv=2).fit(X, TABLE),
+        observe_linear,
+    ),
+    "MultiTaskRegressor-long": (
+        lambda: estimators.MultiTaskRegressor(TraceNorm(), 0.05, task_column=0).fit(
+            with_tasks(X), Y[:, 0]
+        ),
+        observe_linear,
+    ),
+    "MultiTaskClassifier": (
+        lambda: estimators.MultiTaskClassifier(alpha=0.05).fit(X, Y > 0),
+        observe_linear,
+    ),
+    "MultiTaskClassifier-classes": (
+        lambda: estimators.MultiTaskClassifier(alpha=0.05).fit(X, LEAVES),
+        observe_linear,
+    ),
+    "HierarchicalClassifier": (
+        lambda: estimators.HierarchicalClassifier(alpha=0.05, parents=PARENTS).fit(X, LEAVES),
+        observe_linear,
+    ),
+    "MatrixCompletion": (
+        lambda: estimators.MatrixCompletion().fit(PAIRS, RATINGS),
+        observe_completion,
+    ),
+    "MatrixCompletion-box": (
+        lambda: estimators.MatrixCompletion(
+            torchortho.SpectralBoxNorm(0.1, 1, 1, squared=True), 0.3, biases=False, threshold=0.5
+        ).fit(PAIRS, RATINGS),
+        observe_completion,
+    ),
+    "SpectralImputer": (lambda: estimators.SpectralImputer(alpha=0.1).fit(TABLE), observe_imputer),
+}
+
+
+def network(dtype):
+    """Two weights that form a batch, and one with more rows than columns."""
+    model = nn.Sequential(nn.Linear(4, 3), nn.Linear(4, 3), nn.Linear(2, 3)).to(dtype)
+    for index, parameter in enumerate(model.parameters()):
+        parameter.data.copy_(values(*parameter.shape, phase=index))
+    return model
+
+
+def optimizer_run(kind, dtype=torch.float64, **options):
+    model = network(dtype)
+    groups = [{"params": [model[0].weight, model[1].weight]}]
+    groups.append({"params": [model[2].weight], "layout": "linear.T"})
+    if "lr" in options:
+        groups.append({"params": [layer.bias for layer in model], "penalty": None})
+    return {"model": model, "optimizer": kind(groups, **options)}
+
+
+def regularizer_run(mode, penalty, dtype=torch.float64, every=1, alpha=0.2):
+    model = network(dtype)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    regularizer = Regularizer(model, penalty, alpha=alpha, layout="wide")
+    regularizer.attach(optimizer, mode, every=every)
+    # The optimizer is torch's own and has no state.
+    return {"model": model, "optimizer": optimizer, "regularizer": regularizer}
+
+
+def warm_up(step):
+    return 0.05 * (1 + step)
+
+
+ADAM = {"lr": 0.05, "alpha": 0.2, "amsgrad": True}
+#: For each checkpoint, the function that builds the parts of its run.
+RUNS = {
+    "ProxAdam": partial(optimizer_run, optim.ProxAdam, penalty=Orthogonality(gamma=0), **ADAM),
+    "ProxAdam-bfloat16": partial(
+        optimizer_run, optim.ProxAdam, torch.bfloat16, penalty=KSupportNorm(1), **ADAM
+    ),
+    "ProxSGD": partial(
+        optimizer_run, optim.ProxSGD, lr=0.1, momentum=0.9, penalty=TraceNorm(), alpha=0.2
+    ),
+    "Subgradient": partial(
+        optimizer_run, optim.Subgradient, lr=0.1, penalty=TraceNorm(), alpha=0.2
+    ),
+    "ProjectedSubgradient": partial(
+        optimizer_run, optim.ProjectedSubgradient, lr=0.1, penalty=DisjointSupport(), alpha=0.2
+    ),
+    "RDA": partial(optimizer_run, optim.RDA, penalty=Orthogonality(gamma=4), alpha=1.0),
+    "FrankWolfe": partial(optimizer_run, optim.FrankWolfe, norm=KSupportNorm(2), radius=1.0),
+    "Regularizer-grad": partial(regularizer_run, "grad", TraceNorm(), every=2, alpha=warm_up),
+    "Regularizer-prox": partial(regularizer_run, "prox", TraceNorm(), every=2),
+    "Regularizer-prox-warm": partial(regularizer_run, "prox", Orthogonality(gamma=0)),
+    "Regularizer-decoupled": partial(regularizer_run, "decoupled", KSupportNorm(1), torch.bfloat16),
+}
+
+
+def train(parts, steps):
+    """Pull each parameter towards a fixed target."""
+    parameters = [p for group in parts["optimizer"].param_groups for p in group["params"]]
+
+    def closure():
+        differences = [p - values(*p.shape, phase=0.5).to(p.dtype) for p in parameters]
+        for parameter, difference in zip(parameters, differences, strict=True):
+            parameter.grad = difference.detach()
+        return sum(d.detach().double().square().sum() / 2 for d in differences)
+
+    for _ in range(steps):
+        parts["optimizer"].step(closure)
+
+
+def checkpoint(name):
+    """Return the states of a run that is three steps in."""
+    parts = RUNS[name]()
+    train(parts, 3)
+    if "regularizer" in parts:
+        del parts["optimizer"]
+    return {key: part.state_dict() for key, part in parts.items()}
+
+
+def observe_run(parts, saved):
+    """Load what was saved, and take three more steps."""
+    for key, state in saved.items():
+        parts[key].load_state_dict(state)
+    train(parts, 3)
+    seen = dict(parts["model"].state_dict())
+    for method in ("gap", "lower_bound"):
+        if hasattr(parts["optimizer"], method):
+            seen[method] = getattr(parts["optimizer"], method)()
+    return seen

@@ -1,0 +1,136 @@
+"""What any release stored opens in this one, and gives the values that it gave then."""
+
+import io
+import pickle
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import torchortho
+from tests.stored import cases
+from tests.stored.write import folder, observe, recorded
+from torchortho import _stored, training
+
+FOLDERS = [folder(number) for number in range(1, _stored.current() + 1)]
+FIXTURES = [
+    pytest.param(place / name, expected, id=f"{place.name}/{name}")
+    for place in FOLDERS
+    for name, expected in recorded(place).items()
+]
+CHECKPOINTS = [fixture for fixture in FIXTURES if fixture.values[0].suffix == ".pt"]
+
+
+def agrees(found, expected):
+    """Compare nested values, numbers to 1e-6. A later release may add keys."""
+    if isinstance(expected, dict):
+        return all(key in found and agrees(found[key], value) for key, value in expected.items())
+    if isinstance(expected, list):
+        return len(found) == len(expected) and all(map(agrees, found, expected))
+    if isinstance(expected, float):
+        return found == pytest.approx(expected, rel=1e-6, abs=1e-6, nan_ok=True)
+    return found == expected
+
+
+@pytest.mark.parametrize(("path", "expected"), FIXTURES)
+def test_it_opens_and_gives_the_recorded_values(path, expected):
+    found = observe(path)
+    assert {k: found.get(k) for k, v in expected.items() if not agrees(found, {k: v})} == {}
+
+
+@pytest.mark.parametrize(("path", "expected"), CHECKPOINTS)
+def test_the_recorded_values_depend_on_the_state(path, expected):
+    weights = {"model": torch.load(path)["model"]}
+    found = cases.plain(cases.observe_run(cases.RUNS[path.stem](), weights))
+    assert not agrees(found, {key: expected[key] for key in weights["model"]})
+
+
+def test_the_current_format_has_a_fixture_for_every_class():
+    stored = {name.rpartition(".")[0] for name in recorded(FOLDERS[-1])}
+    assert stored == {*cases.OBJECTS, *cases.RUNS}, "Run python -m tests.stored.write."
+    modules = torchortho.optim, torchortho.estimators, torchortho.losses
+    classes = {name for module in modules for name in module.__all__} - {"Loss"}
+    for name in torchortho.__all__:
+        kind = getattr(torchortho, name)
+        if isinstance(kind, type) and issubclass(kind, _stored.Versioned):
+            classes.add(name)
+    assert classes - {name.partition("-")[0] for name in stored} == set()
+
+
+@pytest.mark.parametrize("name", cases.OBJECTS)
+def test_a_pickle_rests_on_no_private_layout_of_another_library(name):
+    """torch and NumPy keep their old pickles readable; scikit-learn, for one, does not."""
+    packages = set()
+
+    class Recorder(pickle.Unpickler):
+        def find_class(self, module, name):
+            packages.add(module.partition(".")[0])
+            return super().find_class(module, name)
+
+    Recorder(io.BytesIO((FOLDERS[-1] / f"{name}.pkl").read_bytes())).load()
+    assert packages <= {"builtins", "collections", "numpy", "torch", "torchortho"}
+
+
+@pytest.mark.parametrize("name", sorted(recorded(FOLDERS[-1])))
+def test_a_later_release_can_migrate_it_and_this_one_refuses_the_result(name, monkeypatch):
+    path, owners = FOLDERS[-1] / name, []
+
+    def migrate(owner, state):
+        assert _stored.KEY not in state
+        owners.append(owner.__name__)
+        return state
+
+    def load(data):
+        if path.suffix == ".pkl":
+            return pickle.loads(data)
+        key, state = list(torch.load(io.BytesIO(data)).items())[-1]
+        part = cases.RUNS[path.stem]()[key]
+        part.load_state_dict(state)
+        return {key: part.state_dict()}
+
+    with monkeypatch.context() as later:
+        later.setattr(_stored, "MIGRATIONS", [*_stored.MIGRATIONS, migrate])
+        opened, file = load(path.read_bytes()), io.BytesIO()
+        assert owners[-1] == path.stem.partition("-")[0] or path.stem in cases.COUPLINGS
+        (pickle.dump if path.suffix == ".pkl" else torch.save)(opened, file)
+        count = len(owners)
+        load(file.getvalue())
+        assert len(owners) == count > 0
+    with pytest.raises(ValueError, match=f"stored in format {len(FOLDERS) + 1}"):
+        load(file.getvalue())
+
+
+def test_what_a_migration_returns_is_what_is_loaded(monkeypatch):
+    def migrate(owner, state):
+        if owner is torchortho.DisjointSupport:
+            return {**state, "gamma": 0.5}
+        groups = [{**group, "alpha": 0.75} for group in state["param_groups"]]
+        return {**state, "param_groups": groups}
+
+    optimizer = cases.RUNS["ProxSGD"]()["optimizer"]
+    state, penalty = optimizer.state_dict(), pickle.dumps(torchortho.DisjointSupport(gamma=2))
+    monkeypatch.setattr(_stored, "MIGRATIONS", [*_stored.MIGRATIONS, migrate])
+    optimizer.load_state_dict(state)
+    assert optimizer.param_groups[0]["alpha"] == 0.75
+    assert pickle.loads(penalty)(torch.ones(1, 1)) == 0.25
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("place", FOLDERS, ids=lambda place: place.name)
+def test_the_trainers_callbacks_find_the_state_in_an_old_checkpoint(place, tmp_path):
+    pytest.importorskip("transformers")
+    pytest.importorskip("lightning")
+    saved = torch.load(place / "Regularizer-prox.pt")["regularizer"]
+    regularizer = cases.RUNS["Regularizer-prox"]()["regularizer"]
+    assert training.LightningCallback(regularizer, "prox").state_key == "torchortho.b9acc0d2"
+
+    (tmp_path / "checkpoint-3").mkdir()
+    torch.save(saved, tmp_path / "checkpoint-3" / "regularizer-b9acc0d2.pt")
+    training.HuggingFaceCallback(regularizer, "prox").on_train_begin(
+        SimpleNamespace(output_dir=tmp_path, resume_from_checkpoint=None),
+        SimpleNamespace(global_step=3),
+        None,
+        optimizer=torch.optim.SGD(regularizer._model.parameters()),
+    )
+    assert regularizer.steps == 3
+    assert len(regularizer.state_dict()["state"]) == 3

@@ -1,0 +1,64 @@
+"""Record the fixtures of the current format, and the public signatures, that are not there yet.
+
+    python -m tests.stored.write
+
+Nothing that has been recorded is replaced. It needs the ``frameworks`` extra.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import torch
+
+from tests.stored import cases, signatures
+from torchortho import _stored
+
+HERE = Path(__file__).parent
+SIGNATURES = HERE / "signatures.txt"
+
+
+def folder(number):
+    return HERE / f"format-{number}"
+
+
+def recorded(place):
+    """Return, for each fixture's file name, the values that it must give."""
+    path = place / "expected.json"
+    return json.loads(path.read_text()) if path.exists() else {}
+
+
+def observe(path):
+    """Open a fixture as a user would, and return the values that it gives."""
+    if path.suffix == ".pt":
+        return cases.plain(cases.observe_run(cases.RUNS[path.stem](), torch.load(path)))
+    return cases.plain(cases.OBJECTS[path.stem][1](pickle.loads(path.read_bytes())))
+
+
+def write_fixtures(place):
+    place.mkdir(exist_ok=True)
+    expected = recorded(place)
+    paths = [place / f"{name}.pkl" for name in cases.OBJECTS]
+    for path in paths + [place / f"{name}.pt" for name in cases.RUNS]:
+        if path.name in expected:
+            continue
+        if path.suffix == ".pt":
+            torch.save(cases.checkpoint(path.stem), path)
+        else:
+            path.write_bytes(pickle.dumps(cases.OBJECTS[path.stem][0]()))
+        expected[path.name] = observe(path)
+        print("Wrote", path.name)
+    entries = [f"{json.dumps(name)}: {json.dumps(seen)}" for name, seen in expected.items()]
+    (place / "expected.json").write_text("{\n" + ",\n".join(entries) + "\n}\n")
+
+
+def write_signatures():
+    lines = SIGNATURES.read_text().splitlines() if SIGNATURES.exists() else []
+    for name in [*signatures.names(), *signatures.CALLBACKS]:
+        lines += signatures.lines(name)
+    SIGNATURES.write_text("".join(f"{line}\n" for line in sorted(set(lines))))
+
+
+if __name__ == "__main__":
+    write_fixtures(folder(_stored.current()))
+    write_signatures()
