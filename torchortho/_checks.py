@@ -2,7 +2,8 @@
 
 import math
 import numbers
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -47,6 +48,18 @@ def choice(name: str, value: object, options: Collection[str]) -> str:
         listed = ", ".join([repr(option) for option in options])
         raise ValueError(f"{name} must be one of {listed}; got {value!r}.")
     return value
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def listed(name: str, values: object) -> list[Any]:
+    """Return one label per row as Python values, since tensors hash by identity, not by value."""
+    values = _plain(values)
+    if isinstance(values, (str, bytes, set, Mapping)) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must have one entry per row, but got {type(values).__name__}.")
+    return [_plain(value) for value in values]
 
 
 def weights(name: str, value: object, axes: int) -> Tensor:

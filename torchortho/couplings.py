@@ -1,27 +1,14 @@
 """Coupling matrices K with structure, for ``Orthogonality`` and ``DisjointSupport``."""
 
-import numbers
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
 from torchortho import _checks, _coupling
 from torchortho._coupling import Coupling
+from torchortho._tree import Parents, lineage, read_tree
 
 __all__ = ["Coupling", "groups", "tree"]
-
-
-def _plain(value: Any) -> Any:
-    """Return an array or a tensor as Python values. Tensors hash by identity, not by value."""
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
-def _listed(name: str, values: Any) -> list[Any]:
-    values = _plain(values)
-    if isinstance(values, (str, bytes, set, Mapping)) or not isinstance(values, Iterable):
-        raise TypeError(f"{name} must have one entry per row, but got {type(values).__name__}.")
-    return [_plain(value) for value in values]
 
 
 def groups(
@@ -35,7 +22,7 @@ def groups(
     >>> groups(["a", "a", "b"], gamma=0).dense().tolist()
     [[0.0, 1.0, 0.0], [1.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
     """
-    listed = _listed("labels", labels)
+    listed = _checks.listed("labels", labels)
     if not listed:
         raise ValueError("labels is empty; give one label per row.")
     if not all(isinstance(label, Hashable) for label in listed):
@@ -51,45 +38,25 @@ def groups(
     )
 
 
-def tree(parents: Mapping[Any, Any] | Sequence[int | None], *, strength: float = 1.0) -> Coupling:
+def tree(parents: Parents, *, strength: float = 1.0) -> Coupling:
     """The coupling of orthogonal transfer (Zhou, Xiao and Wu, 2010) on a class tree.
 
     K_vv is the size of v's subtree, v included. K_uv is ``strength`` when one of the two nodes is
     an ancestor of the other, and otherwise 0. The authors' ``strength=1`` is not convex on every
     tree: ask the penalty's ``is_convex``, and lower it if need be.
 
-    ``parents`` maps each child to its parent. Each key has a row, in the mapping's order; a parent
-    that is no key is the root, whose vector is 0 and has no row. A sequence gives each row's
-    parent by index, with -1 or None for the root.
+    ``parents`` maps each child to its parent. Each key has a row, in the mapping's order; the one
+    parent that is no key is the root, whose vector is 0 and has no row. A sequence gives each
+    row's parent by index, with -1 or None for the root.
 
     >>> tree({"animal": "root", "cat": "animal", "stone": "root"}).dense().tolist()
     [[2.0, 1.0, 0.0], [1.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
     strength = _checks.number("strength", strength)
-    if not isinstance(parents, Mapping):
-        parents = dict(enumerate(_listed("parents", parents)))
-        for row, parent in parents.items():
-            known = isinstance(parent, numbers.Integral) and -1 <= int(parent) < len(parents)
-            if not known and parent is not None:
-                raise ValueError(
-                    f"parents[{row}] is {parent!r}, but must be a row index below "
-                    f"{len(parents)}, or -1 or None for the root."
-                )
-    if not parents:
-        raise ValueError("parents is empty; map each child to its parent.")
-    if not all(isinstance(_plain(parent), Hashable) for parent in parents.values()):
-        raise TypeError("parents must map each child to its one parent, not to a list of nodes.")
-    parents = {_plain(child): _plain(parent) for child, parent in parents.items()}
-    rows = {node: row for row, node in enumerate(parents)}
-    K = np.eye(len(rows))
-    for node, row in rows.items():
-        seen, ancestor = {node}, parents[node]
-        while ancestor in rows:
-            if ancestor in seen:
-                raise ValueError(f"parents has a cycle through {ancestor!r}; it must be a tree.")
-            seen.add(ancestor)
-            above = rows[ancestor]
-            K[row, above] = K[above, row] = strength
-            K[above, above] += 1
-            ancestor = parents[ancestor]
+    above = read_tree(parents)[1]
+    K = np.eye(len(above))
+    for row, parent in enumerate(above):
+        for ancestor in lineage(above, parent):
+            K[row, ancestor] = K[ancestor, row] = strength
+            K[ancestor, ancestor] += 1
     return _coupling.Dense(K)

@@ -57,6 +57,8 @@ def test_a_first_call_in_inference_mode_does_not_spoil_training(device):
     [
         (lambda: tree({"a": "b", "b": "c", "c": "b"}), ValueError, "cycle through 'b'"),
         (lambda: tree({"a": "a"}), ValueError, "cycle"),
+        (lambda: tree({"animal": "root", "cat": "anmial"}), ValueError, "nor 'anmial'"),
+        (lambda: tree({torch.tensor(1): 0, torch.tensor(1): 0}), ValueError, "child twice"),
         (lambda: tree({}), ValueError, "empty"),
         (lambda: tree([-1, 5]), ValueError, r"parents\[1\] is 5"),
         (lambda: tree([-1], strength=-1), ValueError, "strength"),

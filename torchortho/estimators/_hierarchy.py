@@ -12,10 +12,11 @@ from sklearn.utils import column_or_1d
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from torchortho import _checks, couplings, losses, solvers
+from torchortho._tree import lineage, read_tree
 from torchortho.estimators import _inputs
 from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device, stratified
 from torchortho.estimators._settings import check_device, check_penalty
-from torchortho.losses._hinge import ShiftedHinge, read_tree
+from torchortho.losses._hinge import ShiftedHinge
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
 
@@ -63,13 +64,10 @@ def _margins(scores: np.ndarray, above: list[int], leaves: np.ndarray) -> np.nda
     Only nodes on a path to one of ``leaves`` compete. The greedy descent ends at the one leaf whose
     margin is positive.
     """
-    paths, families = [], defaultdict(set)
-    for node in leaves.tolist():
-        paths.append(path := list[int]())
-        while node >= 0:
-            path.append(node)
+    paths, families = [list(lineage(above, leaf)) for leaf in leaves.tolist()], defaultdict(set)
+    for path in paths:
+        for node in path:
             families[above[node]].add(node)
-            node = above[node]
     leads = np.full(scores.shape, np.inf)
     for family in map(list, families.values()):
         if len(family) > 1:

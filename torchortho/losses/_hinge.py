@@ -2,34 +2,16 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchortho import couplings
+from torchortho import _checks
+from torchortho._tree import Parents, lineage, read_tree
 from torchortho.losses._base import Loss
 from torchortho.losses._data import Matrix, features, result_dtype
-
-
-def read_tree(
-    parents: Mapping[Any, Any] | Sequence[int | None],
-) -> tuple[dict[Any, int], list[int]]:
-    """Return each node's row, and each row's parent by row, with −1 for the root."""
-    couplings.tree(parents)  # Rejects cycles, and anything that is not a tree.
-    if not isinstance(parents, Mapping):
-        listed = couplings._listed("parents", parents)
-        parents = {row: -1 if parent is None else parent for row, parent in enumerate(listed)}
-    rows = {node: row for row, node in enumerate(couplings._listed("parents", list(parents)))}
-    above = couplings._listed("parents", list(parents.values()))
-    roots = list(dict.fromkeys(parent for parent in above if parent not in rows))
-    if len(roots) > 1:
-        raise ValueError(
-            f"parents has more than one root: neither {roots[0]!r} nor {roots[1]!r} has a parent. "
-            'Give the top nodes one parent, such as "root".'
-        )
-    return rows, [rows.get(parent, -1) for parent in above]
 
 
 def _contests(above: list[int]) -> list[list[tuple[int, int]]]:
@@ -37,12 +19,10 @@ def _contests(above: list[int]) -> list[list[tuple[int, int]]]:
     children = defaultdict(list)
     for row, parent in enumerate(above):
         children[parent].append(row)
-    contests: list[list[tuple[int, int]]] = [[] for _ in above]
-    for v, pairs in enumerate(contests):
-        while v >= 0:
-            pairs += [(v, u) for u in children[above[v]] if u != v]
-            v = above[v]
-    return contests
+    return [
+        [(v, u) for v in lineage(above, row) for u in children[above[v]] if u != v]
+        for row in range(len(above))
+    ]
 
 
 class HierarchicalHinge(Loss):
@@ -66,9 +46,9 @@ class HierarchicalHinge(Loss):
 
     _smooth = False
 
-    def __init__(self, X: Any, y: Any, parents: Mapping[Any, Any] | Sequence[int | None]) -> None:
+    def __init__(self, X: Any, y: Any, parents: Parents) -> None:
         rows, self._above = read_tree(parents)
-        X, labels = features(X), couplings._listed("y", y)
+        X, labels = features(X), _checks.listed("y", y)
         if len(labels) != len(X) or not labels:
             raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
         for label in labels:

@@ -1,0 +1,58 @@
+"""A class tree, read from the forms in which users give one."""
+
+import numbers
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torchortho import _checks
+
+#: Each child's parent, or each row's parent by index.
+Parents = Mapping[Any, Any] | Sequence[int | None]
+
+
+def read_tree(parents: Parents) -> tuple[dict[Any, int], list[int]]:
+    """Return each node's row, and each row's parent by row, with −1 for the root."""
+    if not isinstance(parents, Mapping):
+        parents = _by_index(_checks.listed("parents", parents))
+    if not parents:
+        raise ValueError("parents is empty; map each child to its parent.")
+    nodes, uppers = (_checks.listed("parents", list(x)) for x in (parents, parents.values()))
+    if not all(isinstance(parent, Hashable) for parent in uppers):
+        raise TypeError("parents must map each child to its one parent, not to a list of nodes.")
+    rows = {node: row for row, node in enumerate(nodes)}
+    if len(rows) < len(nodes):
+        raise ValueError("parents names a child twice; give each child one parent.")
+    roots = list(dict.fromkeys(parent for parent in uppers if parent not in rows))
+    if len(roots) > 1:
+        raise ValueError(
+            f"parents has more than one root: neither {roots[0]!r} nor {roots[1]!r} has a parent. "
+            'Give the top nodes one parent, such as "root".'
+        )
+    above = [rows.get(parent, -1) for parent in uppers]
+    for row in range(len(above)):
+        seen = set()
+        for upper in lineage(above, row):
+            if upper in seen:
+                raise ValueError(
+                    f"parents has a cycle through {nodes[upper]!r}; it must be a tree."
+                )
+            seen.add(upper)
+    return rows, above
+
+
+def lineage(above: Sequence[int], row: int) -> Iterator[int]:
+    """Yield ``row``, and then its ancestors up to a child of the root."""
+    while row >= 0:
+        yield row
+        row = above[row]
+
+
+def _by_index(parents: list[Any]) -> dict[int, int]:
+    for row, parent in enumerate(parents):
+        known = isinstance(parent, numbers.Integral) and -1 <= int(parent) < len(parents)
+        if not known and parent is not None:
+            raise ValueError(
+                f"parents[{row}] is {parent!r}, but must be a row index below {len(parents)}, or "
+                "-1 or None for the root."
+            )
+    return {row: -1 if parent is None else parent for row, parent in enumerate(parents)}
