@@ -132,6 +132,26 @@ def test_a_state_loads_into_another_dtype():
     assert_same(wide, model.double(), 1e-5)
 
 
+def test_a_half_precision_run_goes_on_to_the_optimum_in_float32():
+    layer, target = torch.nn.Linear(7, 3, bias=False).bfloat16(), torch.randn(3, 7)
+
+    def run(steps, saved=None):
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.2)
+        reg = Regularizer(layer, TraceNorm(), alpha=0.1)
+        reg.attach(optimizer, "prox")
+        reg.load_state_dict(saved or reg.state_dict())
+        for _ in range(steps):
+            layer.weight.grad = (layer.weight.detach() - target).to(layer.weight.dtype)
+            optimizer.step()
+        return reg.state_dict()
+
+    with pytest.warns(UserWarning, match="half precision"):
+        saved = run(5)
+    layer.float()
+    run(100, saved)
+    torch.testing.assert_close(layer.weight, TraceNorm().prox(target, 0.1), atol=1e-4, rtol=0)
+
+
 def test_a_users_prox_may_keep_plain_values():
     class Counted(Ridge):
         def prox(self, W, step, *, state=None):

@@ -151,6 +151,8 @@ def prox(
     rounded = result.to(after.dtype)
     if rounded.dtype != result.dtype:
         state["remainder"] = _select(usable, result - rounded, state.get("remainder", zero))
+    else:  # One from a half-precision run has now been added, and must not be added again.
+        state.pop("remainder", None)
     return _select(usable, rounded, after)
 
 
