@@ -222,6 +222,18 @@ def regularizer_run(mode, penalty, dtype=torch.float64, every=1, alpha=0.2):
     return {"model": model, "optimizer": optimizer, "regularizer": regularizer}
 
 
+def layers_run():
+    """The state is saved as rows, so this pins how each kind of layer is read."""
+    convolutions = [kind(2, 4, 2, groups=2) for kind in (nn.Conv1d, nn.ConvTranspose1d)]
+    model = nn.ModuleList([*convolutions, nn.MultiheadAttention(3, 1)]).double()
+    for index, parameter in enumerate(model.parameters()):
+        parameter.data.copy_(values(*parameter.shape, phase=index))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    regularizer = Regularizer(model, KSupportNorm(1), alpha=0.8)
+    regularizer.attach(optimizer, "prox")
+    return {"model": model, "optimizer": optimizer, "regularizer": regularizer}
+
+
 def warm_up(step):
     return 0.05 * (1 + step)
 
@@ -247,6 +259,7 @@ RUNS = {
     "Regularizer-grad": partial(regularizer_run, "grad", TraceNorm(), every=2, alpha=warm_up),
     "Regularizer-prox": partial(regularizer_run, "prox", TraceNorm(), every=2),
     "Regularizer-prox-warm": partial(regularizer_run, "prox", Orthogonality(gamma=0)),
+    "Regularizer-layers": layers_run,
     "Regularizer-decoupled": partial(regularizer_run, "decoupled", KSupportNorm(1), torch.bfloat16),
 }
 

@@ -57,6 +57,28 @@ def test_the_current_format_has_a_fixture_for_every_class():
     assert classes - {name.partition("-")[0] for name in stored} == set()
 
 
+def keys(saved):
+    """Return the names in an optimizer's or a regularizer's state, less those that torch adds."""
+    groups = [set(group) - {"differentiable"} for group in saved.get("param_groups", [])]
+    entries = {
+        owner: {key: getattr(value, "shape", None) for key, value in own.items()}
+        for owner, own in dict(saved["state"]).items()
+    }
+    return set(saved), groups, entries
+
+
+@pytest.mark.parametrize("name", [*cases.OBJECTS, *cases.RUNS])
+def test_what_is_stored_today_has_the_keys_of_the_current_format(name):
+    """The recorded values need not show the loss of a key, such as a warm start's."""
+    if name in cases.RUNS:
+        runs = torch.load(FOLDERS[-1] / f"{name}.pt"), cases.checkpoint(name)
+        old, new = (keys(list(run.values())[-1]) for run in runs)
+    else:
+        objects = pickle.loads((FOLDERS[-1] / f"{name}.pkl").read_bytes()), cases.OBJECTS[name][0]()
+        old, new = (set(one.__getstate__()) - set(vars(torch.nn.Module())) for one in objects)
+    assert old == new, "A stored key has changed, which needs a migration; see docs/extending.md."
+
+
 @pytest.mark.parametrize("name", cases.OBJECTS)
 def test_a_pickle_rests_on_no_private_layout_of_another_library(name):
     """torch and NumPy keep their old pickles readable; scikit-learn, for one, does not."""
@@ -122,10 +144,10 @@ def test_the_trainers_callbacks_find_the_state_in_an_old_checkpoint(place, tmp_p
     pytest.importorskip("lightning")
     saved = torch.load(place / "Regularizer-prox.pt")["regularizer"]
     regularizer = cases.RUNS["Regularizer-prox"]()["regularizer"]
-    assert training.LightningCallback(regularizer, "prox").state_key == "torchortho.b9acc0d2"
+    assert training.LightningCallback(regularizer, "prox").state_key == "torchortho.baeb770f"
 
     (tmp_path / "checkpoint-3").mkdir()
-    torch.save(saved, tmp_path / "checkpoint-3" / "regularizer-b9acc0d2.pt")
+    torch.save(saved, tmp_path / "checkpoint-3" / "regularizer-baeb770f.pt")
     training.HuggingFaceCallback(regularizer, "prox").on_train_begin(
         SimpleNamespace(output_dir=tmp_path, resume_from_checkpoint=None),
         SimpleNamespace(global_step=3),

@@ -151,6 +151,25 @@ def test_hugging_face_trainer_resumes_with_its_own_optimizer(transformers, tmp_p
         lost.train(resume_from_checkpoint=checkpoint)
 
 
+def test_rows_and_columns_of_one_weight_resume_apart(transformers, tmp_path):
+    def start(*layouts):
+        saving = {"save_strategy": "steps", "save_steps": 2}
+        trainer = hugging_face(transformers, tmp_path, "grad", **saving)
+        for layout, alpha in zip(layouts, (0.1, 0.01), strict=True):
+            penalty = torchortho.KSupportNorm(2)
+            reg = Regularizer(trainer.model, penalty, "net.[02]", alpha=alpha, layout=layout)
+            trainer.add_callback(training.HuggingFaceCallback(reg, "prox"))
+        return trainer
+
+    unbroken = start(None, "columns")
+    unbroken.train()
+    resumed = start(None, "columns")
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert_same(resumed.model, unbroken.model, 0)
+    with pytest.raises(ValueError, match="overwrite the other's saved state"):
+        start(None, "linear").train()
+
+
 @pytest.mark.parametrize("mode", [*MODES, "loss"])
 def test_accelerate_with_accumulation(transformers, mode):
     accelerator = pytest.importorskip("accelerate").Accelerator(

@@ -1,6 +1,7 @@
 """What the frameworks' callbacks have in common."""
 
 import hashlib
+import weakref
 from collections.abc import Sequence
 
 from torch.optim import Optimizer
@@ -8,6 +9,16 @@ from torch.optim import Optimizer
 from torchortho import _checks
 from torchortho.training._modes import MODES
 from torchortho.training._regularizer import Handle, Regularizer
+from torchortho.training._terms import Term
+
+# The names under which the callbacks that are attached to each optimizer save their states.
+_IN_USE: "weakref.WeakKeyDictionary[Optimizer, set[str]]" = weakref.WeakKeyDictionary()
+
+
+def _label(term: Term) -> str:
+    """Name a term, so that a weight's columns differ from its rows."""
+    layout = term.weights[0].layout or ""
+    return term.name + ".T" * (layout if isinstance(layout, str) else layout[0]).endswith(".T")
 
 
 class Attacher:
@@ -23,8 +34,9 @@ class Attacher:
         self._mode = _checks.choice("mode", mode, MODES)
         self._every = _checks.integer("every", every)
         self._handle: Handle | None = None
+        self._in_use: set[str] = set()
         # Tells this callback's saved state from that of another in the same run.
-        text = " ".join([repr(regularizer.penalty), mode, *regularizer.names])
+        text = " ".join([repr(regularizer.penalty), mode, *map(_label, regularizer._terms)])
         self._identity = hashlib.sha256(text.encode()).hexdigest()[:8]
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
@@ -37,12 +49,21 @@ class Attacher:
                 id(p) in own for group in one.param_groups for p in group["params"]
             ),
         )
+        in_use = _IN_USE.setdefault(optimizer, set())
+        if self._identity in in_use:
+            raise ValueError(
+                f"Two callbacks apply {self._regularizer.penalty!r} to the same weights in one "
+                "mode, so each would overwrite the other's saved state. Merge them into one."
+            )
         self._handle = self._regularizer.attach(optimizer, self._mode, every=self._every)
+        self._in_use = in_use
+        in_use.add(self._identity)
 
     def _detach(self) -> None:
         if self._handle is not None:
             self._handle.remove()
+            self._in_use.discard(self._identity)
         self._handle = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_handle": None}
+        return {**vars(self), "_handle": None, "_in_use": set()}
