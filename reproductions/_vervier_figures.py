@@ -63,7 +63,8 @@ def convexity(curves: Mapping[float, Mapping[float, Result]]) -> Figure:
             _curve(axes, list(results), [result[key] for result in results.values()])
             axes.axvline(TASKS - 1, color="gray", linestyle=":")
         top.set_title(f"σ² = {variance:g}")
-        bottom.set(xscale="log", xlabel="γ (convex from the dotted line on)", ylim=(-0.01, 0.22))
+        bottom.set(xscale="log", ylim=(-0.01, 0.24))
+    figure.supxlabel("γ (convex from the dotted line on)", fontsize="medium")
     grid[0, 0].set_ylabel("test MSE")
     grid[1, 0].set_ylabel("deviation from π/2, rad")
     return figure

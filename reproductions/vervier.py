@@ -26,16 +26,19 @@ class Plan(NamedTuple):
     mesh: int
 
 
-FULL = Plan(100, (1, 2.5, 4), (0.1, 0.3, 1, 3, 9, 15, 30), 21, (10, 20, 30, 40, 50), 13, 24)
+# The paper stops at a variance of 4. One of 16 is its highest noise for a W of half the size.
+FULL = Plan(100, (1, 2.5, 4, 16), (0.1, 0.3, 1, 3, 9, 15, 30), 21, (10, 20, 30, 40, 50), 13, 24)
 QUICK = Plan(4, (1,), (0.1, 9), 7, (30,), 5, 4)
 PROPOSED = "disjoint 0.1"
-# The paper's four, and each of its penalties at the least gamma that makes it convex.
+# The paper's four, and its penalties at the least gamma that makes them convex and at one between.
 METHODS: dict[str, Penalty] = {
     "ridge": RIDGE,
     "lasso": LASSO,
     "orthogonal 0.1": Orthogonality(gamma=0.1),
+    "orthogonal 1": Orthogonality(gamma=1),
     "orthogonal 9": Orthogonality(gamma=9),
     "disjoint 0.1": DisjointSupport(gamma=0.1),
+    "disjoint 0.3": DisjointSupport(gamma=0.3),
     "disjoint 1": DisjointSupport(gamma=1),
 }
 
