@@ -13,7 +13,7 @@ from torchortho._polar import stand_in_spectrum
 from torchortho.penalties._base import Builtin, Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
 from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norm, lengths
-from torchortho.penalties._norm import Goal, Norm
+from torchortho.penalties._norm import Goal, Norm, finish
 
 METHODS = ("auto", "svd", "gram", "polar")
 
@@ -71,6 +71,9 @@ def _each(base: Penalty, method: Callable[..., Tensor], sigma: Tensor, *amounts:
 
 
 def _base_values(base: Any, sigma: Tensor) -> Tensor:
+    if _support(base) == (1, 1):
+        # The trace norm. On small matrices the general formula's launches would be a third of it.
+        return finish(sigma.sum(-1), base.squared, "none")
     if _is_ours(base):
         return base._values(sigma)
     return sigma.sum(-1) if sigma.numel() == 0 else _each(base, base, sigma)
