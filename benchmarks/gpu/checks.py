@@ -24,6 +24,9 @@ FORMS: dict[str, dict[str, Any]] = {
     "dense K": {"K": "dense", "power": 2},
     "other": {"other": True},
     "other, squared cosines": {"other": True, "power": 2, "normalize": True},
+    "defaults": {},
+    "squares with no diagonal": {"power": 2, "gamma": 0.0},
+    "squares with a plain diagonal": {"power": 2},
 }
 
 #: The largest relative errors of a value and of a gradient. A half type rounds the gradient, and
@@ -73,7 +76,9 @@ def pairs(
         ours["K"], exact["K"] = coupling(options["K"], rows)
     signs = precision == "tf32" and "normalize" in options and "power" not in options
     with problems.precision(precision) as dtype:
-        inputs = [lattice(*size, device=device, signs=signs).to(dtype) for size in shapes]
+        # Long rows would give their cosines a gradient below float16's normal range.
+        scale = 2.0**-6 if "normalize" in options else 1.0
+        inputs = [(scale * lattice(*size, device=device, signs=signs)).to(dtype) for size in shapes]
         penalty = to.Orthogonality(**ours, backend=backend)
         definition = partial(problems.pair_penalty, **exact)
         return _compare(penalty, definition, inputs, TOLERANCES[precision])
@@ -88,6 +93,14 @@ def full_size(
         inputs = [lattice(*shape, device=device, signs=signs).to(dtype) for shape in shapes]
         ours, exact = (to.Orthogonality(**options, backend=name) for name in ("triton", "torch"))
         return _compare(ours, exact, inputs, TOLERANCES[precision])
+
+
+def full_precision(device: str) -> dict[str, Any]:
+    """With TF32 off, use all 24 bits of float32 rows, which the lattice's rows do not have."""
+    W = torch.randn(2048, 768, device=device)
+    with problems.precision("float32"):
+        ours, exact = (to.Orthogonality(gamma=0, power=2, backend=x) for x in ("triton", "torch"))
+        return _compare(ours, exact, [W], (2e-6, 2e-6))
 
 
 def far_apart(axis: int, device: str) -> dict[str, Any]:
@@ -110,9 +123,15 @@ def huge_batch(device: str) -> dict[str, Any]:
     return _verdict(errors, TOLERANCES["bfloat16"])
 
 
-def orthonormal(device: str) -> dict[str, Any]:
-    """Rounding noise in the products of orthonormal rows must have no sign."""
-    W = torch.linalg.qr(torch.randn(200, 40, dtype=torch.float64)).Q.T.float().to(device)
+def orthonormal(device: str, shape: tuple[int, int] = (40, 200)) -> dict[str, Any]:
+    """Rounding noise in the products of orthonormal rows must have no sign.
+
+    Two of the rows are constant but for one change of sign, so their partial sums grow large.
+    """
+    columns = torch.randn(shape[::-1], dtype=torch.float64, device=device)
+    columns[:, :2] = 1
+    columns[shape[1] // 2 :, 1] = -1
+    W = torch.linalg.qr(columns).Q.T.float()
     with problems.precision("float32"):
         value, gradient = evaluate(to.Orthogonality(gamma=0, backend="triton"), W)
     return _verdict([value.abs().item(), gradient.abs().max().item()], (0.0, 0.0))
@@ -133,6 +152,14 @@ def spectral(
             rows.append(_compare(ours, exact, [W], limits))
     worst = {name: max(row[name] for row in rows) for name in ("value error", "gradient error")}
     return {**worst, "right": all(row["right"] for row in rows)}
+
+
+def float64_svd(spectrum: str, shape: tuple[int, int], device: str) -> dict[str, Any]:
+    """Compare the device's float64 SVD with the host's, by a value, a gradient and a prox."""
+    W, penalty = with_spectrum(spectrum, *shape).double(), to.SpectralKSupportNorm(8)
+    actual, expected = ([*evaluate(penalty, x), penalty.prox(x, 0.05)] for x in (W.to(device), W))
+    errors = [distance(a.cpu(), b) for a, b in zip(actual, expected, strict=True)]
+    return _verdict(errors, (1e-12, 1e-10))
 
 
 def _others() -> dict[str, tuple[to.Penalty, tuple[int, ...]]]:
@@ -199,6 +226,9 @@ def cases(machine: Machine) -> dict[str, Case]:
         for precision in ("tf32", "bfloat16"):
             name = f"polar: {spectrum}, {precision}"
             found[name] = partial(spectral, "polar", spectrum, shape, precision, device)
+    for spectrum in ("flat", "decaying to 1e-3"):
+        size = shape if quick else (300, 500)
+        found[f"svd: {spectrum}, float64"] = partial(float64_svd, spectrum, size, device)
     for name in _others():
         found[f"against the host: {name}"] = partial(against_the_host, name, device)
 
@@ -239,6 +269,8 @@ def heavy_cases(machine: Machine) -> dict[str, Case]:
     if machine.quick:
         return found
     if machine.triton:
+        found["triton: long orthonormal rows"] = partial(orthonormal, device, (2048, 6000))
+        found["triton: all of float32's bits"] = partial(full_precision, device)
         found["triton: 2³¹ entries in a batch"] = partial(huge_batch, device)
         for name, shapes, options, precision in [
             ("16384 × 768", [(16384, 768)], {}, "bfloat16"),

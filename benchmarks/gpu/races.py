@@ -39,6 +39,8 @@ class Race:
     #: The least speed-up that we accept, by our contestant and the baseline.
     floors: dict[tuple[str, str], float] = field(default_factory=dict)
     memory_limit: float | None = None
+    #: Whether to time each contestant as a CUDA graph too, which leaves out the host's time.
+    graphs: bool = False
 
 
 @functools.cache
@@ -112,7 +114,7 @@ def step(function: Function, weights: list[Tensor], frozen: list[Tensor]) -> Cal
 def _busiest_kernels(run: Callable[[], object]) -> dict[str, float]:
     """Return the milliseconds of the eight kernels that take longest in one call."""
     try:
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
             run()
             torch.cuda.synchronize()
     except RuntimeError:
@@ -142,7 +144,13 @@ def measure(case: Race, machine: Machine) -> dict[str, Any]:
                 values[name], runs[name] = run()[0], run
             except Exception as error:
                 failures[name] = f"{type(error).__name__}: {error}"[:300]
-        times = best(runs, machine)
+        times, replays = best(runs, machine), {}
+        if case.graphs and weights[0].is_cuda:
+            graphs = {x: problems.captured(run) for x, run in runs.items() if x != "compiled"}
+            replays = best({name: graph[0] for name, graph in graphs.items()}, machine)
+        # Summed in bfloat16, the hand-written value can be wrong in its first digit.
+        with torch.no_grad():
+            exact = case.theirs(*[W.float() for W in weights + frozen])
         ours = [name for name in case.ours if name in runs]
         memory, profiles = {}, {}
         if weights[0].is_cuda:
@@ -156,6 +164,8 @@ def measure(case: Race, machine: Machine) -> dict[str, Any]:
     contestants = {}
     for name, time in times.items():
         row: dict[str, Any] = {"ms": 1e3 * time}
+        if name in replays:
+            row["ms as a graph"] = 1e3 * replays[name]
         if name in ours:
             row |= {f"vs {x}": times[x] / time for x in ("eager", "compiled") if x in times}
             if name in memory:
@@ -172,8 +182,8 @@ def measure(case: Race, machine: Machine) -> dict[str, Any]:
     if case.memory_limit:
         met = memory["triton"] < case.memory_limit if "triton" in memory else None
         targets[f"triton under {case.memory_limit / GIB:g} GiB"] = met
-    # This guards against racing another formula. A hand-written bfloat16 sum allows no tighter.
-    agree = all(distance(value, values[ours[0]]) < 0.05 for value in values.values() if ours)
+    # This guards against racing another formula.
+    agree = all(distance(values[name], exact) < 5e-3 for name in ours)
     return {
         "contestants": contestants,
         "targets": {} if machine.quick else targets,
@@ -188,7 +198,8 @@ def _each(function: Function) -> Function:
 
 
 def _backends(*arguments: Any, **options: Any) -> dict[str, Function]:
-    return {x: to.Orthogonality(*arguments, **options, backend=x) for x in ("triton", "torch")}
+    names = ("triton", "torch", "auto")
+    return {name: to.Orthogonality(*arguments, **options, backend=name) for name in names}
 
 
 def _triangles(*shapes: Shape) -> float:
@@ -221,7 +232,7 @@ def _adapters() -> Race:
 
     name = "adapters, 224 × (8 against 56) × 4096, bfloat16"
     own, frozen = [(224, 8, 4096)], [(224, 56, 4096)]
-    return Race(name, own, "bfloat16", _backends(), by_hand.cross, frozen, flops)
+    return Race(name, own, "bfloat16", _backends(), by_hand.cross, frozen, flops, graphs=True)
 
 
 def _grouped_routers(experts: int) -> Race:
@@ -232,7 +243,7 @@ def _grouped_routers(experts: int) -> Race:
         return by_hand.orthogonality(W.unflatten(-2, (-1, 8)), **options)
 
     name = "routers in groups of 8, 28 × 64 × 2560, bfloat16"
-    return Race(name, [(28, 64, 2560)], "bfloat16", ours, theirs)
+    return Race(name, [(28, 64, 2560)], "bfloat16", ours, theirs, graphs=True)
 
 
 def _factors() -> Race:
@@ -256,7 +267,7 @@ def _resnet(quick: bool) -> Race:
     ours = {name: _each(penalty) for name, penalty in _backends(power=2, target=1.0).items()}
     theirs = _each(partial(by_hand.orthogonality, power=2, target=1.0))
     name = "squared products, all of ResNet-50, tf32"
-    return Race(name, shapes, "tf32", ours, theirs, flops=_triangles, compile=False)
+    return Race(name, shapes, "tf32", ours, theirs, flops=_triangles, compile=False, graphs=True)
 
 
 def cases(machine: Machine) -> dict[str, Case]:
@@ -274,8 +285,12 @@ def cases(machine: Machine) -> dict[str, Case]:
         _orthogonality("cosines", (16384, 768), "bfloat16", cosines),
         _orthogonality("products", (16384, 768), "tf32", {}, compile=False),
         _orthogonality("products", (16384, 768), "float32", {}, compile=False),
+        # The least sizes at which "auto" takes the kernels.
+        _orthogonality("products", (4096, 1024), "bfloat16", {}, compile=False),
+        _orthogonality("products", (8192, 1024), "tf32", {}, compile=False),
+        _orthogonality("products", (64, 512, 1024), "float16", {"gamma": 0.0}, compile=False),
         _adapters(),
-        _orthogonality("routers", (28, 64, 2560), "bfloat16", {"power": 2, **cosines}),
+        _orthogonality("routers", (28, 64, 2560), "bfloat16", {"power": 2, **cosines}, graphs=True),
         _grouped_routers(16 if machine.quick else 64),
         _orthogonality("squared products", (8192, 2048), "bfloat16", squares),
         _spectral((768, 3072), 8),

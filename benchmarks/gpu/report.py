@@ -10,6 +10,7 @@ _RACE_COLUMNS = {
     "ms": "{:.4g}",
     "vs eager": "{:.2f}×",
     "vs compiled": "{:.2f}×",
+    "ms as a graph": "{:.4g}",
     "extra GiB": "{:.2f}",
     "of matrix rate": "{:.0%}",
     "of memory rate": "{:.0%}",
@@ -25,7 +26,7 @@ def fault(row: dict[str, Any]) -> str:
         return ""
     if "value error" in row:
         return f"value off by {row['value error']:.1e}, gradient by {row['gradient error']:.1e}"
-    return "; ".join(row.get("failures", {}).values()) or "the contestants' values differ"
+    return "; ".join(row.get("failures", {}).values()) or "our value is not the formula's"
 
 
 def _races(rows: Rows) -> list[dict[str, str]]:
