@@ -6,11 +6,15 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from benchmarks.gpu import checks
+import torchortho as to
+from benchmarks.gpu import checks, problems
+from torchortho import _kernels
+from torchortho._kernels.pairs import Pairs
 
 ROOT = Path(__file__).parents[2]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
@@ -98,3 +102,41 @@ if importlib.util.find_spec("triton"):
 print(W.grad.trace().item())
 """
     assert float(python("-c", script)) == pytest.approx(6, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("shape", "precision", "options", "card", "taken"),
+    [
+        ((16384, 768), "bfloat16", {}, (9, 0), True),
+        ((16384, 768), "tf32", {}, (9, 0), True),
+        ((16384, 768), "float32", {}, (9, 0), False),
+        ((16384, 768), "bfloat16", {}, (8, 6), False),
+        ((512, 768), "bfloat16", {}, (9, 0), False),
+        ((4096, 768), "tf32", {}, (9, 0), False),
+        ((8192, 2048), "bfloat16", {"power": 2}, (9, 0), True),
+        ((8192, 2048), "float32", {"power": 2}, (9, 0), False),
+        ((65536, 256), "bfloat16", {"power": 2}, (9, 0), False),
+    ],
+)
+def test_auto_takes_the_kernels_where_they_win(shape, precision, options, card, taken, monkeypatch):
+    fused = SimpleNamespace(can_compile=lambda: True)
+    monkeypatch.setattr(_kernels, "fused", fused, raising=False)
+    monkeypatch.setattr(_kernels, "_is_proven", _kernels._is_proven.__wrapped__)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with problems.precision(precision) as dtype:
+        inputs = [torch.empty(1, *shape, dtype=dtype, device="meta")]
+        assert _kernels._suits_kernels(inputs, Pairs(**options)) == taken
+        assert not _kernels._suits_kernels([inputs[0].double()], Pairs(**options))
+        fused.can_compile = lambda: False
+        assert not _kernels._suits_kernels(inputs, Pairs(**options))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_auto_on_cuda_agrees_with_torch_at_a_size_for_the_kernels():
+    W = problems.lattice(4096, 1024, device="cuda").bfloat16()
+    expected = problems.evaluate(to.Orthogonality(gamma=0, backend="torch"), W)
+    penalty = to.Orthogonality(gamma=0)
+    for ours in (penalty, torch.compile(penalty, fullgraph=True, backend="aot_eager")):
+        torch.testing.assert_close(problems.evaluate(ours, W), expected)
+    torch.testing.assert_close(torch.func.grad(penalty)(W) / 64, expected[1])

@@ -1,10 +1,13 @@
 """The one place that chooses how a penalty on pairs of rows is computed."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from torchortho._kernels import tiles
+from torchortho._kernels import tiles, tuning
 from torchortho._kernels.pairs import Pairs, Results
+from torchortho._numerics import is_plain
 
 BACKENDS = ("auto", "torch", "triton")
 
@@ -29,8 +32,7 @@ def pair_penalty(
 
 def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
     """Run a back end on one or two tensors of shape ``(batch, rows, d)``."""
-    # "auto" stays with torch until a committed GPU run shows the kernels right and faster.
-    if backend != "triton":
+    if backend == "torch" or (backend == "auto" and not _suits_kernels(inputs, pairs)):
         return tiles.pair_penalty(inputs, pairs, needs)
     try:
         from torchortho._kernels import fused
@@ -43,3 +45,29 @@ def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool
         ) from error
     fused.check(inputs[0])
     return fused.pair_penalty(inputs, pairs, needs)
+
+
+def _suits_kernels(inputs: list[Tensor], pairs: Pairs) -> bool:
+    W = inputs[0]
+    if not W.is_cuda or W.dtype == torch.float64:
+        return False
+    kind, (_, rows, width) = tuning.kind(W.dtype), W.shape
+    if W.numel() * inputs[-1].shape[1] < tuning.AUTO_FROM[kind]:
+        return False
+    if tiles.has_tall_squares(inputs, pairs) and (
+        kind != "half" or rows > tuning.TALL_SQUARES_FROM * width
+    ):
+        return False
+    return all(map(is_plain, inputs)) and _is_proven(W.device)
+
+
+@functools.cache
+def _is_proven(device: torch.device) -> bool:
+    """Say whether the kernels are known to win on this card, and can be built for it."""
+    if torch.version.hip or torch.cuda.get_device_capability(device) not in tuning.PROVEN_CARDS:
+        return False
+    try:
+        from torchortho._kernels import fused
+    except (ImportError, AttributeError):  # Triton is absent, or too old to define the kernels.
+        return False
+    return fused.can_compile()

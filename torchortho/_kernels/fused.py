@@ -10,13 +10,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+import triton
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from torchortho._kernels import tiles, tuning
 from torchortho._kernels import triton_kernels as kernels
 from torchortho._kernels.pairs import Pairs, Results
 from torchortho._numerics import nonzero
-from torchortho._products import add_product, tf32_allowed
+from torchortho._products import add_product
 
 #: Rows are padded to a multiple of this, which is what lets Triton and cuBLAS load them widely.
 _ALIGNMENT = 16
@@ -27,7 +29,7 @@ class _Plan(NamedTuple):
 
     pairs: Pairs
     symmetric: bool
-    #: The kind of Gram product: ``"half"``, ``"tf32"`` or ``"ieee"``.
+    #: The kind of Gram product: see ``tuning.kind``.
     kind: str
     tile: tuning.Tile
     #: The bfloat16 terms that float32 rows are split into, to meet signs held in bfloat16; or 0.
@@ -68,6 +70,17 @@ def check(W: Tensor) -> None:
             f'backend="triton" needs an NVIDIA GPU of compute capability 8.0 or above, but the '
             f'weights are on {torch.cuda.get_device_name(W.device)}; use backend="auto".'
         )
+
+
+def can_compile() -> bool:
+    """Say whether Triton is new enough, and has the C compiler that it needs to launch kernels."""
+    if kernels.INTERPRETED or TorchVersion(triton.__version__) < "3.6":
+        return False
+    try:
+        triton.runtime.driver.active.get_current_target()
+    except Exception:
+        return False
+    return True
 
 
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
@@ -111,8 +124,7 @@ def _plan(inputs: list[Tensor], pairs: Pairs) -> _Plan:
     symmetric, uniform = len(inputs) == 1, pairs.labels is None and pairs.matrix is None
     if pairs.matrix is not None:
         pairs = pairs._replace(matrix=pairs.matrix.contiguous())
-    kind = "half" if inputs[0].dtype != torch.float32 else "tf32" if tf32_allowed() else "ieee"
-    pieces = 0
+    kind, pieces = tuning.kind(inputs[0].dtype), 0
     if uniform and pairs.power == 1 and min(rows, columns) >= tuning.NARROW_SIGNS_FROM:
         # Two terms hold more than TF32's 11 bits, and three hold float32's 24.
         pieces = {"half": 0, "tf32": 2, "ieee": 3}[kind]

@@ -31,6 +31,12 @@ def defers(W: Tensor, pairs: Pairs, backend: str) -> bool:
     )
 
 
+def has_tall_squares(inputs: list[Tensor], pairs: Pairs) -> bool:
+    """Say whether d × d matrices will stand in for the Gram matrix, at a cost of O(T·d²)."""
+    uniform = len(inputs) == 1 and pairs.labels is None and pairs.matrix is None
+    return pairs.power == 2 and uniform and inputs[0].shape[1] > max(2 * inputs[0].shape[2], 256)
+
+
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
     dtype = accumulator(inputs[0].dtype)
@@ -58,8 +64,7 @@ def _cosines(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Res
 
 def _products(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     W, V = inputs[0], inputs[-1]
-    uniform = len(inputs) == 1 and pairs.labels is None and pairs.matrix is None
-    if pairs.power == 2 and uniform and W.shape[1] > max(2 * W.shape[2], 256):
+    if has_tall_squares(inputs, pairs):
         return _tall_squares(W, pairs, needs[0])
     side = tile_side(W.device)
     single = max(W.shape[1], V.shape[1]) <= side

@@ -1,10 +1,15 @@
 """Every setting that decides how fast the Triton back end runs. None changes what it computes.
 
-The tiles are the usual ones for products of each kind. No GPU has timed them:
-``python -m benchmarks.gpu --tune`` times them against others.
+The large half-precision tile was timed against others on an H100; the rest are the usual ones for
+products of their kind. ``python -m benchmarks.gpu --tune`` times them all.
 """
 
+import math
 from typing import NamedTuple
+
+import torch
+
+from torchortho._products import tf32_allowed
 
 
 class Tile(NamedTuple):
@@ -43,6 +48,21 @@ NARROW_SIGNS_FROM = 1024
 
 #: The block of a kernel that works row by row: its rows, columns and warps.
 ROW_BLOCK = (4, 256, 4)
+
+#: The compute capabilities on which a committed run shows the kernels right and faster than torch.
+PROVEN_CARDS = {(9, 0)}
+
+#: ``"auto"`` takes the kernels from this many multiplications in the Gram matrices. Below that the
+#: host's time decides, and torch's launches are the cheaper. Without tensor cores, cuBLAS wins.
+AUTO_FROM = {"half": 2**34, "tf32": 2**36, "ieee": math.inf}
+
+#: In a half type the kernels beat torch's d × d route for ``power=2`` up to this T/d.
+TALL_SQUARES_FROM = 16
+
+
+def kind(dtype: torch.dtype) -> str:
+    """Name the Gram product for this input: ``"half"``, ``"tf32"``, or ``"ieee"`` for float32."""
+    return "half" if dtype != torch.float32 else "tf32" if tf32_allowed() else "ieee"
 
 
 def size_class(items: int, rows: int, columns: int) -> str:
