@@ -56,7 +56,8 @@ PROVEN_CARDS = {(9, 0)}
 #: host's time decides, and torch's launches are the cheaper. Without tensor cores, cuBLAS wins.
 AUTO_FROM = {"half": 2**34, "tf32": 2**36, "ieee": math.inf}
 
-#: In a half type the kernels beat torch's d × d route for ``power=2`` up to this T/d.
+#: The T/d from which torch's d × d route for ``power=2`` should beat the kernels in a half type.
+#: It is estimated from their operations and an H100's rates, not timed.
 TALL_SQUARES_FROM = 16
 
 
