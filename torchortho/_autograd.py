@@ -4,6 +4,7 @@ A gradient kept from the forward pass is a constant to autograd, so a second der
 through it would be wrong with no warning. Everything here raises instead.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -46,22 +47,28 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return call
 
 
-def _scale_gradients(upstream: Tensor, *gradients: Tensor | None) -> list[Tensor | None]:
-    if upstream.ndim == 0:
-        return [g if g is None else g * upstream for g in gradients]
-    return [g if g is None else g * widen(upstream, g.ndim - upstream.ndim) for g in gradients]
+def _scaled(gradient: Tensor | None, upstream: Tensor, x: Tensor) -> Tensor | None:
+    """Return ``upstream`` times each item's gradient with respect to ``x``."""
+    if gradient is None:
+        return None
+    factor = widen(upstream, gradient.ndim - upstream.ndim) if upstream.ndim else upstream
+    if gradient.dtype != x.dtype and is_plain(gradient) and is_plain(factor):
+        # Rounding as it is written spares a pass. A batched or tracked `upstream` refuses `out=`.
+        with contextlib.suppress(RuntimeError):
+            return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=x.dtype))
+    return gradient * factor
 
 
 def differentiate(
     rule: Rule,
     *inputs: Tensor,
     constants: Sequence[Tensor | None] = (),
-    pullback: Pullback = _scale_gradients,
+    pullback: Pullback | None = None,
 ) -> Tensor:
     """Evaluate ``rule`` on inputs of one batch shape, and give the result its derivative.
 
-    By default the rule returns one value per item and then each input's gradient. It runs with
-    autocast off and never sees a ``vmap`` wrapper, so it may work in place.
+    With no ``pullback`` the rule returns one value per item and then each input's gradient. It
+    runs with autocast off and never sees a ``vmap`` wrapper, so it may work in place.
     """
     enabled = torch.is_grad_enabled()
     needs = tuple([enabled and x.requires_grad for x in inputs])
@@ -92,11 +99,14 @@ class _Differentiated(torch.autograd.Function):
         saved, unused = ctx.saved_tensors, (None,) * len(ctx.needs_input_grad)
         if upstream is None:
             return unused
-        gradients = ctx.pullback(upstream, *saved[ctx.count :])
+        inputs, kept = saved[: ctx.count], saved[ctx.count :]
+        if ctx.pullback is None:
+            gradients = [_scaled(g, upstream, x) for g, x in zip(kept, inputs, strict=True)]
+        else:
+            gradients = ctx.pullback(upstream, *kept)
         if torch.is_grad_enabled():
             gradients = [
-                g if g is None else not_differentiable(g, _SECOND_ORDER, *saved[: ctx.count])
-                for g in gradients
+                g if g is None else not_differentiable(g, _SECOND_ORDER, *inputs) for g in gradients
             ]
         return (*unused[:3], *gradients, *unused[3 + ctx.count :])
 

@@ -27,8 +27,11 @@ def exact_method(method: str, W: Tensor) -> str:
 
 
 def svd_driver(X: Tensor) -> str | None:
-    """Return the accurate QR driver on CUDA, unless the default can take the batch at once."""
-    return "gesvd" if _is_cusolver(X) and not _is_small(X) else None
+    """Return CUDA's slower QR driver where its default, Jacobi's method, loses too many digits.
+
+    That is in float32, unless the matrices are small enough for it to take the batch at once.
+    """
+    return "gesvd" if _is_cusolver(X) and X.dtype != torch.float64 and not _is_small(X) else None
 
 
 def _is_cusolver(X: Tensor) -> bool:

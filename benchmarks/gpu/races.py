@@ -247,8 +247,7 @@ def _grouped_routers(experts: int) -> Race:
 
 
 def _factors() -> Race:
-    def ours(B: Tensor, A: Tensor) -> Tensor:
-        return to.TraceNorm()(torch.linalg.qr(B).R @ torch.linalg.qr(A.mT).R.mT)
+    ours = partial(to.training.product_penalty, to.TraceNorm())
 
     def theirs(B: Tensor, A: Tensor) -> Tensor:
         return by_hand.trace_norm(B @ A)
@@ -286,9 +285,10 @@ def cases(machine: Machine) -> dict[str, Case]:
         _orthogonality("products", (16384, 768), "tf32", {}, compile=False),
         _orthogonality("products", (16384, 768), "float32", {}, compile=False),
         # The least sizes at which "auto" takes the kernels.
-        _orthogonality("products", (4096, 1024), "bfloat16", {}, compile=False),
-        _orthogonality("products", (8192, 1024), "tf32", {}, compile=False),
-        _orthogonality("products", (64, 512, 1024), "float16", {"gamma": 0.0}, compile=False),
+        _orthogonality("products", (4096, 512), "bfloat16", {}, compile=False),
+        _orthogonality("products", (8192, 512), "tf32", {}, compile=False),
+        _orthogonality("products", (4096, 512), "float32", {}, compile=False),
+        _orthogonality("products", (32, 512, 1024), "float16", {"gamma": 0.0}, compile=False),
         _adapters(),
         _orthogonality("routers", (28, 64, 2560), "bfloat16", {"power": 2, **cosines}, graphs=True),
         _grouped_routers(16 if machine.quick else 64),

@@ -86,8 +86,6 @@ def cases(machine: Machine) -> dict[str, Case]:
         values = TILES[size]
         if kind != "half":
             values = [tile._replace(depth=tile.depth // 2) for tile in values[:4]]
-        if kind == "ieee":
-            values = [tile._replace(depth=16) for tile in values]
         arguments = "TILES", (kind, size), values, SHAPES[size], KINDS[kind], machine
         return {f"TILES[{kind}, {size}]": partial(sweep, *arguments)}
 

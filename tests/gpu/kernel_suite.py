@@ -216,9 +216,9 @@ def test_the_gradient_product_gets_narrow_signs_in_bounded_panels(monkeypatch):
     shrink(monkeypatch, panel=32)
     seen, add_product = [], fused.add_product
 
-    def record(total, S, rows, beta):
+    def record(total, S, rows, *factors):
         seen.append(S.clone())
-        return add_product(total, S, rows, beta)
+        return add_product(total, S, rows, *factors)
 
     monkeypatch.setattr(fused, "add_product", record)
     assert_like_torch([draw(40, 8)], gamma=0.1)

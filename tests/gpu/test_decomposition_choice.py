@@ -17,7 +17,7 @@ from torchortho._decomposition_choice import exact_method, svd_driver
         ("cuda", (500, 32, 32), torch.bfloat16, "svd", None),
         ("cuda", (500, 16, 33), torch.float32, "gram", "gesvd"),
         ("cuda", (4096, 11008), torch.float32, "gram", "gesvd"),
-        ("cuda", (4096, 11008), torch.float64, "svd", "gesvd"),
+        ("cuda", (4096, 11008), torch.float64, "svd", None),
     ],
 )
 def test_the_choice(kind, shape, dtype, method, driver):

@@ -71,12 +71,10 @@ def test_the_kernels_compile_to_tensor_cores_without_spills(capability):
         if kernel["kernel"] != "pair_slopes":
             continue
         assert kernel["pipelined"] and not kernel["serialised"], kernel
-        if precision == "float32":
-            assert not kernel["products"], "TF32 is off, so no factor may be rounded"
-            continue
         # Hopper's warpgroup instruction takes 64 rows or more.
         instruction = "wgmma" if capability == 90 and size != "tiny" else "mma.sync"
-        factor = {"bfloat16": "bf16", "float16": "f16", "tf32": "tf32"}[precision]
+        # With TF32 off, a float32 factor is split into bfloat16 terms rather than rounded.
+        factor = {"float16": "f16", "tf32": "tf32"}.get(precision, "bf16")
         assert kernel["products"], kernel
         for product in kernel["products"]:
             assert product.startswith(instruction) and f".f32.{factor}.{factor}" in product, kernel
@@ -108,8 +106,7 @@ print(W.grad.trace().item())
     ("shape", "precision", "options", "card", "taken"),
     [
         ((16384, 768), "bfloat16", {}, (9, 0), True),
-        ((16384, 768), "tf32", {}, (9, 0), True),
-        ((16384, 768), "float32", {}, (9, 0), False),
+        ((16384, 768), "float32", {}, (9, 0), True),
         ((16384, 768), "bfloat16", {}, (8, 6), False),
         ((512, 768), "bfloat16", {}, (9, 0), False),
         ((4096, 768), "tf32", {}, (9, 0), False),
@@ -134,7 +131,7 @@ def test_auto_takes_the_kernels_where_they_win(shape, precision, options, card, 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_auto_on_cuda_agrees_with_torch_at_a_size_for_the_kernels():
-    W = problems.lattice(4096, 1024, device="cuda").bfloat16()
+    W = problems.lattice(4096, 512, device="cuda").bfloat16()
     expected = problems.evaluate(to.Orthogonality(gamma=0, backend="torch"), W)
     penalty = to.Orthogonality(gamma=0)
     for ours in (penalty, torch.compile(penalty, fullgraph=True, backend="aot_eager")):

@@ -6,7 +6,6 @@ Nothing is summed atomically or read by the host, so results repeat and a CUDA g
 """
 
 import contextlib
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -22,6 +21,8 @@ from torchortho._products import add_product
 
 #: Rows are padded to a multiple of this, which is what lets Triton and cuBLAS load them widely.
 _ALIGNMENT = 16
+#: Full float32 precision comes from six products of three bfloat16 terms, on tensor cores.
+_FULL_PRECISION = "ieee" if kernels.INTERPRETED else "bf16x6"
 
 
 class _Plan(NamedTuple):
@@ -29,13 +30,28 @@ class _Plan(NamedTuple):
 
     pairs: Pairs
     symmetric: bool
-    #: The kind of Gram product: see ``tuning.kind``.
+    #: The kind of Gram product; see ``tuning.kind``.
     kind: str
     tile: tuning.Tile
     #: The bfloat16 terms that float32 rows are split into, to meet signs held in bfloat16; or 0.
     pieces: int
     #: The weight of every pair if they share one. It stays out of the slopes, which are then exact.
     weight: float
+    #: Whether the diagonal is weighed like every other entry, and so stays in the tiles.
+    whole: bool
+
+
+class _Panel(NamedTuple):
+    """A part of the Gram matrix that one launch covers."""
+
+    rows: slice
+    columns: slice
+    #: Whether it lies on the diagonal, so that half of it is enough.
+    symmetric: bool
+    #: Its tiles, and the place of the first among an item's shares of the value.
+    down: int
+    across: int
+    first_share: int
 
 
 class _Rows(NamedTuple):
@@ -47,8 +63,6 @@ class _Rows(NamedTuple):
     terms: tuple[Tensor, ...]
     scales: Tensor
     extras: Tensor
-    #: Terms that sum to the diagonal's value.
-    shares: Tensor
 
 
 def check(W: Tensor) -> None:
@@ -90,16 +104,19 @@ def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) ->
         return tiles.pair_penalty(inputs, pairs, needs)
     with _launching_on(W.device):
         plan = _plan(inputs, pairs)
-        sides = [_measure(x, plan, any(needs)) for x in inputs]
+        own = plan.symmetric and not plan.whole
+        panels = _panels(inputs, plan, _blocks(W.shape[1], tuning.ROW_BLOCK[0]) if own else 0)
+        last = panels[-1]
+        count = last.first_share + last.down * last.across
+        shares = W.new_empty((W.shape[0], count), dtype=torch.float32)
+        sides = [_measure(x, plan, any(needs), shares if own else None) for x in inputs]
         gains = _gains(sides, plan) if any(needs) else None
         sums = [
-            W.new_empty(side.factors.shape, dtype=torch.float32) if need else None
+            shares.new_empty(side.factors.shape) if need else None
             for side, need in zip(sides, needs, strict=True)
         ]
-        value = _walk(sides, sums, gains, plan)
-        if plan.symmetric:
-            value += sides[0].shares.sum(1)
-        return value, *[
+        _walk(sides, panels, shares, sums, gains, plan)
+        return shares.sum(1), *[
             total if total is None else _finish(side, total, gains, plan)
             for side, total in zip(sides, sums, strict=True)
         ]
@@ -129,10 +146,12 @@ def _plan(inputs: list[Tensor], pairs: Pairs) -> _Plan:
         # Two terms hold more than TF32's 11 bits, and three hold float32's 24.
         pieces = {"half": 0, "tf32": 2, "ieee": 3}[kind]
     tile = tuning.TILES[kind, tuning.size_class(items, rows, columns)]
-    return _Plan(pairs, symmetric, kind, tile, pieces, pairs.within if uniform else 1.0)
+    whole = uniform and pairs.gamma == pairs.within and not (pairs.target or pairs.normalize)
+    return _Plan(pairs, symmetric, kind, tile, pieces, pairs.within if uniform else 1.0, whole)
 
 
-def _measure(W: Tensor, plan: _Plan, need: bool) -> _Rows:
+def _measure(W: Tensor, plan: _Plan, need: bool, shares: Tensor | None) -> _Rows:
+    """Ready one input. Given ``shares``, find the diagonal's value and slopes as well."""
     pairs, (items, count, width) = plan.pairs, W.shape
     W = W if W.stride(2) == 1 else W.contiguous()
     padded = _blocks(width, _ALIGNMENT) * _ALIGNMENT
@@ -145,16 +164,16 @@ def _measure(W: Tensor, plan: _Plan, need: bool) -> _Rows:
     rows, columns, warps = tuning.ROW_BLOCK
     scales = W.new_empty(items, count, dtype=torch.float32)
     extras = scales.new_empty(items, count, 2 if pairs.normalize else 1)
-    shares = scales.new_empty(items, _blocks(count, rows))
-    kernels.measure_rows[(shares.numel(),)](
+    kernels.measure_rows[(items * _blocks(count, rows),)](
         *(W, W.stride(0), W.stride(1), count),
-        *(copy, pieces, items * count * padded, scales, extras, shares, shares.stride(0)),
+        *(copy, pieces, items * count * padded, scales, extras),
+        *(shares, 0 if shares is None else shares.stride(0)),
         *(pairs.matrix, count + 1, float(pairs.gamma), float(pairs.target)),
         WIDTH=width,
         PADDED=padded,
         POWER=pairs.power,
         NORMALIZE=pairs.normalize,
-        DIAGONAL=plan.symmetric,
+        DIAGONAL=shares is not None,
         TF32=plan.kind == "tf32",
         PIECES=terms,
         ROWS=rows,
@@ -162,9 +181,7 @@ def _measure(W: Tensor, plan: _Plan, need: bool) -> _Rows:
         num_warps=warps,
     )
     factors = W if copy is None else copy
-    return _Rows(
-        W, factors, (factors,) if pieces is None else pieces.unbind(), scales, extras, shares
-    )
+    return _Rows(W, factors, (factors,) if pieces is None else pieces.unbind(), scales, extras)
 
 
 def _gains(sides: list[_Rows], plan: _Plan) -> Tensor | None:
@@ -188,89 +205,100 @@ def _spans(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _panels(count: int, unit: int) -> list[slice]:
+def _bands(count: int, unit: int) -> list[slice]:
     """Cut rows into the fewest panels allowed, as even as whole multiples of ``unit`` can be."""
     return _spans(count, _blocks(_blocks(count, _blocks(count, tuning.PANEL)), unit) * unit)
 
 
-def _pairs_of_panels(
-    rows: list[slice], columns: list[slice], symmetric: bool
-) -> Iterator[tuple[slice, slice]]:
-    for i, first in enumerate(rows):
-        for second in columns[i if symmetric else 0 :]:
-            yield first, second
+def _panels(inputs: list[Tensor], plan: _Plan, first_share: int) -> list[_Panel]:
+    """List the panels row by row, the largest first, leaving out those below the diagonal."""
+    tile, panels = plan.tile, []
+    bands = [_bands(x.shape[1], tile.columns) for x in inputs]
+    for i, rows in enumerate(bands[0]):
+        for columns in bands[-1][i if plan.symmetric else 0 :]:
+            symmetric = plan.symmetric and rows == columns
+            down = _blocks(rows.stop - rows.start, tile.rows)
+            across = _blocks(columns.stop - columns.start, tile.columns)
+            across = across // 2 + 1 if symmetric else across
+            panels.append(_Panel(rows, columns, symmetric, down, across, first_share))
+            first_share += down * across
+    return panels
+
+
+def _cut(x: Tensor, *spans: slice) -> Tensor:
+    """Return ``x[spans]``. Most calls have one panel, and even a view takes the host's time."""
+    whole = all(span.stop - span.start == n for span, n in zip(spans, x.shape, strict=False))
+    return x if whole else x[spans]
 
 
 def _walk(
-    sides: list[_Rows], sums: list[Tensor | None], gains: Tensor | None, plan: _Plan
-) -> Tensor:
-    """Return the value of the pairs off the diagonal, and fill ``sums`` with slopes times rows."""
-    A, B, unit = sides[0], sides[-1], plan.tile.columns
-    count = len(A.factors)
-    panels = [_panels(side.factors.shape[1], unit) for side in (A, B)]
-    height, width = (_blocks(spans[0].stop, unit) * unit for spans in panels)
+    sides: list[_Rows],
+    panels: list[_Panel],
+    shares: Tensor,
+    sums: list[Tensor | None],
+    gains: Tensor | None,
+    plan: _Plan,
+) -> None:
+    """Fill ``shares`` with the tiles' values, and ``sums`` with the slopes times the rows."""
+    A, B, unit, count = sides[0], sides[-1], plan.tile.columns, shares.shape[0]
+    height, width = (_blocks(span.stop, unit) * unit for span in panels[0][:2])
     batch = min(count, max(1, tuning.PANEL**2 // (height * width)))
     wanted = any(total is not None for total in sums)
     store = A.terms[0].new_empty(batch, height, width) if wanted else None
-    values = []
     for items in _spans(count, batch):
-        shares = []
-        for rows, columns in _pairs_of_panels(panels[0], panels[1], plan.symmetric):
-            shares.append(_slopes(A, B, items, rows, columns, store, gains, plan))
+        for panel in panels:
+            rows, columns = panel.rows, panel.columns
+            _slopes(A, B, items, panel, shares, store, gains, plan)
             if store is None:
                 continue
-            S = store[tuple(slice(span.stop - span.start) for span in (items, rows, columns))]
+            S = _cut(store, *[slice(0, x.stop - x.start) for x in (items, rows, columns)])
             if sums[0] is not None:
-                _multiply(sums[0][items, rows], S, B, items, columns)
-            if sums[-1] is not None and not (plan.symmetric and rows == columns):
-                _multiply(sums[-1][items, columns], S.mT, A, items, rows)
-        values.append((torch.cat(shares, 1) if len(shares) > 1 else shares[0]).sum(1))
-    value = torch.cat(values) if len(values) > 1 else values[0]
-    return value if plan.weight == 1 else value.mul_(plan.weight)
+                _multiply(_cut(sums[0], items, rows), S, B, items, columns, plan)
+            if sums[-1] is not None and not panel.symmetric:
+                _multiply(_cut(sums[-1], items, columns), S.mT, A, items, rows, plan)
 
 
-def _multiply(total: Tensor, S: Tensor, side: _Rows, items: slice, rows: slice) -> None:
-    """Add S times some rows to ``total``. The walk always meets the first rows first."""
+def _multiply(
+    total: Tensor, S: Tensor, side: _Rows, items: slice, rows: slice, plan: _Plan
+) -> None:
+    """Add the slopes times some rows to ``total``. The walk always meets the first rows first."""
     for index, term in enumerate(side.terms):
-        add_product(total, S, term[items, rows], beta=1.0 if index or rows.start else 0.0)
+        beta = 1.0 if index or rows.start else 0.0
+        add_product(total, S, _cut(term, items, rows), beta, plan.weight * plan.pairs.power)
 
 
 def _slopes(
     A: _Rows,
     B: _Rows,
     items: slice,
-    rows: slice,
-    columns: slice,
+    panel: _Panel,
+    shares: Tensor,
     store: Tensor | None,
     gains: Tensor | None,
     plan: _Plan,
-) -> Tensor:
-    """Return one panel's shares of the value, and leave its slopes in ``store``."""
-    pairs, tile, symmetric = plan.pairs, plan.tile, plan.symmetric and rows == columns
+) -> None:
+    """Leave one panel's values in ``shares``, and its slopes in ``store``."""
+    pairs, tile, shares = plan.pairs, plan.tile, _cut(shares, items)
 
     def operand(side: _Rows, span: slice) -> tuple[object, ...]:
-        factors, scales = side.factors[items, span], side.scales[items, span]
-        labels = None if pairs.labels is None else pairs.labels[span]
+        factors, scales = _cut(side.factors, items, span), _cut(side.scales, items, span)
+        labels = None if pairs.labels is None else _cut(pairs.labels, span)
         return factors, *factors.stride()[:2], factors.shape[1], scales, scales.stride(0), labels
 
-    down = _blocks(rows.stop - rows.start, tile.rows)
-    across = _blocks(columns.stop - columns.start, tile.columns)
-    if symmetric:
-        across = across // 2 + 1
-    shares = A.scales.new_empty(items.stop - items.start, down * across)
-    K = None if pairs.matrix is None else pairs.matrix[rows, columns]
-    kernels.pair_slopes[(shares.numel(),)](
-        *operand(A, rows),
-        *operand(B, columns),
+    K = None if pairs.matrix is None else _cut(pairs.matrix, panel.rows, panel.columns)
+    kernels.pair_slopes[(shares.shape[0] * panel.down * panel.across,)](
+        *operand(A, panel.rows),
+        *operand(B, panel.columns),
         *(K, 0 if K is None else K.stride(0), float(pairs.within), float(pairs.between)),
-        None if gains is None else gains[items],
+        None if gains is None else _cut(gains, items),
         *((None, 0, 0) if store is None else (store, *store.stride()[:2])),
-        *(shares, shares.stride(0), down, across),
+        *(shares, shares.stride(0), panel.first_share, panel.down, panel.across),
         WIDTH=A.factors.shape[2],
         POWER=pairs.power,
         NORMALIZE=pairs.normalize,
-        SYMMETRIC=symmetric,
-        PRECISION="ieee" if plan.kind == "ieee" else "tf32",
+        SYMMETRIC=panel.symmetric,
+        HOLLOW=panel.symmetric and not plan.whole,
+        PRECISION=_FULL_PRECISION if plan.kind == "ieee" else "tf32",
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth,
@@ -278,20 +306,21 @@ def _slopes(
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
-    return shares
 
 
 def _finish(side: _Rows, total: Tensor, gains: Tensor | None, plan: _Plan) -> Tensor:
-    W, (items, count, width) = side.weights, side.weights.shape
+    """Return the gradient, which ``total`` already is if the rows have nothing to add to it."""
+    W, (items, count, width), pairs = side.weights, side.weights.shape, plan.pairs
     rows, columns, warps = tuning.ROW_BLOCK
-    kernels.finish_rows[(items * _blocks(count, rows),)](
-        *(W, W.stride(0), W.stride(1), count),
-        *(total, side.scales, side.extras, gains, float(plan.weight * plan.pairs.power)),
-        WIDTH=width,
-        PADDED=total.shape[2],
-        NORMALIZE=plan.pairs.normalize,
-        ROWS=rows,
-        COLUMNS=columns,
-        num_warps=warps,
-    )
-    return total[..., :width]
+    settled = plan.symmetric and (plan.whole or (pairs.matrix is None and not pairs.gamma))
+    if pairs.normalize or gains is not None or not settled:
+        kernels.finish_rows[(items * _blocks(count, rows),)](
+            *(W, W.stride(0), W.stride(1), count, total, side.scales, side.extras, gains),
+            WIDTH=width,
+            PADDED=total.shape[2],
+            NORMALIZE=pairs.normalize,
+            ROWS=rows,
+            COLUMNS=columns,
+            num_warps=warps,
+        )
+    return total if total.shape[2] == width else total[..., :width]

@@ -1,9 +1,9 @@
 """The Triton kernels for penalties on pairs of rows. ``fused.py`` launches them.
 
 ``measure_rows`` readies the rows, ``pair_slopes`` turns tiles of their Gram matrix into the value
-and the slopes S, cuBLAS forms S·rows, and ``finish_rows`` makes a gradient of that. Every offset
-that can grow with the input is 64 bits wide. Widths are compile-time constants, which spares the
-loops their masks and is the only form that Triton 3.6 can interpret.
+and the slopes S, cuBLAS forms S·rows, and ``finish_rows`` makes a gradient of that if it is not
+one already. Every offset that can grow with the input is 64 bits wide. Widths are compile-time
+constants, which spares the loops their masks and is the only form that Triton 3.6 can interpret.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -67,7 +67,7 @@ def _load_columns(starts, present, first, WIDTH: tl.constexpr, COLUMNS: tl.const
     return _widen(tl.load(starts[:, None] + columns, present[:, None] & (columns < WIDTH), 0.0))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["share_stride"])
 def measure_rows(
     W,
     item_stride,
@@ -140,7 +140,8 @@ def measure_rows(
         terms = tl.where(present, 0.5 * slopes * excess, 0.0)
         tl.store(scales + flat, tl.minimum(lengths, 1.8e19), present)
         tl.store(extras + flat, POWER * slopes, present)
-    tl.store(shares + item * share_stride + block, tl.sum(terms))
+    if shares is not None:
+        tl.store(shares + item * share_stride + block, tl.sum(terms))
 
     if factors is not None or PIECES > 0:
         for first in range(0, PADDED, COLUMNS):
@@ -159,7 +160,7 @@ def measure_rows(
                 places += piece_stride
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["share_stride", "first_share"])
 def pair_slopes(
     A,
     a_item_stride,
@@ -185,12 +186,14 @@ def pair_slopes(
     s_row_stride,
     shares,
     share_stride,
+    first_share,
     down,
     across,
     WIDTH: tl.constexpr,
     POWER: tl.constexpr,
     NORMALIZE: tl.constexpr,
     SYMMETRIC: tl.constexpr,
+    HOLLOW: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -199,11 +202,11 @@ def pair_slopes(
 ):
     """For one tile of G = A Bᵀ, store Σ K |G|^POWER in ``shares`` and its slopes over POWER in S.
 
-    An item has ``down`` × ``across`` tiles, and S is padded to whole tiles. Uniform weights are
-    left to the caller, and ``gains`` keeps an item's slopes within the range of float16.
+    An item has ``down`` × ``across`` tiles, and S is padded to whole tiles. A uniform weight
+    stays out of the slopes, and ``gains`` keeps an item's slopes within the range of float16.
 
-    If A is B, only one of each mirrored pair of COLUMNS × COLUMNS squares is computed, and G's
-    diagonal is left out. Each band of rows takes the squares from the diagonal to halfway round,
+    If A is B, only one of each mirrored pair of COLUMNS × COLUMNS squares is computed, and HOLLOW
+    leaves G's diagonal out. Each band of rows takes the squares from the diagonal to halfway round,
     wrapping at the edge, which makes the triangle a rectangle of equal programs.
     """
     tiles = down * across
@@ -234,7 +237,7 @@ def pair_slopes(
             left, right = _widen(left), _widen(right)
         G = tl.dot(left, right, G, input_precision=PRECISION)
 
-    if SYMMETRIC:  # noqa: SIM102 (the outer test is settled at compile time)
+    if HOLLOW:  # noqa: SIM102 (the outer test is settled at compile time)
         if step == 0:
             G = tl.where(rows[:, None] == columns[None, :], 0.0, G)
     if NORMALIZE or POWER == 1:
@@ -244,7 +247,9 @@ def pair_slopes(
         G = G * row_scales * scales
     if POWER == 1:
         noise = _NOISE if NORMALIZE else row_scales * _NOISE * scales
-        slopes = tl.where(tl.abs(G) > noise, tl.where(G < 0, -1.0, 1.0), 0.0)
+        # G's sign bit on the bits of 1.0 is one instruction, where a comparison takes two.
+        signs = (G.to(tl.int32, bitcast=True) & -(1 << 31)) | 0x3F800000
+        slopes = tl.where(tl.abs(G) > noise, signs.to(tl.float32, bitcast=True), 0.0)
     else:
         slopes = G
     if K is not None:
@@ -256,11 +261,13 @@ def pair_slopes(
         slopes *= tl.where(row_labels[:, None] == labels[None, :], within, between)
 
     share = tl.sum(tl.sum(slopes * G, 1))
+    if K is None and a_labels is None:
+        share *= within
     if SYMMETRIC:
         # The diagonal square holds each pair twice, and the one halfway round is reached twice.
         mirrored = (step > 0) & (2 * step != squares)
         share = tl.where(mirrored, share, 0.5 * share)
-    tl.store(shares + item * share_stride + tile, share)
+    tl.store(shares + item * share_stride + first_share + tile, share)
 
     if S is not None:
         if NORMALIZE:
@@ -286,7 +293,6 @@ def finish_rows(
     scales,
     extras,
     gains,
-    weight,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     NORMALIZE: tl.constexpr,
@@ -298,7 +304,7 @@ def finish_rows(
     present, flat = rows < count, item * count + rows
     starts, results = W + item * item_stride + rows.to(tl.int64) * row_stride, sums + flat * PADDED
 
-    weights = tl.zeros([ROWS], tl.float32) + weight
+    weights = tl.full([ROWS], 1.0, tl.float32)
     if gains is not None:
         weights /= tl.load(gains + item)
     if NORMALIZE:

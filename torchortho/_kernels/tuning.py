@@ -1,10 +1,8 @@
 """Every setting that decides how fast the Triton back end runs. None changes what it computes.
 
-The large half-precision tile was timed against others on an H100; the rest are the usual ones for
-products of their kind. ``python -m benchmarks.gpu --tune`` times them all.
+They were timed on an H100, by ``python -m benchmarks.gpu --tune``.
 """
 
-import math
 from typing import NamedTuple
 
 import torch
@@ -35,8 +33,8 @@ TILES = {
     ("tf32", "small"): Tile(64, 64, 32, 4, 4),
     ("tf32", "large"): Tile(128, 128, 32, 8, 3),
     ("ieee", "tiny"): Tile(16, 16, 32, 2, 3),
-    ("ieee", "small"): Tile(32, 32, 16, 4, 3),
-    ("ieee", "large"): Tile(64, 64, 16, 4, 3),
+    ("ieee", "small"): Tile(64, 64, 32, 4, 3),
+    ("ieee", "large"): Tile(128, 128, 32, 8, 3),
 }
 
 #: The slopes are held for one panel at a time, of at most this many rows and columns: 512 MiB in
@@ -53,8 +51,8 @@ ROW_BLOCK = (4, 256, 4)
 PROVEN_CARDS = {(9, 0)}
 
 #: ``"auto"`` takes the kernels from this many multiplications in the Gram matrices. Below that the
-#: host's time decides, and torch's launches are the cheaper. Without tensor cores, cuBLAS wins.
-AUTO_FROM = {"half": 2**34, "tf32": 2**36, "ieee": math.inf}
+#: host's time decides, and torch's launches are the cheaper.
+AUTO_FROM = {"half": 2**33, "tf32": 2**35, "ieee": 2**33}
 
 #: The T/d from which torch's d × d route for ``power=2`` should beat the kernels in a half type.
 #: It is estimated from their operations and an H100's rates, not timed.
