@@ -1,6 +1,6 @@
 import pytest
 
-from torchortho._demo import main
+from torchortho.__main__ import main
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ _LAZY_NAMES = {
     "AtomicDualSDP": "penalties._sdp",
     "Regularizer": "training",
     "Solution": "solvers",
-    "as_matrix": "_layout",
+    "as_matrix": "_core.layouts",
     "solve": "solvers",
 }
 
@@ -67,7 +67,7 @@ if TYPE_CHECKING:
     from torchortho import plot as plot
     from torchortho import solvers as solvers
     from torchortho import training as training
-    from torchortho._layout import as_matrix
+    from torchortho._core.layouts import as_matrix
     from torchortho.penalties._sdp import AtomicDualSDP
     from torchortho.solvers import Solution, solve
     from torchortho.training import Regularizer

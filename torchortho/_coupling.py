@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho._numerics import is_plain
-from torchortho._stored import Versioned
+from torchortho._core.numerics import is_plain
+from torchortho._core.storage import Versioned
 
 
 class Terms(NamedTuple):

@@ -4,9 +4,10 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from torchortho import _checks, _coupling
+from torchortho import _coupling
+from torchortho._core import checks
+from torchortho._core.tree import Parents, lineage, read_tree
 from torchortho._coupling import Coupling
-from torchortho._tree import Parents, lineage, read_tree
 
 __all__ = ["Coupling", "groups", "tree"]
 
@@ -22,7 +23,7 @@ def groups(
     >>> groups(["a", "a", "b"], gamma=0).dense().tolist()
     [[0.0, 1.0, 0.0], [1.0, 0.0, 0.0], [0.0, 0.0, 0.0]]
     """
-    listed = _checks.listed("labels", labels)
+    listed = checks.listed("labels", labels)
     if not listed:
         raise ValueError("labels is empty; give one label per row.")
     if not all(isinstance(label, Hashable) for label in listed):
@@ -32,9 +33,9 @@ def groups(
     codes: dict[Hashable, int] = {}
     return _coupling.Groups(
         np.array([codes.setdefault(label, len(codes)) for label in listed], dtype=np.int64),
-        _checks.number("within", within),
-        _checks.number("between", between),
-        _checks.number("gamma", gamma),
+        checks.number("within", within),
+        checks.number("between", between),
+        checks.number("gamma", gamma),
     )
 
 
@@ -52,7 +53,7 @@ def tree(parents: Parents, *, strength: float = 1.0) -> Coupling:
     >>> tree({"animal": "root", "cat": "animal", "stone": "root"}).dense().tolist()
     [[2.0, 1.0, 0.0], [1.0, 1.0, 0.0], [0.0, 0.0, 1.0]]
     """
-    strength = _checks.number("strength", strength)
+    strength = checks.number("strength", strength)
     above = read_tree(parents)[1]
     K = np.eye(len(above))
     for row, parent in enumerate(above):

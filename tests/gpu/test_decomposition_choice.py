@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from torchortho._decomposition_choice import exact_method, svd_driver
+from torchortho._linalg.methods import exact_method, svd_driver
 
 
 @pytest.mark.parametrize(

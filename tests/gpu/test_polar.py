@@ -13,7 +13,9 @@ from tests.penalties import reference as ref
 from tests.penalties import test_transforms, test_values
 from tests.penalties.cases import assert_near, spectral, value_and_gradient
 from tests.penalties.test_transforms import compiler  # noqa: F401
-from torchortho import _polar, _products, functional
+from torchortho import functional
+from torchortho._core import products
+from torchortho._linalg import polar
 
 NORMS = [(1, 2.0), (2.5, 2.0), (8, 2.0), (30, 2.0), (8, 1.2), (8, 5.0), (8, math.inf)]
 CASES = [
@@ -51,7 +53,7 @@ class Calls(TorchDispatchMode):
 def arithmetic(request, monkeypatch):
     """Run as the device does, and again with the float16 factors that CUDA uses."""
     if request.param == "halves":
-        monkeypatch.setattr(_polar, "has_mixed_products", lambda dtype, device: True)
+        monkeypatch.setattr(polar, "has_mixed_products", lambda dtype, device: True)
     return request.param
 
 
@@ -178,7 +180,7 @@ def test_compile(case, device, compiler):  # noqa: F811
 
 
 def test_the_trace_norm_is_products_alone_and_never_waits(monkeypatch):
-    for module in (_polar, _products):
+    for module in (polar, products):
         monkeypatch.setattr(module, "has_mixed_products", lambda dtype, device: True)
     W = torch.randn(2, 21, 30)
     with Calls() as calls:

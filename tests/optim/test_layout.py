@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchortho._layout import as_matrix, check_layout, from_matrix
+from torchortho._core.layouts import as_matrix, check_layout, from_matrix
 
 CASES = [
     (None, (5,), (5,)),

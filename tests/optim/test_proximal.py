@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchortho import DisjointSupport, KSupportNorm, Orthogonality, Penalty, TraceNorm, optim
-from torchortho.optim import _carried
+from torchortho.optim import _prox_step
 
 both = pytest.mark.parametrize("kind", [optim.ProxSGD, optim.ProxAdam])
 
@@ -93,9 +93,9 @@ def test_small_steps_survive_half_precision(kind, dtype, device):
 
 
 def carried_step(penalty, W, gradient, state, rate=0.05):
-    gradient = gradient + _carried.subgradient(penalty, lambda: W, 0.3, state)
+    gradient = gradient + _prox_step.subgradient(penalty, lambda: W, 0.3, state)
     after = (W - rate * gradient).to(W.dtype)
-    return _carried.prox(penalty, W, after, _carried.length(penalty, gradient), 0.3, state)
+    return _prox_step.prox(penalty, W, after, _prox_step.length(penalty, gradient), 0.3, state)
 
 
 @pytest.mark.parametrize("penalty", [TraceNorm(), Orthogonality(gamma=0), DisjointSupport()])

@@ -7,8 +7,8 @@ import torch
 from scipy.optimize import lsq_linear
 
 from tests.solvers.make_prox_optima import PATH
-from torchortho.penalties import _gram_dual
-from torchortho.penalties._orthogonality_prox import orthogonality_prox
+from torchortho.penalties._prox import gram_dual
+from torchortho.penalties._prox.orthogonality import orthogonality_prox
 
 CASES = json.loads(PATH.read_text())
 
@@ -53,8 +53,8 @@ def stationarity(X, Z, K, step):
 
 @pytest.fixture
 def evaluations(monkeypatch):
-    calls, evaluate = [], _gram_dual.evaluate
-    monkeypatch.setattr(_gram_dual, "evaluate", lambda *a: calls.append(1) or evaluate(*a))
+    calls, evaluate = [], gram_dual.evaluate
+    monkeypatch.setattr(gram_dual, "evaluate", lambda *a: calls.append(1) or evaluate(*a))
     return calls
 
 

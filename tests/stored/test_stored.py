@@ -10,9 +10,10 @@ import torch
 import torchortho
 from tests.stored import cases
 from tests.stored.write import folder, observe, recorded
-from torchortho import _stored, training
+from torchortho import training
+from torchortho._core import storage
 
-FOLDERS = [folder(number) for number in range(1, _stored.current() + 1)]
+FOLDERS = [folder(number) for number in range(1, storage.current() + 1)]
 FIXTURES = [
     pytest.param(place / name, expected, id=f"{place.name}/{name}")
     for place in FOLDERS
@@ -52,7 +53,7 @@ def test_the_current_format_has_a_fixture_for_every_class():
     classes = {name for module in modules for name in module.__all__} - {"Loss"}
     for name in torchortho.__all__:
         kind = getattr(torchortho, name)
-        if isinstance(kind, type) and issubclass(kind, _stored.Versioned):
+        if isinstance(kind, type) and issubclass(kind, storage.Versioned):
             classes.add(name)
     assert classes - {name.partition("-")[0] for name in stored} == set()
 
@@ -98,7 +99,7 @@ def test_a_later_release_can_migrate_it_and_this_one_refuses_the_result(name, mo
     path, owners = FOLDERS[-1] / name, []
 
     def migrate(owner, state):
-        assert _stored.KEY not in state
+        assert storage.KEY not in state
         owners.append(owner.__name__)
         return state
 
@@ -111,7 +112,7 @@ def test_a_later_release_can_migrate_it_and_this_one_refuses_the_result(name, mo
         return {key: part.state_dict()}
 
     with monkeypatch.context() as later:
-        later.setattr(_stored, "MIGRATIONS", [*_stored.MIGRATIONS, migrate])
+        later.setattr(storage, "MIGRATIONS", [*storage.MIGRATIONS, migrate])
         opened, file = load(path.read_bytes()), io.BytesIO()
         assert owners[-1] == path.stem.partition("-")[0] or path.stem in cases.COUPLINGS
         (pickle.dump if path.suffix == ".pkl" else torch.save)(opened, file)
@@ -131,7 +132,7 @@ def test_what_a_migration_returns_is_what_is_loaded(monkeypatch):
 
     optimizer = cases.RUNS["ProxSGD"]()["optimizer"]
     state, penalty = optimizer.state_dict(), pickle.dumps(torchortho.DisjointSupport(gamma=2))
-    monkeypatch.setattr(_stored, "MIGRATIONS", [*_stored.MIGRATIONS, migrate])
+    monkeypatch.setattr(storage, "MIGRATIONS", [*storage.MIGRATIONS, migrate])
     optimizer.load_state_dict(state)
     assert optimizer.param_groups[0]["alpha"] == 0.75
     assert pickle.loads(penalty)(torch.ones(1, 1)) == 0.25

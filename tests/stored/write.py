@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from tests.stored import cases, signatures
-from torchortho import _stored
+from torchortho._core import storage
 
 HERE = Path(__file__).parent
 SIGNATURES = HERE / "signatures.txt"
@@ -60,5 +60,5 @@ def write_signatures():
 
 
 if __name__ == "__main__":
-    write_fixtures(folder(_stored.current()))
+    write_fixtures(folder(storage.current()))
     write_signatures()

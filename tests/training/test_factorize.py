@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import torchortho
-from torchortho._layout import from_matrix
+from torchortho._core.layouts import from_matrix
 from torchortho.training import factorize
 
 

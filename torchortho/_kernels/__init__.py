@@ -5,9 +5,9 @@ import functools
 import torch
 from torch import Tensor
 
+from torchortho._core.numerics import is_plain
 from torchortho._kernels import tiles, tuning
 from torchortho._kernels.pairs import Pairs, Results
-from torchortho._numerics import is_plain
 
 BACKENDS = ("auto", "torch", "triton")
 

@@ -13,11 +13,11 @@ import triton
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from torchortho._core.numerics import nonzero
+from torchortho._core.products import add_product
 from torchortho._kernels import tiles, tuning
 from torchortho._kernels import triton_kernels as kernels
 from torchortho._kernels.pairs import Pairs, Results
-from torchortho._numerics import nonzero
-from torchortho._products import add_product
 
 #: Rows are padded to a multiple of this, which is what lets Triton and cuBLAS load them widely.
 _ALIGNMENT = 16

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from torchortho._core.numerics import accumulator, full_precision
 from torchortho._kernels import dispatch
 from torchortho._kernels.pairs import Pairs, Results
-from torchortho._numerics import accumulator, full_precision
 
 
 @torch.library.custom_op("torchortho::pair_penalty", mutates_args=())

@@ -7,8 +7,8 @@ That is 1.5 full matrix products where autograd does 3, and no T × T array.
 import torch
 from torch import Tensor
 
+from torchortho._core.numerics import NOISE, accumulator, nonzero, peak
 from torchortho._kernels.pairs import Pairs, Results
-from torchortho._numerics import NOISE, accumulator, nonzero, peak
 
 
 def tile_side(device: torch.device) -> int:

@@ -11,7 +11,7 @@ constants, which spares the loops their masks and is the only form that Triton 3
 import triton
 import triton.language as tl
 
-from torchortho._numerics import NOISE
+from torchortho._core.numerics import NOISE
 
 #: Triton decides between compiling and interpreting as it defines the functions below.
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from torchortho._products import tf32_allowed
+from torchortho._core.products import tf32_allowed
 
 
 class Tile(NamedTuple):

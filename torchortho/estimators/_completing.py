@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchortho._completion.plan import Plan, Solution
+from torchortho.estimators._completion.plan import Plan, Solution
 from torchortho.estimators._settings import Penalised, check_device, check_penalty
 from torchortho.penalties._base import Penalty
 

@@ -11,8 +11,9 @@ from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 from sklearn.utils.sparsefuncs import mean_variance_axis
 
-from torchortho import _checks, couplings, losses, solvers
-from torchortho._tree import lineage, read_tree
+from torchortho import couplings, losses, solvers
+from torchortho._core import checks
+from torchortho._core.tree import lineage, read_tree
 from torchortho.estimators import _inputs
 from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device, stratified
 from torchortho.estimators._settings import check_device, check_penalty
@@ -175,7 +176,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
         penalty = _tree_penalty(above) if penalty is None else penalty
         d = features.shape[1]
         shift = np.zeros(d)
-        if _checks.flag("fit_intercept", self.fit_intercept):
+        if checks.flag("fit_intercept", self.fit_intercept):
             mean, spread = _moments(features)
             features = _with_zero_column(features)
             shift = np.append(mean, -(_CONSTANT * spread or 1.0))

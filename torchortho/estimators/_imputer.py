@@ -9,9 +9,9 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from torchortho._completion.entries import Entries
-from torchortho._completion.fold import regress_rows
 from torchortho.estimators._completing import Completing
+from torchortho.estimators._completion.entries import Entries
+from torchortho.estimators._completion.fold import regress_rows
 from torchortho.estimators._settings import check_device
 
 

@@ -14,7 +14,8 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
 
-from torchortho import _checks, solvers
+from torchortho import solvers
+from torchortho._core import checks
 from torchortho.estimators import _inputs
 from torchortho.estimators._settings import Penalised, check_alpha
 from torchortho.losses import Loss
@@ -93,7 +94,7 @@ class LinearModel(Penalised):
 
     def _splits(self, X: Any, y: np.ndarray, strata: np.ndarray) -> list[Split]:
         if self.cv is None or isinstance(self.cv, numbers.Number):
-            count = 5 if self.cv is None else _checks.integer("cv", self.cv, 2)
+            count = 5 if self.cv is None else checks.integer("cv", self.cv, 2)
             return stratified(strata, count, self.random_state)
         rows = np.arange(len(y))
         return [(rows[train], rows[held]) for train, held in check_cv(self.cv).split(X, y)]
@@ -163,8 +164,8 @@ class LinearModel(Penalised):
         self, X: Any, loss: Loss, penalty: Penalty, folds: Callable[[], Iterable[Fold]]
     ) -> solvers.Solution:
         """Choose alpha if need be, fit all the data, and record all but the weights."""
-        alpha, tol = check_alpha(self.alpha), _checks.number("tol", self.tol)
-        max_iter = _checks.integer("max_iter", self.max_iter)
+        alpha, tol = check_alpha(self.alpha), checks.number("tol", self.tol)
+        max_iter = checks.integer("max_iter", self.max_iter)
         progress = bool(self.verbose)  # scikit-learn's users also pass levels.
         errors: dict[float, float] = {}
         if alpha is None:

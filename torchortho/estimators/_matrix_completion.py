@@ -11,11 +11,11 @@ from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from torchortho import _checks
-from torchortho._completion import inputs
-from torchortho._completion.entries import Entries, sampled
-from torchortho._completion.fold import regress_rows
+from torchortho._core import checks
 from torchortho.estimators._completing import Completing
+from torchortho.estimators._completion import inputs
+from torchortho.estimators._completion.entries import Entries, sampled
+from torchortho.estimators._completion.fold import regress_rows
 from torchortho.estimators._settings import check_device
 from torchortho.penalties._base import Penalty
 
@@ -183,8 +183,8 @@ class MatrixCompletion(RegressorMixin, Completing):
         The order follows the unclipped predictions; ``return_scores`` adds those of ``predict``.
         """
         check_is_fitted(self)
-        n = min(_checks.integer("n", n), len(self.column_ids_))
-        return_scores = _checks.flag("return_scores", return_scores)
+        n = min(checks.integer("n", n), len(self.column_ids_))
+        return_scores = checks.flag("return_scores", return_scores)
         positions = self._positions(
             0, inputs.read_ids("rows", self.row_ids_ if rows is None else rows)
         )

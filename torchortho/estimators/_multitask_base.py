@@ -9,7 +9,8 @@ import torch
 from scipy import sparse
 from sklearn.utils import Tags, check_consistent_length, column_or_1d
 
-from torchortho import _checks, losses, solvers
+from torchortho import losses, solvers
+from torchortho._core import checks
 from torchortho.estimators import _inputs
 from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device
 from torchortho.estimators._settings import check_device, check_penalty
@@ -86,7 +87,7 @@ class MultiTask(LinearModel):
             data.Y,
             tasks=data.tasks,
             n_tasks=data.n_tasks,
-            intercept=_checks.flag("fit_intercept", self.fit_intercept),
+            intercept=checks.flag("fit_intercept", self.fit_intercept),
         )
 
     def _folds(self, data: _Data, y: np.ndarray, device: torch.device) -> Iterator[Fold]:

@@ -6,8 +6,8 @@ from typing import Any, Self
 import torch
 from sklearn.base import BaseEstimator
 
-from torchortho import _checks
-from torchortho._stored import Versioned
+from torchortho._core import checks
+from torchortho._core.storage import Versioned
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._spectral import SpectralKSupportNorm
 
@@ -34,7 +34,7 @@ def check_alpha(alpha: object) -> float | None:
         if alpha != "auto":
             raise ValueError(f'alpha must be "auto" or a number; got {alpha!r}.')
         return None
-    return _checks.number("alpha", alpha)
+    return checks.number("alpha", alpha)
 
 
 def check_device(device: Any) -> torch.device:

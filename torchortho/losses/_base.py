@@ -7,17 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks, _stored
-
-
-def dot(A: Tensor, B: Tensor) -> float:
-    """Return ⟨A, B⟩."""
-    return torch.dot(A.reshape(-1), B.reshape(-1)).item()
+from torchortho._core import checks, storage
 
 
 def as_weight(name: str, W: Tensor | np.ndarray) -> Tensor:
     """Return W as a checked tensor. Data may come as arrays, and so may weights."""
-    return _checks.weights(name, torch.from_numpy(W.copy()) if isinstance(W, np.ndarray) else W, 1)
+    return checks.weights(name, torch.from_numpy(W.copy()) if isinstance(W, np.ndarray) else W, 1)
 
 
 class Loss:
@@ -53,10 +48,10 @@ class Loss:
         return self._of(self._checked("W", W)).to(torch.promote_types(W.dtype, torch.float32))
 
     def __getstate__(self) -> dict[str, Any]:
-        return _stored.stamped({"arguments": self._arguments(), "dtype": self.dtype})
+        return storage.stamped({"arguments": self._arguments(), "dtype": self.dtype})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = _stored.upgraded(type(self), state)
+        state = storage.upgraded(type(self), state)
         type(self).__init__(self, **state["arguments"])
         self.dtype = state["dtype"]
 
@@ -138,13 +133,13 @@ class Custom(Loss):
             raise TypeError(f"function must be callable, but got {type(function).__name__}.")
         if not isinstance(shape, Sequence) or not shape:
             raise TypeError(f"shape must be a tuple such as (T, d), but got {shape!r}.")
-        self.shape = tuple(_checks.integer("Each size in shape", size) for size in shape)
+        self.shape = tuple(checks.integer("Each size in shape", size) for size in shape)
         example = torch.empty(0, dtype=dtype, device=device)
         if example.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"A solver needs float32 or float64 weights, but got {example.dtype}.")
         self.dtype = self._working_dtype = example.dtype
         self.device = example.device
-        self._function, self._convex = function, _checks.flag("convex", convex)
+        self._function, self._convex = function, checks.flag("convex", convex)
 
     def _arguments(self) -> dict[str, Any]:
         settings = {"convex": self._convex, "dtype": self.dtype, "device": self.device}

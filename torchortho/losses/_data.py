@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho._core import checks
 
 
 @contextlib.contextmanager
@@ -136,7 +136,7 @@ def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
         raise ValueError("tasks must hold whole numbers, each the row of W that predicts its row.")
     ids = ids.long()
     low, high = int(ids.min()), int(ids.max())
-    T = high + 1 if n_tasks is None else _checks.integer("n_tasks", n_tasks)
+    T = high + 1 if n_tasks is None else checks.integer("n_tasks", n_tasks)
     if low < 0 or high >= T:
         raise ValueError(f"tasks must lie in 0 … {T - 1}, but holds {low if low < 0 else high}.")
     return ids, T

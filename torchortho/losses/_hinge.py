@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._tree import Parents, lineage, read_tree
+from torchortho._core import checks
+from torchortho._core.tree import Parents, lineage, read_tree
 from torchortho.losses._base import Loss
 from torchortho.losses._data import Matrix, features, result_dtype
 
@@ -48,7 +48,7 @@ class HierarchicalHinge(Loss):
 
     def __init__(self, X: Any, y: Any, parents: Parents) -> None:
         rows, self._above = read_tree(parents)
-        X, labels = features(X), _checks.listed("y", y)
+        X, labels = features(X), checks.listed("y", y)
         if len(labels) != len(X) or not labels:
             raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
         for label in labels:

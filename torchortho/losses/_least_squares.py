@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.losses._linear import Linear
 from torchortho.losses._spectrum import Spectrum, affordable, decompose
 

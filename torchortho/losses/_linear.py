@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho._core import checks
 from torchortho.losses._base import Loss, as_weight
 from torchortho.losses._data import Design, as_tensor
 
@@ -27,7 +27,7 @@ class Linear(Loss):
         n_tasks: int | None = None,
         intercept: bool = False,
     ) -> None:
-        self._has_intercept = _checks.flag("intercept", intercept)
+        self._has_intercept = checks.flag("intercept", intercept)
         self._design = Design(X, Y, tasks, n_tasks)
         self.shape, self.device = self._design.shape, self._design.X.device
         self._prepare()

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.losses._linear import Linear
 
 # The intercept of a task that has seen only one class, whose best value is infinite.

@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchortho import _checks, _stored
-from torchortho._layout import as_matrix, check_layout
-from torchortho.optim._carried import adapted
+from torchortho._core import checks, storage
+from torchortho._core.layouts import as_matrix, check_layout
 from torchortho.optim._penalty import working
+from torchortho.optim._prox_step import adapted
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 
 Group = dict[str, Any]
 Closure = Callable[[], Any] | None
@@ -58,9 +59,9 @@ class PenalizedOptimizer(torch.optim.Optimizer):
     def _check_settings(self, group: Group) -> None:
         """Raise on a setting that no step could use; schedules can change these at any time."""
         lr = group.get("lr", 0.0)
-        _checks.number("lr", lr.item() if isinstance(lr, Tensor) and lr.numel() == 1 else lr)
+        checks.number("lr", lr.item() if isinstance(lr, Tensor) and lr.numel() == 1 else lr)
         if group["alpha"] is not None:
-            _checks.number("alpha", group["alpha"])
+            checks.number("alpha", group["alpha"])
         elif group["penalty"] is not None:
             raise ValueError("A penalty needs its strength: pass alpha=, such as alpha=1e-3.")
 
@@ -102,7 +103,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                     f"{type(self).__name__} cannot penalise a sharded DTensor; attach a "
                     "torchortho.Regularizer to one of torch's optimizers instead."
                 )
-            if param.ndim < 2 and (group["layout"] or param.ndim < _least_axes(penalty)):
+            if param.ndim < 2 and (group["layout"] or param.ndim < traits_of(penalty).least_axes):
                 raise ValueError(
                     f"{type(penalty).__name__} with layout={group['layout']!r} cannot apply to a "
                     f"parameter of shape {tuple(param.shape)}. Put biases and gains in a group of "
@@ -153,7 +154,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         saved = super().state_dict()
         # The number goes in the groups, as distributed checkpointing would drop a third key.
         saved["param_groups"] = [
-            _stored.stamped({k: _plain(value) for k, value in group.items() if k != self._object})
+            storage.stamped({k: _plain(value) for k, value in group.items() if k != self._object})
             for group in saved["param_groups"]
         ]
         return saved
@@ -205,9 +206,9 @@ def _upgraded(owner: type, saved: dict[str, Any]) -> dict[str, Any]:
     """Return a saved state in the current format, with no number left in its groups."""
     saved = {**saved, "param_groups": [dict(group) for group in saved["param_groups"]]}
     for group in saved["param_groups"]:
-        if _stored.KEY in group:
-            saved[_stored.KEY] = group.pop(_stored.KEY)
-    return _stored.upgraded(owner, saved)
+        if storage.KEY in group:
+            saved[storage.KEY] = group.pop(storage.KEY)
+    return storage.upgraded(owner, saved)
 
 
 def _loaded(name: str, value: Any, param: Tensor) -> Any:
@@ -215,12 +216,6 @@ def _loaded(name: str, value: Any, param: Tensor) -> Any:
     if not isinstance(value, Tensor) or name == "step":
         return copy.deepcopy(value)
     return adapted(name, value, param).clone()
-
-
-def _least_axes(penalty: Penalty) -> int:
-    """Return the fewest axes that a penalty accepts; a user's subclass may well take vectors."""
-    built_in = type(penalty).forward.__module__.startswith("torchortho.")
-    return getattr(penalty, "_item_axes", 1) if built_in else 1
 
 
 def _plain(value: Any) -> Any:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchortho import _checks
-from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho._core import checks
+from torchortho._core.layouts import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._penalty import working
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 
 
 class FrankWolfe(PenalizedOptimizer):
@@ -54,11 +55,13 @@ class FrankWolfe(PenalizedOptimizer):
                 "FrankWolfe moves within the ball of a norm, so every group needs norm= and "
                 "radius=; give unconstrained parameters to a second optimizer."
             )
-        _checks.number("radius", group["radius"])
+        checks.number("radius", group["radius"])
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
+        traits = traits_of(group["norm"])
+        lmo, _ = traits.operator("lmo"), traits.operator("norm")
         if not rows.is_meta:
-            group["norm"].lmo(working(torch.zeros_like(rows)), group["radius"])
+            lmo(working(torch.zeros_like(rows)), group["radius"])
 
     def _forget(self, state: dict[str, Any]) -> None:
         state.pop("radius", None)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 
 
 def working(tensor: Tensor) -> Tensor:
@@ -13,7 +14,7 @@ def working(tensor: Tensor) -> Tensor:
 
 def item_axes(penalty: Penalty, rows: Tensor) -> int:
     """Return how many trailing axes of ``rows`` make one batch item."""
-    return min(getattr(penalty, "_item_axes", 2), rows.ndim)
+    return min(traits_of(penalty).item_axes, rows.ndim)
 
 
 def value_and_gradient(

@@ -8,9 +8,9 @@ from torch.optim.adam import adam
 from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
-from torchortho import _checks
-from torchortho._layout import Layout, as_matrix, from_matrix
-from torchortho.optim import _carried
+from torchortho._core import checks
+from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho.optim import _prox_step
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty
 
@@ -26,7 +26,7 @@ class _Proximal(PenalizedOptimizer):
         raise NotImplementedError
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
-        _carried.check(group["penalty"], rows)
+        _prox_step.check(group["penalty"], rows)
 
     def _forget(self, state: dict[str, Any]) -> None:
         for key in [key for key in state if key.startswith(_PROX)]:
@@ -55,12 +55,12 @@ class _Proximal(PenalizedOptimizer):
         carried = {key.removeprefix(_PROX): state[key] for key in keys}
 
         before = as_matrix(weight, layout).clone()
-        pull = _carried.subgradient(penalty, lambda: before, alpha, carried)
+        pull = _prox_step.subgradient(penalty, lambda: before, alpha, carried)
         gradient = gradient + from_matrix(pull, weight.shape, layout)
-        gradient_length = _carried.length(penalty, as_matrix(gradient, layout))
+        gradient_length = _prox_step.length(penalty, as_matrix(gradient, layout))
         self._update(group, [weight], [gradient], [state])
         after = as_matrix(weight, layout)
-        rows = _carried.prox(penalty, before, after, gradient_length, alpha, carried)
+        rows = _prox_step.prox(penalty, before, after, gradient_length, alpha, carried)
         if rows is not after:
             weight.copy_(from_matrix(rows, weight.shape, layout))
         self._write(param, weight)
@@ -108,8 +108,8 @@ class ProxSGD(_Proximal):
     def _check_settings(self, group: Group) -> None:
         super()._check_settings(group)
         for name in ("momentum", "dampening", "weight_decay"):
-            _checks.number(name, group[name])
-        nesterov = _checks.flag("nesterov", group["nesterov"])
+            checks.number(name, group[name])
+        nesterov = checks.flag("nesterov", group["nesterov"])
         if nesterov and (group["momentum"] == 0 or group["dampening"] != 0):
             raise ValueError(
                 "nesterov=True needs a momentum above 0 and dampening=0; got "
@@ -172,12 +172,12 @@ class ProxAdam(_Proximal):
         super()._check_settings(group)
         betas = group["betas"]
         is_pair = isinstance(betas, (tuple, list)) and len(betas) == 2
-        if not is_pair or max(_checks.number("Each of betas", beta) for beta in betas) >= 1:
+        if not is_pair or max(checks.number("Each of betas", beta) for beta in betas) >= 1:
             raise ValueError(f"betas must be two numbers in [0, 1); got {betas!r}.")
         for name in ("eps", "weight_decay"):
-            _checks.number(name, group[name])
+            checks.number(name, group[name])
         for name in ("amsgrad", "decoupled_weight_decay"):
-            _checks.flag(name, group[name])
+            checks.flag(name, group[name])
 
     def _update(
         self, group: Group, weights: list[Tensor], gradients: list[Tensor], states: list[dict]

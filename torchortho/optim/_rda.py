@@ -1,19 +1,19 @@
 """Regularised dual averaging, as Zhou, Xiao and Wu use it for orthogonal transfer."""
 
 import functools
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchortho import _checks
-from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho._core import checks
+from torchortho._core.layouts import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._penalty import value_and_gradient
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._disjoint import DisjointSupport
-from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.penalties._traits import traits_of
 
 
 class RDA(PenalizedOptimizer):
@@ -46,7 +46,7 @@ class RDA(PenalizedOptimizer):
                 "penalty; give unpenalised parameters to a second optimizer."
             )
         super()._check_settings(group)
-        _checks.number("RDA's alpha", group["alpha"], strict=True)
+        checks.number("RDA's alpha", group["alpha"], strict=True)
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         self._convexity(group["penalty"], rows)
@@ -56,36 +56,25 @@ class RDA(PenalizedOptimizer):
             state["sound"] = False
 
     @functools.cached_property
-    def _eigenvalues(self) -> dict[tuple[object, bool, int], float]:
+    def _moduli(self) -> dict[tuple[Penalty, int], tuple[list[Any], float]]:
+        """By penalty and number of rows: its settings when last asked, and its strong convexity."""
         return {}
 
     def _convexity(self, penalty: Penalty, rows: Tensor) -> float:
         """Return the largest σ for which penalty − (σ/2)‖W‖² is known to be convex."""
-        if not isinstance(penalty, (Orthogonality, DisjointSupport)):
-            raise TypeError(
-                "RDA needs a strictly convex Orthogonality or DisjointSupport, but got "
-                f"{type(penalty).__name__}; use ProxSGD or Subgradient for that."
+        traits = traits_of(penalty)
+        if traits.strong_convexity is None:
+            # An Orthogonality is the right type of penalty, with the wrong settings.
+            raise (ValueError if traits.takes_other else TypeError)(
+                "RDA needs a strictly convex DisjointSupport, or Orthogonality with power=1, no "
+                f"target and no normalize, and with its own forward; got {penalty!r}. Use ProxSGD "
+                "or Subgradient for that."
             )
-        T, orthogonal, factor = rows.shape[-2], isinstance(penalty, Orthogonality), 1.0
-        if isinstance(penalty, Orthogonality):
-            if penalty.power != 1 or penalty.target or penalty.normalize:
-                raise ValueError(
-                    "RDA needs an Orthogonality with power=1, no target and no normalize; use "
-                    "Subgradient for the other forms."
-                )
-            factor = penalty._factor(T)
-        key = (penalty._given, orthogonal, T)
-        if key not in self._eigenvalues:
-            self._eigenvalues[key] = penalty._coupling(T).least_eigenvalue(comparison=orthogonal)
-        least = self._eigenvalues[key]
-        if least <= 0:
-            raise ValueError(
-                f"RDA needs a strictly convex K, but on {T} rows the least eigenvalue of "
-                f"{'its comparison matrix' if orthogonal else 'K'} is {least:.3g}. Raise K's "
-                f"diagonal (without K, take gamma above {T - 1 if orthogonal else 1}), or use "
-                "ProxSGD."
-            )
-        return least * factor
+        key, settings = (penalty, rows.shape[-2]), list(vars(penalty).values())
+        known = self._moduli.get(key)
+        if known is None or not all(map(operator.is_, known[0], settings)):
+            known = self._moduli[key] = settings, traits.strong_convexity(rows.shape[-2])
+        return known[1]
 
     @torch.no_grad()
     def step(self, closure: Closure = None, *, loss: float | Tensor | None = None) -> Any:

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._penalty import value_and_gradient
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._disjoint import DisjointSupport, project_abs_bound
+from torchortho.penalties._disjoint import project_abs_bound
+from torchortho.penalties._traits import traits_of
 
 
 class Subgradient(PenalizedOptimizer):
@@ -68,9 +69,9 @@ class ProjectedSubgradient(Subgradient):
     """
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
-        if not isinstance(group["penalty"], DisjointSupport):
+        if traits_of(group["penalty"]).pairs != "magnitudes":
             raise TypeError(
-                "ProjectedSubgradient needs a DisjointSupport, but got "
+                "ProjectedSubgradient needs a DisjointSupport with its own forward, but got "
                 f"{type(group['penalty']).__name__}; use Subgradient or ProxSGD for that."
             )
         super()._check_rows(group, rows)

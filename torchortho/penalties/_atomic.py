@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import entry_point
+from torchortho._core import checks
+from torchortho._core.autograd import entry_point
+from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
 from torchortho._coupling import Terms
-from torchortho._numerics import NOISE, accumulator, nonzero, widen
 from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
 from torchortho.penalties._orthogonality import coupled_values
-from torchortho.penalties._path import Path, Point, follow, step_at
+from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
 
 Weights = tuple[float, float]
 
@@ -22,14 +22,14 @@ def _check_weights(weights: Any) -> Weights:
     if not isinstance(pair, (list, tuple)) or len(pair) != 2:
         raise ValueError(f"weights must be two positive numbers, one per row; got {weights!r}.")
     return (
-        _checks.number("weights[0]", pair[0], strict=True),
-        _checks.number("weights[1]", pair[1], strict=True),
+        checks.number("weights[0]", pair[0], strict=True),
+        checks.number("weights[1]", pair[1], strict=True),
     )
 
 
 def check_rows(name: str, W: Tensor) -> Tensor:
     """Return ``W`` if each of its items has two rows."""
-    if _checks.weights(name, W, 2).shape[-2] != 2:
+    if checks.weights(name, W, 2).shape[-2] != 2:
         raise ValueError(
             f"The atomic norm needs two rows, (..., 2, d), but {name} has shape {tuple(W.shape)}. "
             f'Pass `{name}.mT` for two columns, or use Orthogonality(gamma="convex") for more rows.'

@@ -5,22 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import entry_point
-from torchortho._numerics import nonzero, widest
+from torchortho._core import checks
+from torchortho._core.autograd import entry_point
+from torchortho._core.numerics import nonzero, widest
 from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
-from torchortho.penalties._path import Path, Point, follow, step_at
-from torchortho.penalties._window import Ranked, largest
+from torchortho.penalties._prox.sorted_threshold import Ranked, largest
+from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
+from torchortho.penalties._traits import Family, Traits
 
 Box = tuple[float, float, float]
 
 
 def check_box(a: float, b: float, k: float) -> Box:
     """Return a, b and k as floats, if they describe a box."""
-    a, b = _checks.number("a", a), _checks.number("b", b)
+    a, b = checks.number("a", a), checks.number("b", b)
     if a >= b:
         raise ValueError(f"The box needs 0 ≤ a < b, but a is {a:g} and b is {b:g}.")
-    return a, b, _checks.number("k", k, 1, finite=False)
+    return a, b, checks.number("k", k, 1, finite=False)
 
 
 def _theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
@@ -87,7 +88,7 @@ def box_norm(
     w: Tensor, a: float, b: float, k: float, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """The function form of :class:`torchortho.BoxNorm`."""
-    return finish(box_norms(_checks.weights("w", w, 1), *check_box(a, b, k)), squared, reduction)
+    return finish(box_norms(checks.weights("w", w, 1), *check_box(a, b, k)), squared, reduction)
 
 
 class BoxNorm(Norm):
@@ -114,6 +115,10 @@ class BoxNorm(Norm):
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         return {"_box": check_box(settings["a"], settings["b"], settings["k"])}
+
+    def _traits(self) -> Traits:
+        a, b, k = self._box
+        return super()._traits()._replace(family=Family(k, 2.0, a, b, bool(self.squared)))
 
     def _norm(self, W: Tensor) -> Tensor:
         return box_norms(W, *self._box)

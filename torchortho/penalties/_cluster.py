@@ -6,17 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import tracked
-from torchortho._decomposition_choice import exact_method
-from torchortho._linalg import singular_values, spectral_direction, spectral_shrink
-from torchortho._numerics import NOISE, accumulator, nonzero, widen
-from torchortho.penalties._base import on_unit_scale
+from torchortho._core import checks
+from torchortho._core.autograd import tracked
+from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
+from torchortho._linalg.decomposition import singular_values, spectral_direction, spectral_shrink
+from torchortho._linalg.methods import exact_method
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
+from torchortho.penalties._builtin import on_unit_scale
+from torchortho.penalties._conjugates import (
+    Conjugate,
+    OfNorm,
+)
 from torchortho.penalties._k_support import lengths
 from torchortho.penalties._norm import Goal, Norm, evaluate, finish
-from torchortho.penalties._path import Path, Point, follow
+from torchortho.penalties._prox.step_search import Path, Point, follow
 from torchortho.penalties._spectral import check_method
+from torchortho.penalties._traits import Family, Traits
 
 
 def _split(W: Tensor) -> tuple[Tensor, Tensor]:
@@ -56,7 +61,7 @@ def cluster_norm(
     reduction: str = "sum",
 ) -> Tensor:
     """The function form of :class:`torchortho.ClusterNorm`."""
-    W, weight = _checks.weights("W", W, 2), _checks.number("mean_weight", mean_weight)
+    W, weight = checks.weights("W", W, 2), checks.number("mean_weight", mean_weight)
     return finish(_norms(W, check_box(a, b, k), weight, check_method(method)), squared, reduction)
 
 
@@ -105,8 +110,16 @@ class ClusterNorm(Norm):
         check_method(settings["method"])
         return {
             "_box": check_box(settings["a"], settings["b"], settings["k"]),
-            "_weight": _checks.number("mean_weight", settings["mean_weight"]),
+            "_weight": checks.number("mean_weight", settings["mean_weight"]),
         }
+
+    def _traits(self) -> Traits:
+        a, b, k = self._box
+        family = Family(k, 2.0, a, b, bool(self.squared), self._weight, self.method)
+        return super()._traits()._replace(family=family, missing=() if self._weight else ("lmo",))
+
+    def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate:
+        return OfNorm(self.dual, bool(self.squared), alpha, radius, free_mean=not self._weight)
 
     def _norm(self, W: Tensor) -> Tensor:
         return _norms(W, self._box, self._weight, self.method)

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho._core import checks
+from torchortho._core.numerics import is_plain
 from torchortho._coupling import Coupling, Dense, Terms, Uniform, Unread
-from torchortho._numerics import is_plain
-from torchortho.penalties._base import Builtin
+from torchortho.penalties._builtin import Builtin
 
 #: A checked ``K``, or else a checked ``gamma``: a number or ``"convex"``.
 Given = Coupling | float | str
@@ -22,7 +22,7 @@ def check_coupling(K: Any, gamma: float | str | None, *, per_call: bool = False)
             if gamma != "convex":
                 raise ValueError(f'gamma must be a number or "convex"; got {gamma!r}.')
             return gamma
-        return 1.0 if gamma is None else _checks.number("gamma", gamma)
+        return 1.0 if gamma is None else checks.number("gamma", gamma)
     if gamma is not None:
         raise ValueError("Got both K and gamma; put the diagonal into K, or pass gamma alone.")
     if isinstance(K, Coupling):
@@ -78,6 +78,27 @@ class Coupled(Builtin):
 
     def _coupling(self, T: int) -> Coupling:
         raise NotImplementedError
+
+    def _factor(self, T: int) -> float:
+        """Return the number by which the penalty multiplies K."""
+        return 1.0
+
+    def _matrix(self, like: Tensor) -> Tensor:
+        """Return that multiple of K for weights such as ``like``, in their dtype."""
+        T = like.shape[-2]
+        return self._coupling(T)._dense(like.device, like.dtype) * self._factor(T)
+
+    def _least_eigenvalue(self, T: int, *, comparison: bool) -> float:
+        """Return the strong convexity on T rows, or raise if there is none."""
+        least = self._coupling(T).least_eigenvalue(comparison=comparison)
+        if least <= 0:
+            raise ValueError(
+                f"K must be strictly convex, but on {T} rows the least eigenvalue of "
+                f"{'its comparison matrix' if comparison else 'K'} is {least:.3g}. Raise K's "
+                f"diagonal (without K, take gamma above {T - 1 if comparison else 1}), or use "
+                "ProxSGD."
+            )
+        return least * self._factor(T)
 
     def _describe(self, name: str, value: object) -> str:
         return repr(self._given if name == "K" and value is not None else value)

@@ -5,15 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import differentiate, entry_point, not_differentiable
+from torchortho._core import checks
+from torchortho._core.autograd import differentiate, entry_point, not_differentiable
+from torchortho._core.numerics import accumulator, nonzero, widen
 from torchortho._coupling import Coupling, Terms
-from torchortho._numerics import accumulator, nonzero, widen
-from torchortho.penalties._base import State, check_state, on_unit_scale, reduce
+from torchortho.penalties._base import WarmStart, reduce
+from torchortho.penalties._builtin import check_warm_start, on_unit_scale
+from torchortho.penalties._conjugates import (
+    Conjugate,
+    OfDisjointSupport,
+)
 from torchortho.penalties._coupled import Coupled, Given, check_coupling, couple, resolve
-from torchortho.penalties._disjoint_prox import closed_prox, iterative_prox
 from torchortho.penalties._norm import evaluate
-from torchortho.penalties._window import magnitudes
+from torchortho.penalties._prox.disjoint import closed_prox, iterative_prox
+from torchortho.penalties._prox.sorted_threshold import magnitudes
+from torchortho.penalties._traits import Traits
 
 
 def _uniform(W: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
@@ -85,7 +91,7 @@ def project_abs_bound(W: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
     >>> project_abs_bound(torch.tensor([3.0, 1.0]), torch.tensor([1.0, -2.0]))
     (tensor([2., 0.]), tensor([2., 0.]))
     """
-    W, V = _checks.weights("W", W, 0), _checks.weights("V", V, 0)
+    W, V = checks.weights("W", W, 0), checks.weights("V", V, 0)
     if W.shape != V.shape or W.device != V.device:
         raise ValueError(
             f"W is {tuple(W.shape)} on {W.device} and V is {tuple(V.shape)} on {V.device}; "
@@ -101,7 +107,7 @@ def disjoint_support(
 ) -> Tensor:
     """The function form of :class:`torchortho.DisjointSupport`."""
     given = check_coupling(K, gamma, per_call=True)
-    return reduce(_values(_checks.weights("W", W, 2), given), reduction)
+    return reduce(_values(checks.weights("W", W, 2), given), reduction)
 
 
 class DisjointSupport(Coupled):
@@ -135,21 +141,36 @@ class DisjointSupport(Coupled):
     def _values(self, W: Tensor) -> Tensor:
         return _values(W, self._given)
 
+    def _traits(self) -> Traits:
+        stated = super()._traits()
+        return stated._replace(
+            conjugate=self._conjugate,
+            strong_convexity=lambda T: self._least_eigenvalue(T, comparison=False),
+            pairs="magnitudes",
+            coupling=self._matrix,
+        )
+
+    def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
+        if W.ndim != 2:
+            return None
+        least = self._coupling(len(W)).least_eigenvalue()
+        return OfDisjointSupport(self._matrix(W.double()), alpha, least, self.K is None)
+
     def is_convex(self, T: int) -> bool:
-        return self._coupling(_checks.integer("T", T)).least_eigenvalue() >= 0
+        return self._coupling(checks.integer("T", T)).least_eigenvalue() >= 0
 
     def norm(self, W: Tensor) -> Tensor:
         """Return Ω_K(|W|) of each batch item, so that the penalty is ½·norm²."""
         return _values(self._checked("W", W), self._given, root=True)
 
-    def prox(self, W: Tensor, step: float | Tensor, *, state: State | None = None) -> Tensor:
+    def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         """Return the prox, which has exact zeros.
 
         For ``gamma``, and for ``groups`` with ``between=0``, it is a differentiable closed form
         and the global minimum, convex or not. For any other K it is iterative and not
         differentiable, starts warm from ``state``, and is a stationary point if K is not convex.
         """
-        check_state(state)
+        check_warm_start(state)
         coupling = self._coupling(self._checked("W", W).shape[-2])
 
         def solve(Z: Tensor, step: Tensor) -> Tensor:

@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import entry_point
-from torchortho._numerics import nonzero
+from torchortho._core import checks
+from torchortho._core.autograd import entry_point
+from torchortho._core.numerics import nonzero
 from torchortho.penalties._box import shrink_box
-from torchortho.penalties._k_support_prox import capped_path, power_path, shrink_l1
 from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
-from torchortho.penalties._path import follow
-from torchortho.penalties._window import largest
+from torchortho.penalties._prox.k_support import capped_path, power_path, shrink_l1
+from torchortho.penalties._prox.sorted_threshold import largest
+from torchortho.penalties._prox.step_search import follow
+from torchortho.penalties._traits import Family, Traits
 
 #: Past this p, the ball is nearer to that of p = ∞ than p-th powers can be resolved.
 _FLAT_P = 1e9
@@ -21,7 +22,7 @@ _FLAT_P = 1e9
 
 def check_k_support(k: float, p: float) -> tuple[float, float]:
     """Return k and p as floats. Every case that is the ℓ₁ norm comes back as (1, 1)."""
-    k, p = _checks.number("k", k, 1, finite=False), _checks.number("p", p, 1, finite=False)
+    k, p = checks.number("k", k, 1, finite=False), checks.number("p", p, 1, finite=False)
     return (1.0, 1.0) if k == 1 or p == 1 else (k, p)
 
 
@@ -84,7 +85,7 @@ def k_support_norm(
     w: Tensor, k: float, p: float = 2.0, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """The function form of :class:`torchortho.KSupportNorm`."""
-    norms = k_support_norms(_checks.weights("w", w, 1), *check_k_support(k, p))
+    norms = k_support_norms(checks.weights("w", w, 1), *check_k_support(k, p))
     return finish(norms, squared, reduction)
 
 
@@ -114,6 +115,10 @@ class KSupportNorm(Norm):
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         return {"_kp": check_k_support(settings["k"], settings["p"])}
+
+    def _traits(self) -> Traits:
+        family = Family(float(self.k), float(self.p), squared=bool(self.squared))
+        return super()._traits()._replace(family=family)
 
     def _norm(self, W: Tensor) -> Tensor:
         return k_support_norms(W, *self._kp)

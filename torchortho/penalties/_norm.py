@@ -6,10 +6,16 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import differentiate, not_differentiable
-from torchortho._numerics import accumulator, peak, widen
-from torchortho.penalties._base import Builtin, State, on_unit_scale, reduce
+from torchortho._core import checks
+from torchortho._core.autograd import differentiate, not_differentiable
+from torchortho._core.numerics import accumulator, peak, widen
+from torchortho.penalties._base import WarmStart, reduce
+from torchortho.penalties._builtin import Builtin, on_unit_scale
+from torchortho.penalties._conjugates import (
+    Conjugate,
+    OfNorm,
+)
+from torchortho.penalties._traits import Traits
 
 #: Which problem an operator solves: the prox of ½‖·‖², the prox of ‖·‖, or the projection.
 Goal = Literal["squared", "norm", "ball"]
@@ -19,7 +25,7 @@ Formula = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 def finish(norms: Tensor, squared: bool, reduction: str) -> Tensor:
     """Turn each item's norm into the penalty, reduced over the batch."""
-    return reduce(0.5 * norms * norms if _checks.flag("squared", squared) else norms, reduction)
+    return reduce(0.5 * norms * norms if checks.flag("squared", squared) else norms, reduction)
 
 
 def evaluate(formula: Formula, x: Tensor, axes: int = 1) -> tuple[Tensor, Tensor]:
@@ -44,7 +50,7 @@ class Norm(Builtin):
 
     def _configure(self, **changes: Any) -> None:
         if "squared" in changes:
-            _checks.flag("squared", changes["squared"])
+            checks.flag("squared", changes["squared"])
         super()._configure(**changes)
 
     def _norm(self, W: Tensor) -> Tensor:
@@ -68,8 +74,14 @@ class Norm(Builtin):
     def _values(self, W: Tensor) -> Tensor:
         return finish(self._norm(W), bool(self.squared), "none")
 
+    def _traits(self) -> Traits:
+        return super()._traits()._replace(squared=bool(self.squared), conjugate=self._conjugate)
+
+    def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate:
+        return OfNorm(self.dual, bool(self.squared), alpha, radius)
+
     def is_convex(self, T: int) -> bool:
-        _checks.integer("T", T)
+        checks.integer("T", T)
         return True
 
     def norm(self, W: Tensor) -> Tensor:
@@ -78,7 +90,7 @@ class Norm(Builtin):
     def dual(self, G: Tensor) -> Tensor:
         return self._dual(self._checked("G", G))
 
-    def prox(self, W: Tensor, step: float | Tensor, *, state: State | None = None) -> Tensor:
+    def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         goal: Goal = "squared" if self.squared else "norm"
         W = self._checked("W", W)
         return self._operate(W, "step", step, lambda W, t: self._shrink(W, t, goal))

@@ -5,14 +5,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import differentiate, entry_point, not_differentiable
+from torchortho._core import checks
+from torchortho._core.autograd import differentiate, entry_point, not_differentiable
+from torchortho._core.numerics import accumulator, full_precision, nonzero, peak, widen
 from torchortho._coupling import Coupling, Terms
 from torchortho._kernels import BACKENDS, pair_penalty, tiles
 from torchortho._kernels.pairs import Pairs
-from torchortho._numerics import accumulator, full_precision, nonzero, peak, widen
-from torchortho.penalties._base import State, check_state, reduce
+from torchortho.penalties._base import WarmStart, reduce
+from torchortho.penalties._builtin import check_warm_start
+from torchortho.penalties._conjugates import (
+    Conjugate,
+    OfOrthogonality,
+    OfSquaredProducts,
+)
 from torchortho.penalties._coupled import Coupled, Given, check_coupling, resolve
+from torchortho.penalties._traits import Traits
 
 #: Checked ``power``, ``normalize``, ``target``, ``average`` and ``backend``.
 Options = tuple[int, bool, float, bool, str]
@@ -21,9 +28,9 @@ Options = tuple[int, bool, float, bool, str]
 def _check_options(
     given: Given, power: int, target: float, normalize: bool, average: bool, backend: str
 ) -> Options:
-    if _checks.number("power", power, 1) not in (1, 2):
+    if checks.number("power", power, 1) not in (1, 2):
         raise ValueError(f"power must be 1 or 2; got {power}.")
-    target, normalize = _checks.number("target", target), _checks.flag("normalize", normalize)
+    target, normalize = checks.number("target", target), checks.flag("normalize", normalize)
     if target and normalize:
         raise ValueError("target has no effect with normalize=True, which drops the diagonal.")
     if target and not (given._weighs_lengths() if isinstance(given, Coupling) else given):
@@ -31,8 +38,8 @@ def _check_options(
     if isinstance(given, str) and (power != 1 or target or normalize):
         raise ValueError('gamma="convex" needs power=1, no target and no normalize; give a number.')
     average, backend = (
-        _checks.flag("average", average),
-        _checks.choice("backend", backend, BACKENDS),
+        checks.flag("average", average),
+        checks.choice("backend", backend, BACKENDS),
     )
     return int(power), normalize, target, average, backend
 
@@ -108,7 +115,7 @@ def _own(W: Tensor, given: Given, options: Options, *, root: bool = False) -> Te
 
 def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     power, normalize, target, average, backend = options
-    V = _checks.weights("other", other, 2)
+    V = checks.weights("other", other, 2)
     if isinstance(given, Coupling) or target:
         raise ValueError("other= weighs all cross pairs alike, so it takes neither K nor target.")
     sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
@@ -141,7 +148,7 @@ def orthogonality(
     reduction: str = "sum",
 ) -> Tensor:
     """The function form of :class:`torchortho.Orthogonality`."""
-    W, given = _checks.weights("W", W, 2), check_coupling(K, gamma, per_call=True)
+    W, given = checks.weights("W", W, 2), check_coupling(K, gamma, per_call=True)
     options = _check_options(given, power, target, normalize, average, backend)
     values = _own(W, given, options) if other is None else _cross(W, other, given, options)
     return reduce(values, reduction)
@@ -213,14 +220,35 @@ class Orthogonality(Coupled):
         return resolve(self._given, T, T - 1.0)
 
     def _factor(self, T: int) -> float:
-        """Return the number by which ``average`` multiplies K."""
         return 1 / _pairs(T) if self.average else 1.0
 
     def _values(self, W: Tensor) -> Tensor:
         return _own(W, self._given, self._options)
 
-    def _require_plain(self, operator: str) -> None:
-        if self._options[:3] != (1, False, 0.0):
+    def _is_omega(self) -> bool:
+        """Say whether the settings give the paper's ½Ω_K², the form that has a prox and a norm."""
+        return self._options[:3] == (1, False, 0.0)
+
+    def _traits(self) -> Traits:
+        stated = super()._traits()._replace(takes_other=True, conjugate=self._conjugate)
+        if not self._is_omega():
+            return stated._replace(missing=("prox", "norm"))
+        return stated._replace(
+            strong_convexity=lambda T: self._least_eigenvalue(T, comparison=True),
+            pairs="products",
+            coupling=self._matrix,
+        )
+
+    def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
+        if W.ndim != 2 or self.normalize or (self.power == 1 and self.target):
+            return None
+        K = self._matrix(W.double())
+        if self.power == 2:
+            return OfSquaredProducts(K, alpha, float(self.target))
+        return OfOrthogonality(K, alpha)
+
+    def _require_omega(self, operator: str) -> None:
+        if not self._is_omega():
             raise NotImplementedError(
                 f"Orthogonality's {operator} needs power=1, no target and no normalize; use this "
                 "penalty by its value and gradient instead, as a term in the loss."
@@ -234,26 +262,26 @@ class Orthogonality(Coupled):
         return reduce(values, self.reduction)
 
     def is_convex(self, T: int) -> bool:
-        coupling = self._coupling(_checks.integer("T", T))
+        coupling = self._coupling(checks.integer("T", T))
         if self.normalize:
             return not coupling._weighs_pairs()
         return not self.target and coupling.least_eigenvalue(comparison=self.power == 1) >= 0
 
     def norm(self, W: Tensor) -> Tensor:
         """Return Ω_K of each batch item, so that the penalty is ½·norm²."""
-        self._require_plain("norm")
+        self._require_omega("norm")
         return _own(self._checked("W", W), self._given, self._options, root=True)
 
-    def prox(self, W: Tensor, step: float | Tensor, *, state: State | None = None) -> Tensor:
+    def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         """Return the prox, found through a T × T dual. It is not differentiable.
 
         For non-convex K the result is a stationary point, and the global minimum whenever the
         duality gap closes. Pass the same ``state`` dict to nearby calls to start them warm.
         """
-        from torchortho.penalties._orthogonality_prox import orthogonality_prox
+        from torchortho.penalties._prox.orthogonality import orthogonality_prox
 
-        self._require_plain("prox")
-        check_state(state)
+        self._require_omega("prox")
+        check_warm_start(state)
         T = self._checked("W", W).shape[-2]
         coupling = self._coupling(T)
 

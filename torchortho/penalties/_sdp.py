@@ -5,6 +5,7 @@ import math
 import warnings
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -104,8 +105,9 @@ def _layer() -> Any:
 
     cost = cp.Parameter((6, 6))
     lifted = cp.Variable((6, 6), symmetric=True)
-    diagonal = cp.diag(lifted)
-    constraints = [lifted >> 0, cp.trace(lifted) == 1, diagonal @ [-1, -1, 1, 1, -1, 1] == 0]
+    # Not `diag(lifted) @ signs`, whose dimensions cvxpy 1.10 gets wrong.
+    balance = cp.sum(cp.multiply(np.diag([-1, -1, 1, 1, -1, 1]), lifted))
+    constraints = [lifted >> 0, cp.trace(lifted) == 1, balance == 0]
     problem = cp.Problem(cp.Maximize(cp.sum(cp.multiply(cost, lifted))), constraints)
     # The layer outlives this call, so it must not hold tensors of the caller's mode or device.
     with torch.inference_mode(False), torch.device("cpu"):

@@ -1,19 +1,21 @@
 """Vector penalties lifted to the singular values of a matrix."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import tracked
-from torchortho._linalg import singular_values, spectral_direction, spectral_shrink
-from torchortho._polar import stand_in_spectrum
-from torchortho.penalties._base import Builtin, Penalty, reduce
+from torchortho._core import checks
+from torchortho._core.autograd import tracked
+from torchortho._linalg.decomposition import singular_values, spectral_direction, spectral_shrink
+from torchortho._linalg.polar import stand_in_spectrum
+from torchortho.penalties._base import Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
+from torchortho.penalties._builtin import Builtin
 from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norm, lengths
 from torchortho.penalties._norm import Goal, Norm, finish
+from torchortho.penalties._traits import Traits, traits_of
 
 METHODS = ("auto", "svd", "gram", "polar")
 
@@ -23,7 +25,7 @@ Support = tuple[float, float] | None
 
 def check_method(method: str, support: Support = None) -> str:
     """Return ``method`` if it names a way to the singular values that serves this penalty."""
-    if _checks.choice("method", method, METHODS) == "polar" and support is None:
+    if checks.choice("method", method, METHODS) == "polar" and support is None:
         raise ValueError(
             'method="polar" serves only the trace, k-support and (k, p)-support norms; this '
             'penalty needs every singular value, so use method="auto", "gram" or "svd".'
@@ -42,12 +44,15 @@ def _check_base(base: Penalty) -> None:
 
 
 def _support(base: Penalty) -> Support:
-    return base._kp if type(base) is KSupportNorm else None
+    family = traits_of(base).family
+    if family is None or (family.a, family.b) != (0, 1):
+        return None
+    return check_k_support(family.k, family.p)
 
 
 def _spectrum(W: Tensor, method: str, support: Support = None) -> Tensor:
     """Return the singular values, or under ``"polar"`` a vector with the same (k, p) norm."""
-    W, method = _checks.weights("W", W, 2), check_method(method, support)
+    W, method = checks.weights("W", W, 2), check_method(method, support)
     if method == "polar" and support is not None:
         (k, p), side = support, min(W.shape[-2:])
         if k == 1 or 2 * k <= side:
@@ -57,13 +62,11 @@ def _spectrum(W: Tensor, method: str, support: Support = None) -> Tensor:
     return singular_values(W, method)
 
 
-def _is_ours(base: Penalty) -> bool:
-    return type(base) in (KSupportNorm, BoxNorm)
-
-
-def _each(base: Penalty, method: Callable[..., Tensor], sigma: Tensor, *amounts: Tensor) -> Tensor:
-    """Call a method of ``base`` on every spectrum. A user's class gets one vector at a time."""
-    if _is_ours(base) or sigma.ndim == 1 or sigma.numel() == 0:
+def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
+    """Call a method of ``base`` on every spectrum. A user's gets one vector at a time."""
+    traits = traits_of(base)
+    method = base if name == "forward" else traits.operator(name)
+    if name in traits.batched or sigma.ndim == 1 or sigma.numel() == 0:
         return method(sigma, *amounts)
     columns = [sigma.flatten(0, -2), *[amount.flatten() for amount in amounts]]
     results = torch.stack([method(*item) for item in zip(*columns, strict=True)])
@@ -74,9 +77,9 @@ def _base_values(base: Any, sigma: Tensor) -> Tensor:
     if _support(base) == (1, 1):
         # The trace norm. On small matrices the general formula's launches would be a third of it.
         return finish(sigma.sum(-1), base.squared, "none")
-    if _is_ours(base):
+    if "forward" in traits_of(base).batched:
         return base._values(sigma)
-    return sigma.sum(-1) if sigma.numel() == 0 else _each(base, base, sigma)
+    return sigma.sum(-1) if sigma.numel() == 0 else _each(base, "forward", sigma)
 
 
 def spectral(W: Tensor, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> Tensor:
@@ -161,22 +164,44 @@ class Spectral(Norm):
         return {}
 
     def is_convex(self, T: int) -> bool:
-        return self.base.is_convex(T)
+        return traits_of(self.base).is_convex(T)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `.to()` ends here. The base is no submodule, so that it adds no key to a state_dict.
+        self.base._apply(fn, recurse)
+        return super()._apply(fn, recurse)
+
+    def _traits(self) -> Traits:
+        base = traits_of(self.base)
+        stated = super()._traits()
+        return stated._replace(
+            missing=base.missing,
+            squared=base.squared,
+            conjugate=None if base.conjugate is None else self._conjugate,
+            family=None if base.family is None else base.family._replace(method=self.method),
+            of_spectrum=self._of_spectrum,
+        )
+
+    def _of_spectrum(self, leading: Tensor, side: int) -> Tensor:
+        if traits_of(self.base).family is None:
+            # A user's penalty may count the zeros, as a mean does.
+            leading = torch.nn.functional.pad(leading, (0, side - leading.shape[-1]))
+        return _base_values(self.base, leading)
 
     def _values(self, W: Tensor) -> Tensor:
         return _base_values(self.base, _spectrum(W, self.method, _support(self.base)))
 
     def _norm(self, W: Tensor) -> Tensor:
-        return _each(self.base, self.base.norm, _spectrum(W, self.method, _support(self.base)))
+        return _each(self.base, "norm", _spectrum(W, self.method, _support(self.base)))
 
     def _dual(self, G: Tensor) -> Tensor:
-        return _each(self.base, self.base.dual, singular_values(G, self.method))
+        return _each(self.base, "dual", singular_values(G, self.method))
 
     def _atom(self, G: Tensor) -> Tensor:
-        return spectral_direction(G, self.method, lambda s: -_each(self.base, self.base.lmo, s))
+        return spectral_direction(G, self.method, lambda s: -_each(self.base, "lmo", s))
 
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
-        operator = self.base.project if goal == "ball" else self.base.prox
+        operator = "project" if goal == "ball" else "prox"
 
         def shrink(sigma: Tensor) -> Tensor:
             return _each(self.base, operator, sigma, amount)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho._core import checks
 from torchortho.plot._figure import axes
 from torchortho.solvers import Solution
 
@@ -37,7 +37,7 @@ def convergence(
         x: ``"iteration"`` or ``"seconds"``.
         ax: Matplotlib axes to draw on; by default those of a new figure.
     """
-    _checks.choice("x", x, ("iteration", "seconds"))
+    checks.choice("x", x, ("iteration", "seconds"))
     runs = _solutions(list(fits.values()) if isinstance(fits, Mapping) else fits)
     labels = list(fits) if isinstance(fits, Mapping) else [fit.solver for fit in runs]
     ax, drawn = axes(ax), False
@@ -81,7 +81,7 @@ def path(fits: Sequence[Solution], show: str = "singular values", *, ax: Any = N
             rows. Of more than 500 curves, the 500 that stray furthest from 0 are drawn.
         ax: Matplotlib axes to draw on; by default those of a new figure.
     """
-    view, runs = _VIEWS[_checks.choice("show", show, _VIEWS)], _solutions(fits)
+    view, runs = _VIEWS[checks.choice("show", show, _VIEWS)], _solutions(fits)
     if len({(fit.weight.shape, fit.alpha is None) for fit in runs}) > 1:
         raise ValueError("fits must share one weight shape, and all have alpha or all a radius.")
     name = "radius" if runs[0].alpha is None else "alpha"

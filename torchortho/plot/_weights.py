@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from torchortho import _checks
-from torchortho._layout import Layout, as_matrix
-from torchortho._numerics import nonzero, peak
+from torchortho._core import checks
+from torchortho._core.layouts import Layout, as_matrix
+from torchortho._core.numerics import nonzero, peak
 from torchortho.plot._figure import axes
 from torchortho.solvers import Solution
 from torchortho.training._lora_terms import Product
@@ -63,7 +63,7 @@ def gram(source: Source, *, layout: Layout = None, normalize: bool = True, ax: A
     Returns:
         The axes, or for several matrices a flat array of them.
     """
-    normalize = _checks.flag("normalize", normalize)
+    normalize = checks.flag("normalize", normalize)
 
     def draw(ax: "Axes", panel: _Panel) -> None:
         rows = _exact(panel.name, panel.condensed())
@@ -89,7 +89,7 @@ def spectrum(source: Source, *, layout: Layout = None, log: bool = False, ax: An
     ``source`` and ``layout`` are as in :func:`gram`. The rank is the one that a report gives. With
     ``log``, values far below the rounding of the weight's dtype are drawn at a floor.
     """
-    log, curves = _checks.flag("log", log), []
+    log, curves = checks.flag("log", log), []
     for panel in _limited(_panels(source, layout)):
         rows, count = panel.condensed(), min(panel.shape)
         sigma = torch.linalg.svdvals(_exact(panel.name, rows))[:count]
@@ -118,7 +118,7 @@ def support(source: Source, *, layout: Layout = None, tol: float = 0.0, ax: Any 
     The other arguments and the result are as in :func:`gram`. Along a side longer than 256, a cell
     stands for a block, and its grey is the share of the block's entries that count.
     """
-    tol = _checks.number("tol", tol)
+    tol = checks.number("tol", tol)
 
     def draw(ax: "Axes", panel: _Panel) -> None:
         sizes = _exact(panel.name, panel.rows()).abs()
@@ -207,7 +207,7 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
     elif isinstance(source, (Tensor, np.ndarray)):
         tensor = source if isinstance(source, Tensor) else torch.from_numpy(source.copy())
         tensor = tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
-        rows = as_matrix(_checks.weights("source", tensor, 2), layout or "batch")
+        rows = as_matrix(checks.weights("source", tensor, 2), layout or "batch")
         found = [_Panel("", tuple(rows.shape), lambda: rows, lambda: rows)]
     else:
         raise TypeError(

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchortho.losses._least_squares import LeastSquares
 from torchortho.losses._spectrum import Spectrum
-from torchortho.solvers._conjugates import OfNorm
+from torchortho.penalties._conjugates import OfNorm
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._run import Run
 

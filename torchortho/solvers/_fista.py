@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._run import Run
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchortho import optim
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._run import Run
 

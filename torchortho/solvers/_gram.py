@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.losses._least_squares import LeastSquares
-from torchortho.penalties import _gram_dual as dual
-from torchortho.solvers._conjugates import OfOrthogonality
+from torchortho.penalties._conjugates import OfOrthogonality
+from torchortho.penalties._prox import gram_dual as dual
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._run import Run
 

@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.penalties._atomic import AtomicNorm
-from torchortho.solvers._conjugates import coupling, is_plain
+from torchortho.penalties._conjugates import OfOrthogonality
 from torchortho.solvers._problem import Problem
 
 
 def check_pairwise(problem: Problem, W: Tensor) -> None:
     """Raise unless the penalty is a sum of squared atomic norms over pairs of rows."""
-    if is_plain(problem.penalty) and W.ndim == 2 and problem.alpha and problem.loss._convex:
-        K = coupling(problem.penalty, W)
+    if isinstance(problem.conjugate, OfOrthogonality) and problem.alpha:
+        K = problem.conjugate.K
         if K.diagonal().min() > 0 and torch.allclose(2 * K.diagonal(), K.sum(1), 1e-6, 0):
             return
     raise ValueError(
@@ -30,7 +30,8 @@ def pairwise_bound(problem: Problem, W: Tensor, method: str) -> float:
     """
     at = problem.tangent(W)
     offset, G, W = at.value - dot(at.gradient, W), at.gradient.double(), W.double()
-    S, K = problem.multipliers(at), coupling(problem.penalty, W)
+    assert isinstance(problem.conjugate, OfOrthogonality)
+    S, K = problem.multipliers(at), problem.conjugate.K
     sums = K.sum(1) - K.diagonal()
     # A diagonal that was rounded below the sum of its row must not overstate the penalty.
     share = min((K.diagonal() / sums).min().item(), 1.0)

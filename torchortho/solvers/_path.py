@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho._core import checks
+from torchortho._core.numerics import dot
 from torchortho.losses import LeastSquares, Loss
-from torchortho.losses._base import dot
 from torchortho.penalties._base import Penalty
-from torchortho.solvers._conjugates import OfNorm
+from torchortho.penalties._conjugates import OfNorm
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._solution import Solution
 from torchortho.solvers._solve import Start, check_terms, solve, starting_weight
@@ -27,7 +27,7 @@ def _grid(loss: Loss, penalty: Penalty, W: Tensor, count: int, ratio: float | No
             gradient=G if length(G) > 1e-10 * length(problem.origin.gradient) else 0 * G
         )
     curvature, G = problem.curvature(at), at.gradient
-    if isinstance(conjugate, OfNorm) and not conjugate.norm.squared:
+    if isinstance(conjugate, OfNorm) and not conjugate.squared:
         top, span = penalty.dual(G).max().item(), 1e-3
     else:
         # Where the penalty of the best gradient step would cancel what that step gains.
@@ -55,8 +55,8 @@ def alpha_grid(
     if not isinstance(loss, Loss):
         raise TypeError(f"loss must come from torchortho.losses, such as Custom, but got {loss!r}.")
     check_terms(loss, penalty, None)
-    count = _checks.integer("count", count)
-    if ratio is not None and _checks.number("ratio", ratio, strict=True) >= 1:
+    count = checks.integer("count", count)
+    if ratio is not None and checks.number("ratio", ratio, strict=True) >= 1:
         raise ValueError(f"ratio must be below 1; got {ratio}.")
     with torch.inference_mode(False), torch.no_grad():
         return _grid(loss, penalty, starting_weight(loss, penalty, None), count, ratio)
@@ -89,7 +89,7 @@ def path(
         raise TypeError(
             f"alphas must be a sequence of numbers, but got {alphas!r}; see alpha_grid."
         )
-    strengths = [_checks.number("Each of alphas", alpha) for alpha in given]
+    strengths = [checks.number("Each of alphas", alpha) for alpha in given]
     if not strengths:
         raise ValueError("alphas is empty; give at least one strength, or None for a default grid.")
     solutions = {}

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from torchortho.losses._base import dot
+from torchortho._core.numerics import dot
 from torchortho.losses._hinge import HierarchicalHinge
 from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._run import Run

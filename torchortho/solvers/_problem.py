@@ -7,32 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho.losses._base import Loss, dot, value_and_gradient
+from torchortho._core.numerics import dot
+from torchortho.losses._base import Loss, value_and_gradient
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._orthogonality import Orthogonality
-from torchortho.penalties._orthogonality_prox import orthogonality_prox
-from torchortho.penalties._spectral import Spectral
-from torchortho.solvers._conjugates import (
+from torchortho.penalties._conjugates import (
+    Conjugate,
     OfNorm,
     OfOrthogonality,
-    conjugate,
-    has_plain_options,
-    is_builtin,
-    is_plain,
 )
+from torchortho.penalties._prox.orthogonality import orthogonality_prox
+from torchortho.penalties._traits import traits_of
 from torchortho.solvers._small_spectra import SmallSpectra
 
 
 def length(W: Tensor) -> float:
     return torch.linalg.vector_norm(W).item()
-
-
-def has_prox(penalty: Penalty) -> bool:
-    if isinstance(penalty, Spectral):
-        return has_prox(penalty.base)
-    if type(penalty).prox is Orthogonality.prox and isinstance(penalty, Orthogonality):
-        return has_plain_options(penalty)
-    return type(penalty).prox is not Penalty.prox
 
 
 class Tangent(NamedTuple):
@@ -57,6 +46,7 @@ class Problem:
         self, loss: Loss, penalty: Penalty, alpha: float, radius: float | None, start: Tensor
     ) -> None:
         self.loss, self.penalty, self.alpha, self.radius = loss, penalty, alpha, radius
+        self.traits = traits_of(penalty)
         self.unpenalised = alpha == 0 and radius is None
         self.warm: dict[str, Any] = {"prox": {}}
         self._last: Tensor | None = None
@@ -65,20 +55,20 @@ class Problem:
         self.origin = self.tangent(torch.zeros_like(start) if loss._least == 0 else start)
         self.scale, self.eps = abs(self.origin.value), torch.finfo(start.dtype).eps
         self.drifting = bool(self.origin.point.any())
-        self.convex = self.unpenalised or penalty.is_convex(
+        self.convex = self.unpenalised or self.traits.is_convex(
             start.shape[-2 if start.ndim > 1 else 0]
         )
-        self.conjugate = conjugate(penalty, alpha, radius, start) if loss._convex else None
+        self.conjugate: Conjugate | None = None
+        if loss._convex and self.unpenalised:
+            self.conjugate = Conjugate()
+        elif loss._convex and self.traits.conjugate is not None:
+            self.conjugate = self.traits.conjugate(alpha, radius, start)
         #: Quicker forms of the penalty's operators, if it has any.
-        self._small = SmallSpectra.of(penalty, start) if is_builtin(penalty) else None
+        self._small = SmallSpectra.of(self.traits, start)
         if self._small is not None and isinstance(self.conjugate, OfNorm):
             self.conjugate.dual = self._small.dual
         self.provable = self.conjugate is not None and self.convex
-        if (
-            isinstance(self.conjugate, OfNorm)
-            and radius is None
-            and not self.conjugate.norm.squared
-        ):
+        if isinstance(self.conjugate, OfNorm) and radius is None and not self.conjugate.squared:
             # Its bound scales the gradient into the dual ball, which needs a floor under the loss.
             self.provable &= loss._least > -math.inf
         if self.conjugate is not None and self.conjugate.free:
@@ -114,13 +104,13 @@ class Problem:
         error is small beside the distance that Z has moved since the last call.
         """
         if self.radius is not None:
-            return self.penalty.project(Z, self.radius)
+            return self.traits.operator("project")(Z, self.radius)
         if self.alpha == 0:
             return Z
         if self._small is not None:
             return self._small.prox(Z, step * self.alpha)
         if not isinstance(self.conjugate, OfOrthogonality):
-            return call_prox(self.penalty, Z, step * self.alpha, self.warm["prox"])
+            return self.traits.prox(Z, step * self.alpha, self.warm["prox"])
         K, tol = self.conjugate.K, 0.0
         if self.conjugate.diagonal:
             self.warm["prox"]["multipliers"] = K
@@ -158,7 +148,7 @@ class Problem:
         """
         if self.conjugate is None:
             return -math.inf
-        if not proximal and self.alpha and is_plain(self.penalty):
+        if not proximal and self.alpha and self.traits.pairs == "products":
             self.multipliers(at)
         bound = self._bound(W, at)
         if self.conjugate.free and not self._settled(at):
@@ -202,13 +192,6 @@ class Problem:
                 break
             at = trial
         return at
-
-
-def call_prox(penalty: Penalty, Z: Tensor, step: float, state: dict[str, Any]) -> Tensor:
-    """Call a prox, passing ``state`` only if it takes one: a user's closed form may not."""
-    code = getattr(type(penalty).prox, "__code__", None)
-    names = () if code is None else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return penalty.prox(Z, step, state=state) if "state" in names else penalty.prox(Z, step)
 
 
 def _conjugate_gradients(

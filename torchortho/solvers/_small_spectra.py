@@ -12,10 +12,7 @@ import torch
 from torch import Tensor
 
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._box import BoxNorm
-from torchortho.penalties._cluster import ClusterNorm
-from torchortho.penalties._k_support import KSupportNorm
-from torchortho.penalties._spectral import Spectral
+from torchortho.penalties._traits import Family, Traits
 
 _MAX_ENTRIES = 2**14
 #: θ is a difference of numbers the size of the step, which may be this many times θ's range.
@@ -28,29 +25,23 @@ class SmallSpectra:
     The dual of a cluster norm with a free mean takes G's rows as centred.
     """
 
-    def __init__(self, penalty: Penalty, box: tuple[float, float, float], like: Tensor) -> None:
-        self.penalty, (self.a, self.b, k) = penalty, box
-        self.squared, self.k = bool(penalty.squared), min(k, *like.shape)
+    def __init__(self, penalty: Penalty, family: Family, like: Tensor) -> None:
+        self.penalty, self.a, self.b = penalty, family.a, family.b
+        self.squared, self.k = family.squared, min(family.k, *like.shape)
         self.shares = self.a + (self.b - self.a) * (self.k - np.arange(min(like.shape))).clip(0, 1)
-        self.centred = isinstance(penalty, ClusterNorm)
-        self.mean_weight = penalty.mean_weight if isinstance(penalty, ClusterNorm) else 0.0
+        self.centred, self.mean_weight = family.mean_weight is not None, family.mean_weight or 0.0
 
     @classmethod
-    def of(cls, penalty: Penalty, like: Tensor) -> "SmallSpectra | None":
-        """Return these operators for a built-in penalty, or None where they do not apply."""
+    def of(cls, traits: Traits, like: Tensor) -> "SmallSpectra | None":
+        """Return these operators, or None where they do not apply."""
+        family = traits.family
         if like.ndim != 2 or like.dtype != torch.float64 or like.numel() > _MAX_ENTRIES:
             return None
-        if not isinstance(penalty, (Spectral, ClusterNorm)) or penalty.method not in (
-            "auto",
-            "svd",
-        ):
+        if family is None or traits.item_axes != 2 or family.method not in ("auto", "svd"):
             return None
-        base = penalty.base if isinstance(penalty, Spectral) else penalty
-        if isinstance(base, KSupportNorm) and (base.k == 1 or (base.p == 2 and base.squared)):
-            return cls(penalty, (0.0, 1.0, float(base.k)), like)
-        if isinstance(base, (BoxNorm, ClusterNorm)) and base.squared:
-            return cls(penalty, (float(base.a), float(base.b), float(base.k)), like)
-        return None
+        is_trace_norm = (family.k, family.a, family.b, family.mean_weight) == (1, 0, 1, None)
+        usable = is_trace_norm or (family.p == 2 and family.squared)
+        return cls(traits.penalty, family, like) if usable else None
 
     def _split(self, W: Tensor) -> tuple[Tensor, Tensor | None] | None:
         """Return W on the host and its mean row if that is taken out; None at an extreme scale."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from torchortho._stored import Versioned
+from torchortho._core.storage import Versioned
 
 
 class ConvergenceWarning(UserWarning):

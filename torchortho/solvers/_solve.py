@@ -10,20 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._numerics import full_precision
+from torchortho._core import checks
+from torchortho._core.numerics import full_precision
 from torchortho.losses import Custom, HierarchicalHinge, LeastSquares, Loss
 from torchortho.losses._base import as_weight
 from torchortho.losses._spectrum import is_shared
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 from torchortho.solvers import _gradient
 from torchortho.solvers._admm import admm
-from torchortho.solvers._conjugates import is_plain
 from torchortho.solvers._fista import fista
 from torchortho.solvers._gram import gram
 from torchortho.solvers._pairwise import check_pairwise, pairwise_bound
 from torchortho.solvers._primal_dual import primal_dual
-from torchortho.solvers._problem import Problem, has_prox, length
+from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._run import Run
 from torchortho.solvers._solution import ConvergenceWarning, Solution
 
@@ -46,22 +46,22 @@ _METHODS: dict[str, Method] = {
 
 def _obstacle(solver: str, problem: Problem) -> str | None:
     """Say what a method needs that the problem lacks. The optimizers check the rest themselves."""
-    loss, penalty, constrained = problem.loss, problem.penalty, problem.radius is not None
+    loss, traits, constrained = problem.loss, problem.traits, problem.radius is not None
     if solver == "frank-wolfe":
         return None if constrained else "radius= in place of alpha"
     if solver not in ("admm", "fista", "primal-dual"):
         if constrained:
             return "alpha in place of radius="
-    elif constrained and type(penalty).project is Penalty.project:
+    elif constrained and not traits.has("project"):
         return "a norm with a projection"
-    elif not (constrained or problem.unpenalised or has_prox(penalty)):
+    elif not (constrained or problem.unpenalised or traits.has("prox")):
         return "a penalty with a prox"
     if solver in ("gram", "admm") and not isinstance(loss, LeastSquares):
         return "the LeastSquares loss"
     if solver == "gram" and isinstance(loss, LeastSquares) and not problem.unpenalised:
         if not is_shared(loss._design):
             return "one design for all tasks and no missing targets"
-        if not is_plain(penalty):
+        if traits.pairs != "products":
             return "Orthogonality with power=1, no target and no normalize"
     if solver == "admm" and not problem.convex:
         return "a convex penalty"
@@ -135,7 +135,8 @@ def starting_weight(loss: Loss, penalty: Penalty, init: Start) -> Tensor:
         if not W.isfinite().all():
             raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
         W = W.detach().clone(memory_format=torch.contiguous_format)
-    if not (is_plain(penalty) and W.ndim == 2):  # Its K is checked when the problem reads it.
+    # Here the value would only check K against W, which the problem does as it reads K.
+    if not (traits_of(penalty).pairs == "products" and W.ndim == 2):
         _check_value(penalty, W)
     return W
 
@@ -230,19 +231,19 @@ def solve(
             f"alpha must be one number, but got {alpha!r}. solvers.path takes several, and the "
             'estimators take "auto".'
         )
-    alpha = None if alpha is None else _checks.number("alpha", alpha)
-    radius = None if radius is None else _checks.number("radius", radius)
-    _checks.choice("solver", solver, ("auto", *_METHODS))
-    tol, max_iter = _checks.number("tol", tol), _checks.integer("max_iter", max_iter)
-    restarts, seed = _checks.integer("restarts", restarts, 0), _checks.integer("seed", seed, 0)
-    progress = _checks.flag("progress", progress)
+    alpha = None if alpha is None else checks.number("alpha", alpha)
+    radius = None if radius is None else checks.number("radius", radius)
+    checks.choice("solver", solver, ("auto", *_METHODS))
+    tol, max_iter = checks.number("tol", tol), checks.integer("max_iter", max_iter)
+    restarts, seed = checks.integer("restarts", restarts, 0), checks.integer("seed", seed, 0)
+    progress = checks.flag("progress", progress)
     if lr is not None and solver not in ("subgradient", "projected-subgradient"):
         raise ValueError(
             f'lr is for solver="subgradient" or "projected-subgradient", not {solver!r}.'
         )
-    options = {} if lr is None else {"lr": _checks.number("lr", lr, strict=True)}
+    options = {} if lr is None else {"lr": checks.number("lr", lr, strict=True)}
     if pairwise is not None:
-        _checks.choice("pairwise", pairwise, ("closed", "sdp"))
+        checks.choice("pairwise", pairwise, ("closed", "sdp"))
 
     with torch.inference_mode(False), torch.no_grad(), full_precision(loss.device):
         W = starting_weight(loss, penalty, init)

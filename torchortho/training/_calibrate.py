@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torchortho.penalties._base import Penalty
 from torchortho.training._sharding import fsdp_shards, is_sharded, whole, world_size
 from torchortho.training._terms import Term, batches, differentiate
 
@@ -16,7 +17,7 @@ def _length(gradients: Iterable[Tensor]) -> float:
     return math.hypot(*map(float, lengths))
 
 
-def penalty_gradient_length(penalty: nn.Module, terms: Sequence[Term]) -> float:
+def penalty_gradient_length(penalty: Penalty, terms: Sequence[Term]) -> float:
     """Return ‖∇penalty‖, one batch at a time."""
     parts = (differentiate(penalty, batch)[1].values() for batch in batches(penalty, terms))
     return math.hypot(*map(_length, parts))

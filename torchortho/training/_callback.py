@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch.optim import Optimizer
 
-from torchortho import _checks
+from torchortho._core import checks
 from torchortho.training._modes import MODES
 from torchortho.training._regularizer import Handle, Regularizer
 from torchortho.training._terms import Term
@@ -31,8 +31,8 @@ class Attacher:
                 f"{type(regularizer).__name__}."
             )
         self._regularizer = regularizer
-        self._mode = _checks.choice("mode", mode, MODES)
-        self._every = _checks.integer("every", every)
+        self._mode = checks.choice("mode", mode, MODES)
+        self._every = checks.integer("every", every)
         self._handle: Handle | None = None
         self._in_use: set[str] = set()
         # Tells this callback's saved state from that of another in the same run.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho import _checks
-from torchortho._layout import from_matrix
+from torchortho._core import checks
+from torchortho._core.layouts import from_matrix
 from torchortho.training._report import numerical_rank
 from torchortho.training._select import CONVOLUTIONS, TRANSPOSED, derives_from, known_layout
 from torchortho.training._sharding import whole
@@ -37,10 +37,10 @@ def factorize(
     kind = _kind(layer)
     if rank is not None and tol is not None:
         raise ValueError(f"Got both rank={rank} and tol={tol}; pass one of them, or neither.")
-    tol = None if tol is None else _checks.number("tol", tol)
+    tol = None if tol is None else checks.number("tol", tol)
     weight = Weight("The layer's weight", layer, "weight", known_layout(layer, "weight")[0])
     full = min(weight.shape[-2:])
-    if rank is not None and _checks.integer("rank", rank) > full:
+    if rank is not None and checks.integer("rank", rank) > full:
         raise ValueError(f"rank must be at most {full} for rows {weight.shape}; got {rank}.")
     with torch.no_grad():
         rows = weight.rows()

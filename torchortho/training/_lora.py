@@ -11,13 +11,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from torchortho import _checks
-from torchortho._layout import Layout
+from torchortho._core import checks
+from torchortho._core.layouts import Layout
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._orthogonality import Orthogonality
-from torchortho.penalties._spectral import Spectral
+from torchortho.penalties._traits import traits_of
 from torchortho.training._lora_terms import Crossed, Product
-from torchortho.training._product import check_spectral
 from torchortho.training._regularizer import Alpha, Handle, Regularizer
 from torchortho.training._report import Report, describe
 from torchortho.training._select import (
@@ -74,11 +72,11 @@ class LoRARegularizer(Regularizer):
         layers = _layers(model, select, exclude)
         known = list(dict.fromkeys(name for layer in layers.values() for name in _adapters(layer)))
         adapter = _only_trainable(layers) if adapter is None else adapter
-        _checks.choice("adapter", adapter, known)
+        checks.choice("adapter", adapter, known)
         layers = {name: layer for name, layer in layers.items() if adapter in _adapters(layer)}
         terms: list[Term]
-        if isinstance(penalty, Orthogonality):
-            factor = _checks.choice("factor", "A" if factor is None else factor, ("A", "B"))
+        if traits_of(penalty).takes_other:
+            factor = checks.choice("factor", "A" if factor is None else factor, ("A", "B"))
             terms = _crossed(layers, adapter, _earlier(against, adapter, known), factor)
         else:
             terms = [_product(name, layer, adapter) for name, layer in layers.items()]
@@ -101,9 +99,9 @@ class LoRARegularizer(Regularizer):
     @torch.no_grad()
     def report(self, *, tol: float | None = None) -> Report:
         """Describe each layer's update scaling · B A, or for ``Orthogonality`` the new factor."""
-        if isinstance(self._penalty, Orthogonality):
+        if traits_of(self._penalty).takes_other:
             return super().report(tol=tol)
-        tol = None if tol is None else _checks.number("tol", tol)
+        tol = None if tol is None else checks.number("tol", tol)
         report = Report()
         for term in self._current_terms():
             assert isinstance(term, Product)
@@ -117,23 +115,23 @@ class LoRARegularizer(Regularizer):
 
 
 def _check_penalty(penalty: Penalty, against: object, factor: object) -> None:
-    if isinstance(penalty, Orthogonality):
-        if penalty.K is not None or penalty.target:
+    traits = traits_of(penalty)
+    if traits.takes_other:
+        if getattr(penalty, "K", None) is not None or getattr(penalty, "target", None):
             raise ValueError(
                 "All pairs of a new and an earlier row weigh alike, so the penalty takes neither K "
                 "nor target. For the pairs within a factor, add a Regularizer on '*.lora_A.*'."
             )
-    elif not isinstance(penalty, Spectral):
+    elif traits.of_spectrum is None:
         raise TypeError(
-            "penalty must be Orthogonality, or a Spectral penalty such as TraceNorm, but got "
-            f"{penalty!r}. To penalise each factor alone, use a Regularizer on '*.lora_A.*'."
+            "penalty must be Orthogonality, or a Spectral penalty on singular values such as "
+            f"TraceNorm, with its own forward, but got {penalty!r}. To penalise each factor "
+            "alone, use a Regularizer on '*.lora_A.*'."
         )
     elif against is not None or factor is not None:
         raise ValueError(
             f"against= and factor= are for Orthogonality; {type(penalty).__name__} acts on B A."
         )
-    else:
-        check_spectral(penalty)
 
 
 def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, Any]:
@@ -207,7 +205,7 @@ def _earlier(against: object, adapter: str, known: Sequence[str]) -> list[str]:
     names = [against] if isinstance(against, str) else against
     if not isinstance(names, (list, tuple, set, frozenset)):
         raise TypeError(f"against must be a name or a list of names, but got {against!r}.")
-    chosen = {_checks.choice("Each name in against", name, others) for name in names}
+    chosen = {checks.choice("Each name in against", name, others) for name in names}
     return [name for name in others if name in chosen]
 
 

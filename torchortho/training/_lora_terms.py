@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchortho._numerics import is_plain
+from torchortho._core.numerics import is_plain
 from torchortho.training._product import product_values, root
 from torchortho.training._terms import Term, stack
 from torchortho.training._weight import Weight

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchortho.optim import _carried
+from torchortho.optim import _prox_step
 from torchortho.training._sharding import is_sharded, shard_like
 from torchortho.training._state import Names
 from torchortho.training._terms import Term, batches, differentiate, evaluate, stack, unstack
@@ -170,7 +170,7 @@ class Proximal(Mode):
         super().check(optimizer, terms)
         with torch.no_grad():
             for term in {term.key(): term for term in terms}.values():
-                _carried.check(self.regularizer.penalty, term.matrix())
+                _prox_step.check(self.regularizer.penalty, term.matrix())
         if isinstance(optimizer, torch.optim.LBFGS) and optimizer.param_groups[0]["max_iter"] > 1:
             warnings.warn(
                 "mode='prox' holds the penalty's subgradient fixed for a whole step, and LBFGS "
@@ -215,7 +215,7 @@ class Proximal(Mode):
         values = []
         for batch in self._batches:
             with self._state(batch) as state:
-                carried = _carried.subgradient(penalty, partial(_rows, batch), self._alpha, state)
+                carried = _prox_step.subgradient(penalty, partial(_rows, batch), self._alpha, state)
             for term, part in zip(batch, unstack(carried, len(batch)), strict=True):
                 weight = term.weights[0]
                 sign = signs[id(weight.tensor())]
@@ -234,7 +234,7 @@ class Proximal(Mode):
         for batch in self._batches:
             weights = [term.weights[0] for term in batch]
             gradient = stack([weight.as_rows(_dense(weight.tensor().grad)) for weight in weights])
-            length = _carried.length(self.regularizer.penalty, gradient) / scale
+            length = _prox_step.length(self.regularizer.penalty, gradient) / scale
             self._seen.append(([weight.tensor().clone() for weight in weights], length))
 
     @torch.no_grad()
@@ -244,7 +244,7 @@ class Proximal(Mode):
             weights = [term.weights[0] for term in batch]
             before = stack([w.as_rows(copy) for w, copy in zip(weights, copies, strict=True)])
             with self._state(batch) as state:
-                rows = _carried.prox(
+                rows = _prox_step.prox(
                     self.regularizer.penalty,
                     before,
                     _rows(batch),

@@ -8,15 +8,17 @@ of the core R_B R_Aᵀ = U diag(σ) Vᵀ. For a function of σ with gradient g,
 No root is inverted or differentiated, so the factors may have any rank.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._autograd import differentiate, entry_point
-from torchortho._linalg import Decomposition
-from torchortho._numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
-from torchortho.penalties._base import reduce
-from torchortho.penalties._spectral import Spectral, _base_values, _is_ours
+from torchortho._core import checks
+from torchortho._core.autograd import differentiate, entry_point
+from torchortho._core.numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
+from torchortho._linalg.decomposition import Decomposition
+from torchortho.penalties._base import Penalty, reduce
+from torchortho.penalties._traits import traits_of
 
 
 def root(X: Tensor) -> Tensor:
@@ -67,28 +69,25 @@ def _singular_values(B: Tensor, A: Tensor) -> Tensor:
     return differentiate(_rule, B, A, pullback=_pullback)
 
 
-def product_values(penalty: Spectral, B: Tensor, A: Tensor, scaling: float) -> Tensor:
+def product_values(penalty: Penalty, B: Tensor, A: Tensor, scaling: float) -> Tensor:
     """Return the penalty of each item's ``scaling · B A``, for factors of one batch shape."""
     dtype = torch.promote_types(B.dtype, A.dtype)
     sigma = _singular_values(B.to(dtype), A.to(dtype)) * abs(scaling)
-    if not _is_ours(penalty.base):
-        # A user's penalty may count the zeros, as a mean does.
-        zeros = min(B.shape[-2], A.shape[-1]) - sigma.shape[-1]
-        sigma = torch.nn.functional.pad(sigma, (0, zeros))
-    return _base_values(penalty.base, sigma)
+    return of_spectrum(penalty)(sigma, min(B.shape[-2], A.shape[-1]))
 
 
-def check_spectral(penalty: object) -> Spectral:
-    """Return ``penalty`` if it is known to depend on the singular values alone."""
-    if not isinstance(penalty, Spectral) or type(penalty).forward is not Spectral.forward:
+def of_spectrum(penalty: object) -> Callable[[Tensor, int], Tensor]:
+    """Return the penalty as a function of singular values, if it is known to be one."""
+    function = traits_of(penalty).of_spectrum if isinstance(penalty, Penalty) else None
+    if function is None:
         raise TypeError(
             "Only a penalty on singular values can be computed from the factors of B A: TraceNorm, "
             f"SpectralKSupportNorm, SpectralBoxNorm or Spectral(base). Got {penalty!r}."
         )
-    return penalty
+    return function
 
 
-def product_penalty(penalty: Spectral, B: Tensor, A: Tensor, *, scaling: float = 1.0) -> Tensor:
+def product_penalty(penalty: Penalty, B: Tensor, A: Tensor, *, scaling: float = 1.0) -> Tensor:
     """Return ``penalty(scaling * B @ A)`` for B ``(..., m, r)`` and A ``(..., r, n)``.
 
     The product is never formed: this costs O((m + n) r²), and is exact whatever the penalty's
@@ -100,8 +99,9 @@ def product_penalty(penalty: Spectral, B: Tensor, A: Tensor, *, scaling: float =
     >>> product_penalty(torchortho.TraceNorm(), B, A, scaling=0.5)
     tensor(3.)
     """
-    penalty, scaling = check_spectral(penalty), _checks.number("scaling", scaling, -torch.inf)
-    B, A = _checks.weights("B", B, 2), _checks.weights("A", A, 2)
+    of_spectrum(penalty)
+    scaling = checks.number("scaling", scaling, -torch.inf)
+    B, A = checks.weights("B", B, 2), checks.weights("A", A, 2)
     try:
         batch = torch.broadcast_shapes(B.shape[:-2], A.shape[:-2])
     except RuntimeError:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
-from torchortho import _checks, _stored
+from torchortho._core import checks, storage
 from torchortho.penalties._base import Penalty
 from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
 from torchortho.training._hooks import Hooks, listen, unwrap
@@ -134,7 +134,7 @@ class Regularizer:
         if callable(alpha):
             self._publish(_scheduled(alpha, self._steps))
             listen(self)
-        self._alpha: Alpha = alpha if callable(alpha) else _checks.number("alpha", alpha)
+        self._alpha: Alpha = alpha if callable(alpha) else checks.number("alpha", alpha)
 
     @property
     def steps(self) -> int:
@@ -143,7 +143,7 @@ class Regularizer:
 
     @steps.setter
     def steps(self, steps: int) -> None:
-        steps = _checks.integer("steps", steps, 0)
+        steps = checks.integer("steps", steps, 0)
         if callable(self._alpha):
             self._publish(_scheduled(self._alpha, steps))
         self._steps = steps
@@ -187,13 +187,13 @@ class Regularizer:
             every: Compute the penalty on every n-th step only, with n times the strength.
         """
         inner = unwrap(optimizer)
-        kind = MODES[_checks.choice("mode", mode, MODES)]
+        kind = MODES[checks.choice("mode", mode, MODES)]
         if any(held() is inner for held in self._optimizers):
             raise ValueError(
                 "This Regularizer is attached to that optimizer already, and would count twice; "
                 "call remove() on the first handle."
             )
-        rule = kind(self, inner, _checks.integer("every", every))
+        rule = kind(self, inner, checks.integer("every", every))
         hooks, held = Hooks.of(inner), weakref.ref(inner)
         hooks.rules.append(rule)
         self._optimizers.append(held)
@@ -213,7 +213,7 @@ class Regularizer:
         left as they were. With no ``loss``, the gradients already in ``.grad`` are used. In a
         distributed run every rank calls this, and all get the same alpha.
         """
-        ratio = _checks.number("ratio", ratio, strict=True)
+        ratio = checks.number("ratio", ratio, strict=True)
         if callable(self._alpha):
             raise ValueError(
                 "calibrate would replace the schedule. Calibrate first, as in "
@@ -249,7 +249,7 @@ class Regularizer:
         The rank leaves out singular values up to ``tol`` times the largest, and by default those
         that rounding explains. This costs one SVD a weight. Under FSDP2 every rank calls it.
         """
-        tol = None if tol is None else _checks.number("tol", tol)
+        tol = None if tol is None else checks.number("tol", tol)
         return Report(
             describe(term.name, term.matrix(), evaluate(self._penalty, [term]), tol)
             for term in self._current_terms()
@@ -264,13 +264,13 @@ class Regularizer:
         alpha = None if callable(self._alpha) else self._alpha
         saved = {"alpha": alpha, "steps": self._steps, "shapes": self._shapes()}
         # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
-        return _stored.stamped({**saved, "state": tuple(self._state.saved().items())})
+        return storage.stamped({**saved, "state": tuple(self._state.saved().items())})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from :meth:`state_dict`, before or after attaching."""
         if not isinstance(state_dict, Mapping):
             raise TypeError(f"state_dict must be a dict, but got {type(state_dict).__name__}.")
-        state_dict = _stored.upgraded(type(self), state_dict)
+        state_dict = storage.upgraded(type(self), state_dict)
         if state_dict.keys() != _STATE_KEYS:
             raise ValueError(
                 f"Expected a Regularizer.state_dict(), with keys {sorted(_STATE_KEYS)}, "
@@ -284,7 +284,7 @@ class Regularizer:
                     f"{own.get(name, 'absent')} here; select the same weights and layouts."
                 )
         alpha, state = state_dict["alpha"], State(dict(state_dict["state"]))
-        alpha = self._alpha if alpha is None else _checks.number("The saved alpha", alpha)
+        alpha = self._alpha if alpha is None else checks.number("The saved alpha", alpha)
         self.steps = state_dict["steps"]
         self._state = state
         if not callable(self._alpha):
@@ -346,4 +346,4 @@ class Regularizer:
 def _scheduled(schedule: Callable[[int], float], steps: int) -> float:
     alpha = schedule(steps)
     alpha = alpha.item() if isinstance(alpha, Tensor) and alpha.numel() == 1 else alpha
-    return _checks.number(f"alpha({steps})", alpha)
+    return checks.number(f"alpha({steps})", alpha)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchortho._layout import Layout, check_layout
+from torchortho._core.layouts import Layout, check_layout
 from torchortho.training._weight import Weight, computed_weights, parameters_behind
 
 _Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]

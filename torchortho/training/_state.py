@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchortho.optim._carried import adapted
+from torchortho.optim._prox_step import adapted
 from torchortho.training._sharding import spread, whole
 from torchortho.training._terms import stack, unstack
 

@@ -4,9 +4,11 @@ import math
 from collections.abc import Hashable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchortho._numerics import full_precision
+from torchortho._core.numerics import full_precision
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 from torchortho.training._weight import Weight
 
 # The most entries that are stacked into one batch; a larger weight goes alone, with no copy. A
@@ -38,7 +40,7 @@ class Term:
         self.weights = tuple(weights)
 
     @classmethod
-    def total(cls, penalty: nn.Module, terms: Sequence["Term"]) -> Tensor:
+    def total(cls, penalty: Penalty, terms: Sequence["Term"]) -> Tensor:
         """Return the differentiable sum of ``terms``, which have one :meth:`key`."""
         return penalty(stack([term.weights[0].rows() for term in terms]))
 
@@ -60,11 +62,11 @@ class Term:
 
 
 def batches(
-    penalty: nn.Module, terms: Sequence[Term], entries: int | None = None
+    penalty: Penalty, terms: Sequence[Term], entries: int | None = None
 ) -> list[list[Term]]:
     """Group like terms into batches of at most ``entries`` entries, the same on every rank."""
     # A user's `forward` may not treat a leading axis as a batch, and would be silently wrong.
-    if not all(type(part).__module__.startswith("torchortho.") for part in penalty.modules()):
+    if "forward" not in traits_of(penalty).batched:
         return [[term] for term in terms]
     groups: dict[Hashable, list[Term]] = {}
     for term in terms:
@@ -78,7 +80,7 @@ def batches(
     return result
 
 
-def evaluate(penalty: nn.Module, batch: Sequence[Term]) -> Tensor:
+def evaluate(penalty: Penalty, batch: Sequence[Term]) -> Tensor:
     """Return the sum of a batch's terms, whatever autocast is set to."""
     with full_precision(batch[0].weights[0].parameters()[0].device):
         try:
@@ -94,7 +96,7 @@ def evaluate(penalty: nn.Module, batch: Sequence[Term]) -> Tensor:
     return value
 
 
-def differentiate(penalty: nn.Module, batch: Sequence[Term]) -> tuple[Tensor, dict[Tensor, Tensor]]:
+def differentiate(penalty: Penalty, batch: Sequence[Term]) -> tuple[Tensor, dict[Tensor, Tensor]]:
     """Return a batch's value, and its gradient for each parameter; ``.grad`` is left alone."""
     parameters = list(dict.fromkeys(p for term in batch for p in term.parameters()))
     with torch.enable_grad():

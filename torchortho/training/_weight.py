@@ -11,7 +11,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from torchortho._layout import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import Layout, as_matrix, from_matrix
 from torchortho.training._sharding import is_sharded, shard_like, whole
 
 

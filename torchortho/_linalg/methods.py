@@ -7,7 +7,7 @@ methods on each side of them.
 import torch
 from torch import Tensor
 
-from torchortho._numerics import widest
+from torchortho._core.numerics import widest
 
 #: cuSOLVER takes the SVDs of a whole batch in one launch if neither side is longer than this.
 _BATCHED_SVD_SIDE = 32

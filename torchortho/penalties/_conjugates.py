@@ -11,39 +11,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchortho.losses._base import dot
-from torchortho.penalties._base import Penalty
-from torchortho.penalties._cluster import ClusterNorm
-from torchortho.penalties._disjoint import DisjointSupport
-from torchortho.penalties._norm import Norm
-from torchortho.penalties._orthogonality import Orthogonality
-from torchortho.penalties._spectral import Spectral
+from torchortho._core.numerics import dot
 
 # How far towards its diagonal a singular matrix of multipliers may be moved.
 _SHRINKAGES = (0.0, *(10.0 ** (power / 2) for power in range(-28, 1)))
-
-
-def is_builtin(penalty: Penalty) -> bool:
-    """Say whether our formulas describe the penalty. A subclass may have changed its meaning."""
-    ours = type(penalty).__module__.startswith("torchortho.")
-    return ours and (not isinstance(penalty, Spectral) or is_builtin(penalty.base))
-
-
-def has_plain_options(penalty: Orthogonality) -> bool:
-    return penalty.power == 1 and not penalty.normalize and not penalty.target
-
-
-def is_plain(penalty: Penalty) -> bool:
-    """Say whether the penalty is ½Ω_K², the form that has a T × T dual."""
-    return type(penalty) is Orthogonality and has_plain_options(penalty)
-
-
-def coupling(penalty: Penalty, like: Tensor) -> Tensor:
-    """Return K in float64, with ``average`` applied, for weights such as ``like``."""
-    assert isinstance(penalty, (Orthogonality, DisjointSupport))
-    T = like.shape[-2]
-    factor = penalty._factor(T) if isinstance(penalty, Orthogonality) else 1.0
-    return penalty._coupling(T).dense().to(like.device) * factor
 
 
 def inverse_form(M: Tensor, U: Tensor) -> float:
@@ -89,10 +60,17 @@ class Conjugate:
 class OfNorm(Conjugate):
     """A norm, its square, or the constraint to its ball."""
 
-    def __init__(self, norm: Norm, alpha: float, radius: float | None) -> None:
-        self.norm, self.alpha, self.radius = norm, alpha, radius
-        self.dual: Callable[[Tensor], Tensor] = norm.dual
-        self.free = isinstance(norm, ClusterNorm) and not norm.mean_weight
+    def __init__(
+        self,
+        dual: Callable[[Tensor], Tensor],
+        squared: bool,
+        alpha: float,
+        radius: float | None,
+        *,
+        free_mean: bool = False,
+    ) -> None:
+        self.dual, self.squared, self.alpha, self.radius = dual, squared, alpha, radius
+        self.free = free_mean
 
     def free_part(self, G: Tensor) -> Tensor:
         return G.mean(-2, keepdim=True).expand_as(G)
@@ -101,7 +79,7 @@ class OfNorm(Conjugate):
         duals = self.dual(G - self.free_part(G) if self.free else G)
         if self.radius is not None:
             return 1.0, -self.radius * duals.sum().item()
-        if self.norm.squared:
+        if self.squared:
             return 1.0, -dot(duals, duals) / (2 * self.alpha)
         return self.alpha / max(duals.max().item(), self.alpha), 0.0
 
@@ -109,8 +87,8 @@ class OfNorm(Conjugate):
 class OfCoupled(Conjugate):
     curved = True
 
-    def __init__(self, penalty: Orthogonality | DisjointSupport, alpha: float, W: Tensor) -> None:
-        self.penalty, self.alpha, self.K = penalty, alpha, coupling(penalty, W)
+    def __init__(self, K: Tensor, alpha: float) -> None:
+        self.K, self.alpha = K, alpha
         self.unpenalised = ~self.K.any(1, keepdim=True)
         self.free = bool(self.unpenalised.any())
 
@@ -141,9 +119,12 @@ class OfOrthogonality(OfCoupled):
 class OfSquaredProducts(OfCoupled):
     """With ``power=2``, each square lies above its tangent at W's products."""
 
+    def __init__(self, K: Tensor, alpha: float, target: float) -> None:
+        super().__init__(K, alpha)
+        self.target = target
+
     def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
-        assert isinstance(self.penalty, Orthogonality)
-        target, E = float(self.penalty.target), W @ W.T
+        target, E = self.target, W @ W.T
         E.diagonal().sub_(target)
         S = self.K * E
         constant = target * S.trace().item() + dot(S, E) / 2
@@ -153,12 +134,12 @@ class OfSquaredProducts(OfCoupled):
 class OfDisjointSupport(OfCoupled):
     """If M = alpha·K + μI is positive semidefinite, any V with M V ≥ |G| bounds by −½⟨V, M V⟩."""
 
-    def __init__(self, penalty: DisjointSupport, alpha: float, W: Tensor) -> None:
-        super().__init__(penalty, alpha, W)
-        self.least = penalty._coupling(len(W)).least_eigenvalue()
+    def __init__(self, K: Tensor, alpha: float, least_eigenvalue: float, uniform: bool) -> None:
+        super().__init__(K, alpha)
+        self.least, self.uniform = least_eigenvalue, uniform
 
     def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
-        if self.penalty.K is None:
+        if self.uniform:
             return 1.0, -self._uniform(G.abs(), self.alpha * self.K[0, 0].item() + mu)
         if self.alpha * self.least + mu < 0:
             return 1.0, -math.inf
@@ -179,22 +160,3 @@ class OfDisjointSupport(OfCoupled):
         level = (sums / (ridge / self.alpha + counts)).amax(0)
         above = (U - level).relu_()
         return dot(level, level) / (2 * self.alpha) + dot(above, above) / (2 * ridge)
-
-
-def conjugate(penalty: Penalty, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
-    """Return the bound for this penalty on weights such as W, if one is known."""
-    if alpha == 0 and radius is None:
-        return Conjugate()
-    if not is_builtin(penalty):
-        return None
-    if isinstance(penalty, Norm):
-        return OfNorm(penalty, alpha, radius)
-    if W.ndim != 2:
-        return None
-    if isinstance(penalty, DisjointSupport):
-        return OfDisjointSupport(penalty, alpha, W)
-    if isinstance(penalty, Orthogonality) and penalty.power == 2 and not penalty.normalize:
-        return OfSquaredProducts(penalty, alpha, W)
-    if isinstance(penalty, Orthogonality) and is_plain(penalty):
-        return OfOrthogonality(penalty, alpha, W)
-    return None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchortho._numerics import full_precision, is_plain, widen
+from torchortho._core.numerics import full_precision, is_plain, widen
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -41,7 +41,7 @@ def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:
     @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if torch.compiler.is_compiling():
-            import torchortho._compile  # noqa: F401
+            import torchortho._core.compile  # noqa: F401
         return function(*args, **kwargs)
 
     return call

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchortho._autograd import constant_vjp, differentiate, entry_point, first_order, tracked
-from torchortho._decomposition_choice import exact_method, svd_driver
-from torchortho._numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
+from torchortho._core.autograd import constant_vjp, differentiate, entry_point, first_order, tracked
+from torchortho._core.numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
+from torchortho._linalg.methods import exact_method, svd_driver
 
 #: A float64 Gram matrix resolves singular values down to about this share of the largest.
 _GRAM_RESOLUTION = 2e-7

@@ -7,9 +7,8 @@ is α/(α + a) times a k-support problem for L, of strength (α + a)/(b − a).
 
 from typing import NamedTuple
 
-from torchortho.penalties._box import BoxNorm
-from torchortho.penalties._k_support import KSupportNorm
-from torchortho.penalties._spectral import Spectral
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 
 
 class Family(NamedTuple):
@@ -23,12 +22,9 @@ class Family(NamedTuple):
 
     @classmethod
     def of(cls, penalty: object) -> "Family":
-        if isinstance(penalty, Spectral):
-            base, squared = penalty.base, bool(penalty.squared)
-            if type(base) is BoxNorm:
-                return cls(float(base.k), 2.0, float(base.a), float(base.b), squared)
-            if type(base) is KSupportNorm:
-                return cls(float(base.k), float(base.p), 0.0, 1.0, squared)
+        traits = traits_of(penalty) if isinstance(penalty, Penalty) else None
+        if traits and traits.family and traits.item_axes == 2 and traits.family.mean_weight is None:
+            return cls(*traits.family[:5])
         raise TypeError(
             "penalty must be a TraceNorm, SpectralKSupportNorm or SpectralBoxNorm, a Spectral of a "
             f"KSupportNorm or BoxNorm, or a list of those; got {penalty!r}."

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torchortho import _checks
+from torchortho._core import checks
 
 #: Each child's parent, or each row's parent by index.
 Parents = Mapping[Any, Any] | Sequence[int | None]
@@ -13,10 +13,10 @@ Parents = Mapping[Any, Any] | Sequence[int | None]
 def read_tree(parents: Parents) -> tuple[dict[Any, int], list[int]]:
     """Return each node's row, and each row's parent by row, with −1 for the root."""
     if not isinstance(parents, Mapping):
-        parents = _by_index(_checks.listed("parents", parents))
+        parents = _by_index(checks.listed("parents", parents))
     if not parents:
         raise ValueError("parents is empty; map each child to its parent.")
-    nodes, uppers = (_checks.listed("parents", list(x)) for x in (parents, parents.values()))
+    nodes, uppers = (checks.listed("parents", list(x)) for x in (parents, parents.values()))
     if not all(isinstance(parent, Hashable) for parent in uppers):
         raise TypeError("parents must map each child to its one parent, not to a list of nodes.")
     rows = {node: row for row, node in enumerate(nodes)}

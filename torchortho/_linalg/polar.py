@@ -12,10 +12,10 @@ import math
 import torch
 from torch import Tensor
 
-from torchortho._autograd import differentiate, entry_point
-from torchortho._linalg import Decomposition
-from torchortho._numerics import accumulator, full_precision, nonzero, peak, widest
-from torchortho._products import add_product, has_mixed_products
+from torchortho._core.autograd import differentiate, entry_point
+from torchortho._core.numerics import accumulator, full_precision, nonzero, peak, widest
+from torchortho._core.products import add_product, has_mixed_products
+from torchortho._linalg.decomposition import Decomposition
 
 #: A step maps each singular value x to a·x + b·x³ + c·x⁵. This minimax fit multiplies small ones
 #: by 3.6 and takes [0.225, 1.53] into [0.77, 1.5], which leaves 2% of room for rounding. A steeper

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho._numerics import is_plain, nonzero
+from torchortho._core.numerics import is_plain, nonzero
 
 #: The search tests about this many candidates at once, over the whole batch.
 _CANDIDATES = 4096

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from torchortho._completion.entries import Entries, sides
-from torchortho._completion.linalg import inner
-from torchortho._completion.norms import Family
-from torchortho._completion.problem import Factors, Problem
-from torchortho._completion.solver import Result, minimise
-from torchortho._completion.term import Form, Term
+from torchortho.estimators._completion.entries import Entries, sides
+from torchortho.estimators._completion.linalg import inner
+from torchortho.estimators._completion.norms import Family
+from torchortho.estimators._completion.problem import Factors, Problem
+from torchortho.estimators._completion.solver import Result, minimise
+from torchortho.estimators._completion.term import Form, Term
 
 
 @dataclass(frozen=True)

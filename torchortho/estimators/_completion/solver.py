@@ -21,9 +21,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._completion import linalg
-from torchortho._completion.entries import Side
-from torchortho._completion.problem import Factors, Problem
+from torchortho.estimators._completion import linalg
+from torchortho.estimators._completion.entries import Side
+from torchortho.estimators._completion.problem import Factors, Problem
 
 _MOMENTUM = 0.6
 _SPARE = 16  # the fewest spare directions

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchortho._completion.cut import Triplets, cut, remainder_bound
-from torchortho._completion.data import Data, Fit, Setting
-from torchortho._completion.entries import Entries
-from torchortho._completion.norms import Family
-from torchortho._completion.term import Term
+from torchortho.estimators._completion.cut import Triplets, cut, remainder_bound
+from torchortho.estimators._completion.data import Data, Fit, Setting
+from torchortho.estimators._completion.entries import Entries
+from torchortho.estimators._completion.norms import Family
+from torchortho.estimators._completion.term import Term
 
 _RATIO = 2.0  # between neighbouring strengths on a path
 _BIAS_RATIO = 4.0

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from torchortho._completion.entries import Entries
+from torchortho.estimators._completion.entries import Entries
 
 _BUDGET = 2**22  # numbers in one batch's designs or systems
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._autograd import constant_vjp, first_order, tracked
-from torchortho._numerics import certainly, finished
+from torchortho._core.autograd import constant_vjp, first_order, tracked
+from torchortho._core.numerics import certainly, finished
 from torchortho.penalties._norm import Goal
 
 _MAX_EVALUATIONS = 120

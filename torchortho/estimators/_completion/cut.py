@@ -13,7 +13,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
-from torchortho._completion.data import Data, Fit
+from torchortho.estimators._completion.data import Data, Fit
 
 
 class Triplets(NamedTuple):

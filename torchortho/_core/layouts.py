@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from torchortho import _checks
+from torchortho._core import checks
 
 Layout = str | tuple[str, int] | None
 
@@ -47,7 +47,7 @@ def as_matrix(weight: Tensor, layout: Layout = None) -> Tensor:
     >>> as_matrix(torch.nn.Conv2d(4, 6, 3, groups=2).weight, ("conv", 2)).shape
     torch.Size([2, 3, 18])
     """
-    _checks.weights("weight", weight, 1)
+    checks.weights("weight", weight, 1)
     if layout is None:
         if weight.ndim > 2:
             raise ValueError(
@@ -106,7 +106,7 @@ def _parse(layout: object) -> tuple[str, int, bool]:
             f"layout must be a name such as 'conv', or a pair such as ('conv', groups); got "
             f"{layout!r}."
         )
-    name = _checks.choice("layout", full.removesuffix(".T"), _SHAPES)
+    name = checks.choice("layout", full.removesuffix(".T"), _SHAPES)
     if grouped and name not in _CONVOLUTIONS:
         raise ValueError(f"Only 'conv' and 'conv_transpose' take groups; got layout={layout!r}.")
-    return name, _checks.integer("The layout's groups", groups), full.endswith(".T")
+    return name, checks.integer("The layout's groups", groups), full.endswith(".T")

@@ -69,3 +69,8 @@ def is_plain(x: Tensor) -> bool:
         and type(x) in (Tensor, torch.nn.Parameter)
         and torch.func.debug_unwrap(x) is x
     )
+
+
+def dot(A: Tensor, B: Tensor) -> float:
+    """Return ⟨A, B⟩."""
+    return torch.dot(A.reshape(-1), B.reshape(-1)).item()

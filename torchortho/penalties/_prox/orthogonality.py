@@ -7,7 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho.penalties._gram_dual import Ascent, Problem, descend, orthogonalised, starting_point
+from torchortho.penalties._prox.gram_dual import (
+    Ascent,
+    Problem,
+    descend,
+    orthogonalised,
+    starting_point,
+)
 
 _MAX_EVALUATIONS = 2000
 _TRACKING_EVALUATIONS = 4

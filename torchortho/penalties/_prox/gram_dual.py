@@ -26,7 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho._numerics import NOISE
+from torchortho._core.numerics import NOISE
 
 EPS = torch.finfo(torch.float64).eps
 _TINY = 1e-300

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from torchortho._numerics import finished
+from torchortho._core.numerics import finished
 from torchortho.penalties._norm import Goal
-from torchortho.penalties._path import Path, Point, step_at
-from torchortho.penalties._window import Ranked, ascending, magnitudes
+from torchortho.penalties._prox.sorted_threshold import Ranked, ascending, magnitudes
+from torchortho.penalties._prox.step_search import Path, Point, step_at
 
 _MAX_NEWTON_STEPS = 50
 

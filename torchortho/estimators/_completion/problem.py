@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from torchortho._completion.entries import Side
-from torchortho._completion.linalg import inner
-from torchortho._completion.term import Term
+from torchortho.estimators._completion.entries import Side
+from torchortho.estimators._completion.linalg import inner
+from torchortho.estimators._completion.term import Term
 
 
 @dataclass(frozen=True)

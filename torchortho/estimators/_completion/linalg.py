@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchortho._completion.entries import Side
+from torchortho.estimators._completion.entries import Side
 
 
 def inner(a: Tensor, b: Tensor) -> float:

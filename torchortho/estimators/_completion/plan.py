@@ -10,12 +10,12 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 from torch import Tensor
 
-from torchortho import _checks
-from torchortho._completion.cut import cut
-from torchortho._completion.data import Data, Fit, Options, Setting
-from torchortho._completion.entries import Entries
-from torchortho._completion.norms import Family
-from torchortho._completion.search import Search, stated_strength
+from torchortho._core import checks
+from torchortho.estimators._completion.cut import cut
+from torchortho.estimators._completion.data import Data, Fit, Options, Setting
+from torchortho.estimators._completion.entries import Entries
+from torchortho.estimators._completion.norms import Family
+from torchortho.estimators._completion.search import Search, stated_strength
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def _auto_or_number(name: str, value: object, *, strict: bool = True) -> float |
         if value != "auto":
             raise ValueError(f"{name} must be 'auto' or a number; got {value!r}.")
         return None
-    return _checks.number(name, value, strict=strict)
+    return checks.number(name, value, strict=strict)
 
 
 class Plan:
@@ -81,7 +81,7 @@ class Plan:
         self.penalties = penalties
         self.families = [Family.of(penalty) for penalty in self.penalties]
         self.alpha = _auto_or_number("alpha", alpha)
-        self.radius = None if radius is None else _checks.number("radius", radius, strict=True)
+        self.radius = None if radius is None else checks.number("radius", radius, strict=True)
         if self.radius and self.alpha:
             raise ValueError(
                 f"Got alpha={self.alpha:g} and radius={self.radius:g}; give alpha to penalise "
@@ -89,17 +89,17 @@ class Plan:
             )
         self.bias_alpha = _auto_or_number("bias_alpha", bias_alpha)
         self.threshold = _auto_or_number("threshold", threshold, strict=False)
-        self.clip = _checks.flag("clip", clip)
-        self.metric = _checks.choice("metric", metric, ("rmse", "mae"))
-        self.fraction = _checks.number("validation_fraction", validation_fraction, strict=True)
+        self.clip = checks.flag("clip", clip)
+        self.metric = checks.choice("metric", metric, ("rmse", "mae"))
+        self.fraction = checks.number("validation_fraction", validation_fraction, strict=True)
         if self.fraction >= 1:
             raise ValueError(f"validation_fraction must be below 1; got {self.fraction:g}.")
         self.random = check_random_state(random_state)
         self.options = Options(
-            biases=_checks.flag("biases", biases),
-            max_rank=None if max_rank is None else _checks.integer("max_rank", max_rank),
-            tol=_checks.number("tol", tol),
-            max_iter=_checks.integer("max_iter", max_iter),
+            biases=checks.flag("biases", biases),
+            max_rank=None if max_rank is None else checks.integer("max_rank", max_rank),
+            tol=checks.number("tol", tol),
+            max_iter=checks.integer("max_iter", max_iter),
             device=device,
         )
 

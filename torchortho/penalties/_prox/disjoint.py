@@ -5,11 +5,11 @@ import warnings
 import torch
 from torch import Tensor
 
+from torchortho._core.numerics import finished, nonzero
 from torchortho._coupling import Terms
-from torchortho._numerics import finished, nonzero
-from torchortho.penalties._base import State
+from torchortho.penalties._base import WarmStart
 from torchortho.penalties._coupled import couple
-from torchortho.penalties._k_support_prox import shrink_exclusive
+from torchortho.penalties._prox.k_support import shrink_exclusive
 
 _MAX_ITERATIONS = 20_000
 
@@ -40,7 +40,7 @@ def closed_prox(z: Tensor, step: Tensor, terms: Terms) -> Tensor:
     return result.mT
 
 
-def iterative_prox(z: Tensor, step: Tensor, terms: Terms, state: State | None) -> Tensor:
+def iterative_prox(z: Tensor, step: Tensor, terms: Terms, state: WarmStart | None) -> Tensor:
     """Solve each column's non-negative QP by accelerated projected gradient, with restarts.
 
     An entry's step is the reciprocal of its row sum in I + step·K over the entries that can move.

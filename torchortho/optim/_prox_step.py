@@ -16,8 +16,6 @@ The functions take rows ``(..., T, d)`` and a flat dict of tensors, which starts
 to the caller. Batch items are independent, and only the penalty's own prox may wait for a device.
 """
 
-import inspect
-import itertools
 import sys
 import traceback
 import warnings
@@ -27,11 +25,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho._numerics import certainly
+from torchortho._core.numerics import certainly
 from torchortho.optim._penalty import item_axes, value_and_gradient, working
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._disjoint import DisjointSupport
-from torchortho.penalties._orthogonality import Orthogonality
+from torchortho.penalties._traits import traits_of
 
 State = dict[str, Tensor]
 
@@ -55,8 +52,8 @@ def check(penalty: Penalty, rows: Tensor) -> None:
     if not rows.is_meta:
         probe = torch.zeros(shape, dtype=rows.dtype, device=rows.device)
         with torch.no_grad():
-            penalty.prox(working(probe), 1.0)
-    if isinstance(penalty, Orthogonality) and shape[-2] > shape[-1]:
+            traits_of(penalty).prox(working(probe), 1.0)
+    if traits_of(penalty).pairs == "products" and shape[-2] > shape[-1]:
         warnings.warn(
             f"{shape[-2]} rows of length {shape[-1]} cannot all be orthogonal, so the prox of "
             "Orthogonality may shrink some of them to zero. To penalise the columns instead, add "
@@ -164,11 +161,11 @@ def _select(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
 
 def _reach(penalty: Penalty, before: Tensor, size: Tensor, travel: Tensor) -> Tensor:
     """Return the greatest length that sU may have, when W has the length ``size``."""
-    if isinstance(penalty, DisjointSupport):
+    if traits_of(penalty).pairs == "magnitudes":
         # Any limit makes it lose its zeros as the learning rate decays.
         return torch.full_like(size, torch.inf)
     reach = _REACH * size
-    if isinstance(penalty, Orthogonality):
+    if traits_of(penalty).pairs == "products":
         return reach
     # A norm's optimum can be 0 itself, where a share of W's length vanishes and would leave W
     # hovering. The limit in steps lets W land there, and once it has there is nothing to protect.
@@ -185,19 +182,7 @@ def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: State) -> tuple[
         for key, value in state.items()
         if key.startswith(WARM)
     }
-    if getattr(penalty.prox, "__module__", "").startswith("torchortho."):
-        return penalty.prox(rows, step, state=warm), warm
-
-    # A user's prox is rarely written for a tensor of steps, and would broadcast one wrongly.
-    takes_state = "state" in inspect.signature(penalty.prox).parameters
-    result = torch.empty_like(rows)
-    for index in itertools.product(*map(range, batch)):
-        tag = f"{index}."
-        own = {key[len(tag) :]: t for key, t in warm.items() if key.startswith(tag)}
-        options = {"state": own} if takes_state else {}
-        result[index] = penalty.prox(rows[index].clone(), step[index], **options)
-        warm.update({tag + key: t for key, t in own.items()})
-    return result, warm
+    return traits_of(penalty).prox(rows, step, warm), warm
 
 
 def _keep_warm_start(state: State, warm: State, usable: Tensor) -> None:

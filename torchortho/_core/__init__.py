@@ -1,0 +1,1 @@
+"""Checks, numerics, autograd, storage and layouts: what every other package may import."""

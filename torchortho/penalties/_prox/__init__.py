@@ -1,0 +1,1 @@
+"""The searches behind the proxes that have no closed form."""

@@ -1,0 +1,149 @@
+"""What a penalty offers. The solvers, optimizers and trainers ask this, and never its class.
+
+A penalty of this library states its closed forms in ``_traits``. `traits_of` alone decides how far
+those, and the penalty's operators, can be trusted: each holds for the ``forward`` of the class
+that defined it, so a subclass that replaces ``forward`` loses all that it does not define again.
+"""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchortho.penalties._base import Penalty, WarmStart
+from torchortho.penalties._conjugates import Conjugate
+
+_OPERATORS = ("prox", "norm", "dual", "lmo", "project", "is_convex")
+
+
+class Family(NamedTuple):
+    """A norm of singular values: the (k, p)-support norm, or if a > 0 or b ≠ 1 the box norm."""
+
+    k: float
+    p: float = 2.0
+    a: float = 0.0
+    b: float = 1.0
+    squared: bool = False
+    #: For the cluster norm, which centres the rows first, the ridge on their mean; otherwise None.
+    mean_weight: float | None = None
+    method: str = "auto"
+
+
+class Traits(NamedTuple):
+    """The defaults describe a penalty of which only ``forward`` is known."""
+
+    penalty: Penalty
+    #: How many trailing axes make one batch item, and the fewest axes that ``forward`` accepts.
+    item_axes: int = 2
+    least_axes: int = 1
+    #: Whether ``forward`` takes ``other=``, a second matrix whose rows are paired with W's.
+    takes_other: bool = False
+    #: The methods that treat leading axes as a batch, with a step or radius for each item.
+    batched: tuple[str, ...] = ()
+    #: The operators that cannot be used: undefined, ruled out by a setting, or no longer trusted.
+    missing: tuple[str, ...] = ()
+    #: Whether the penalty is ½‖·‖² (True) or ‖·‖ (False) of ``norm``; None if that is not known.
+    squared: bool | None = None
+    #: Given alpha, a radius in its place or None, and a weight: the source of lower bounds.
+    conjugate: Callable[[float, float | None, Tensor], Conjugate | None] | None = None
+    #: Given T, the largest σ that leaves penalty − (σ/2)‖W‖² convex. Raises unless it is positive.
+    strong_convexity: Callable[[int], float] | None = None
+    #: ``"products"`` for ½ Σ K_ij |wᵢ·wⱼ|, and ``"magnitudes"`` for ½ Σ K_ij ⟨|wᵢ|, |wⱼ|⟩.
+    pairs: Literal["products", "magnitudes"] | None = None
+    #: Given a weight, that K on its device and in its dtype.
+    coupling: Callable[[Tensor], Tensor] | None = None
+    #: The penalty as a norm of singular values; for one on vectors, what ``Spectral`` makes of it.
+    family: Family | None = None
+    #: Given each item's leading singular values and its smaller side, the items' penalties.
+    of_spectrum: Callable[[Tensor, int], Tensor] | None = None
+
+    def has(self, operator: str) -> bool:
+        """Say whether ``operator``, such as ``"prox"`` or ``"dual"``, can be used."""
+        return operator not in self.missing
+
+    def operator(self, name: str) -> Callable[..., Any]:
+        """Return a method of the penalty, unless it was written for another ``forward``."""
+        if not _matches_forward(self.penalty, name):
+            kind, parent = type(self.penalty).__name__, _definer(self.penalty, name).__name__
+            raise NotImplementedError(
+                f"{kind} overrides forward, so the {name} that it inherits from {parent} belongs "
+                f"to another penalty. Define {name} in {kind} (it may call super().{name}), or use "
+                "the penalty by its gradient."
+            )
+        return getattr(self.penalty, name)
+
+    def is_convex(self, T: int) -> bool:
+        """Say whether the penalty is known to be convex on T rows."""
+        return self.has("is_convex") and self.penalty.is_convex(T)
+
+    def batch_shape(self, W: Tensor) -> torch.Size:
+        """Return the leading axes of W, along which its items are independent."""
+        return W.shape[: max(0, W.ndim - self.item_axes)]
+
+    def prox(self, W: Tensor, step: float | Tensor, warm: WarmStart | None = None) -> Tensor:
+        """Return the prox for one step, or a tensor with one for each item, keeping ``warm``."""
+        prox = self.operator("prox")
+        if "prox" in self.batched:
+            return prox(W, step, state=warm)
+        if not isinstance(step, Tensor):
+            return _call_prox(prox, W, step, warm)
+        # A user's prox is rarely written for a tensor of steps, and would broadcast one wrongly.
+        result, warm = torch.empty_like(W), {} if warm is None else warm
+        for index in itertools.product(*map(range, step.shape)):
+            tag = f"{index}."
+            own = {key[len(tag) :]: value for key, value in warm.items() if key.startswith(tag)}
+            result[index] = _call_prox(prox, W[index].clone(), step[index], own)
+            warm.update({tag + key: value for key, value in own.items()})
+        return result
+
+
+def traits_of(penalty: Penalty) -> Traits:
+    """Return what ``penalty`` offers with its present settings."""
+    state = getattr(type(penalty), "_traits", None)
+    stated: Traits = Traits(penalty) if state is None else state(penalty)
+    if state is not None and not _matches_forward(penalty, "_traits"):
+        stated = Traits(penalty, stated.item_axes, 1, stated.takes_other)
+    batched, missing = [name for name in stated.batched if name == "forward"], []
+    for name in _OPERATORS:
+        definer = _definer(penalty, name)
+        ours = definer.__module__.startswith("torchortho.")
+        ruled_out = ours and name in stated.missing
+        if definer is Penalty or ruled_out or not _matches_forward(penalty, name):
+            missing.append(name)
+        elif ours and name in stated.batched:
+            batched.append(name)
+    return stated._replace(batched=tuple(batched), missing=tuple(missing))
+
+
+def _definer(penalty: Penalty, name: str) -> type:
+    """Return the class that gives the penalty this method; ``object`` if it was set on it alone."""
+    if name in penalty.__dict__:
+        return object
+    return next(kind for kind in type(penalty).__mro__ if name in kind.__dict__)
+
+
+def _matches_forward(penalty: Penalty, name: str) -> bool:
+    """Say whether a method was written for the penalty's present ``forward``, or for any."""
+    forward = getattr(_definer(penalty, name), "forward", Penalty.forward)
+    present = penalty.__dict__.get("forward", type(penalty).forward)
+    return forward is Penalty.forward or forward is present
+
+
+def _call_prox(
+    prox: Callable[..., Tensor], W: Tensor, step: float | Tensor, warm: WarmStart | None
+) -> Tensor:
+    """Pass the warm start if the prox takes one, as a closed form need not."""
+    parameters = inspect.signature(prox).parameters
+    if "state" in parameters:
+        return prox(W, step, state=warm)
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        # A decorator without functools.wraps hides whether the function within takes it.
+        try:
+            return prox(W, step, state=warm)
+        except TypeError as error:
+            if "unexpected keyword argument 'state'" not in str(error):
+                raise
+    return prox(W, step)
