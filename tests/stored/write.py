@@ -2,7 +2,8 @@
 
     python -m tests.stored.write
 
-Nothing that has been recorded is replaced. It needs the ``frameworks`` extra.
+It replaces no fixture: until a format is released, delete a file to have it recorded again. It
+needs the ``frameworks`` extra.
 """
 
 import json
@@ -40,7 +41,7 @@ def write_fixtures(place):
     expected = recorded(place)
     paths = [place / f"{name}.pkl" for name in cases.OBJECTS]
     for path in paths + [place / f"{name}.pt" for name in cases.RUNS]:
-        if path.name in expected:
+        if path.exists():
             continue
         if path.suffix == ".pt":
             torch.save(cases.checkpoint(path.stem), path)
