@@ -38,7 +38,7 @@ class _Reduced:
         curvature = curvature.masked_fill(curvature == 0, 1e-16 * (curvature.max().item() or 1.0))
         assert isinstance(problem.conjugate, OfOrthogonality)
         C = problem.alpha * problem.conjugate.K
-        self.problem = dual.Problem((self.sigma * self.target)[None], curvature[None], C[None])
+        self.problem = dual.Quadratic((self.sigma * self.target)[None], curvature[None], C[None])
         self.constant = self.rest + dot(self.target, self.target) / 2
 
     def report(self, ascent: dual.Ascent, bound: float, residual: float = math.inf) -> None:

@@ -52,15 +52,15 @@ def _paired(u: Tensor, v: Tensor) -> Tensor:
     return (u * v.mT).addcmul_(v, u.mT)
 
 
-class Problem(NamedTuple):
+class Quadratic(NamedTuple):
     """The data of the module's problem."""
 
     linear: Tensor  # B, (batch, T, m)
     curvature: Tensor  # a, (batch, 1, m), or (batch, 1, 1) if all are equal
     coupling: Tensor  # C, (batch, T, T)
 
-    def select(self, index: np.ndarray | slice) -> "Problem":
-        return Problem(*(field[index] for field in self))
+    def select(self, index: np.ndarray | slice) -> "Quadratic":
+        return Quadratic(*(field[index] for field in self))
 
     def diagonal(self) -> Tensor:
         """Return C_ii as (batch, T, 1)."""
@@ -96,7 +96,7 @@ class Point(NamedTuple):
     bound: np.ndarray  # −inf where the inner system is not positive definite
 
 
-def evaluate(problem: Problem, S: Tensor) -> Point:
+def evaluate(problem: Quadratic, S: Tensor) -> Point:
     """Minimise over W at a fixed S."""
     B, a = problem.linear, problem.curvature
     if a.shape[-1] == 1:
@@ -149,7 +149,7 @@ class Ascent:
     scalars that steer an item are kept on the host.
     """
 
-    def __init__(self, problem: Problem, S: Tensor | None = None) -> None:
+    def __init__(self, problem: Quadratic, S: Tensor | None = None) -> None:
         lengths = problem.diagonal()
         diagonal = torch.diag_embed(lengths[..., 0])
         self.low = 2 * diagonal - problem.coupling
@@ -172,7 +172,7 @@ class Ascent:
             point = _choose(feasible, point, evaluate(problem, diagonal.lerp(point.S, factor)))
         self.restart(problem, point)
 
-    def restart(self, problem: Problem, point: Point) -> None:
+    def restart(self, problem: Quadratic, point: Point) -> None:
         """Go on from ``point``, in a problem with the same coupling and rows of similar length."""
         self.problem = problem
         self.recent = point.bound[:, None].repeat(_MEMORY, 1)
@@ -256,7 +256,7 @@ def orthogonalised(W: Tensor) -> Tensor:
     return result[None]
 
 
-def starting_point(problem: Problem, *candidates: Tensor) -> Tensor:
+def starting_point(problem: Quadratic, *candidates: Tensor) -> Tensor:
     """Return the best of a few cheap guesses for one item, nudged off any symmetry.
 
     Identical rows would stay identical for ever, at a saddle. The nudge is the same on every call
@@ -271,7 +271,7 @@ def starting_point(problem: Problem, *candidates: Tensor) -> Tensor:
     return best + 1e-3 * size * noise.to(free.device)
 
 
-def descend(problem: Problem, W: Tensor, S: Tensor) -> Iterator[tuple[Ascent, Tensor]]:
+def descend(problem: Quadratic, W: Tensor, S: Tensor) -> Iterator[tuple[Ascent, Tensor]]:
     """Take accelerated proximal-point steps on one item, from W and the multipliers S.
 
     Each step raises every a_k to a common level, twice what S needs for positive definiteness, by
@@ -291,7 +291,7 @@ def descend(problem: Problem, W: Tensor, S: Tensor) -> Iterator[tuple[Ascent, Te
             needed = 2 * (shared - torch.linalg.eigvalsh(S[0])[0].item())
             level = max(needed, (1.5 if blocked else 0.5) * level, a.min().item())
         pull = (level - a).clamp_min(0.0)
-        local = Problem(B + pull * centre, problem.curvature + pull, problem.coupling)
+        local = Quadratic(B + pull * centre, problem.curvature + pull, problem.coupling)
         if ascent is None:
             ascent = Ascent(local, S)
             ascent.reach = reach

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchortho.penalties._prox.gram_dual import (
     Ascent,
-    Problem,
+    Quadratic,
     descend,
     orthogonalised,
     starting_point,
@@ -50,7 +50,7 @@ def orthogonality_prox(
     if d > 2 * T:
         basis, triangle = torch.linalg.qr(B.mT)
         B = triangle.mT
-    problem = Problem(B, shrinkage.reciprocal(), (strength * K).clamp_max_(1e100))
+    problem = Quadratic(B, shrinkage.reciprocal(), (strength * K).clamp_max_(1e100))
 
     S, previous = _recall(state, "multipliers", problem.coupling), None
     if S is not None:
@@ -93,7 +93,7 @@ def _remember(
 
 
 def _minimise(
-    problem: Problem, S: Tensor | None, previous: Tensor | None, tol: float, budget: int
+    problem: Quadratic, S: Tensor | None, previous: Tensor | None, tol: float, budget: int
 ) -> tuple[Tensor, Tensor]:
     """Return W and S for every item: by the ascent where it succeeds, else by descent."""
     if S is not None and previous is not None:
@@ -117,7 +117,7 @@ def _minimise(
     return W, S
 
 
-def _ascend(problem: Problem, S: Tensor | None, tol: float) -> tuple[Tensor, Tensor, np.ndarray]:
+def _ascend(problem: Quadratic, S: Tensor | None, tol: float) -> tuple[Tensor, Tensor, np.ndarray]:
     """Return W, S, and the mask of the items that the dual could not settle."""
     ascent = Ascent(problem, S)
     W, S = torch.empty_like(problem.linear), torch.empty_like(problem.coupling)
@@ -147,7 +147,7 @@ def _ascend(problem: Problem, S: Tensor | None, tol: float) -> tuple[Tensor, Ten
 
 
 def _descend(
-    problem: Problem, start: Tensor, S: Tensor, tol: float, budget: int
+    problem: Quadratic, start: Tensor, S: Tensor, tol: float, budget: int
 ) -> tuple[Tensor, Tensor]:
     """Descend until W is stationary to ``tol``, or the budget is spent."""
     vanished = max(tol, _VANISHED)
