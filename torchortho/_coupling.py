@@ -10,7 +10,7 @@ from torchortho._core.numerics import is_plain
 from torchortho._core.storage import Versioned
 
 
-class Terms(NamedTuple):
+class DeviceCoupling(NamedTuple):
     """K on a device, as ``Pairs`` describes it. ``blocks`` lists uncoupled groups' rows by size."""
 
     gamma: float = 1.0
@@ -53,7 +53,7 @@ class Coupling(Versioned):
     def _weighs_pairs(self) -> bool:
         raise NotImplementedError
 
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> Terms:
+    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         raise NotImplementedError
 
 
@@ -72,23 +72,23 @@ class Uniform(Coupling):
     def _weighs_pairs(self) -> bool:
         return self.size > 1
 
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> Terms:
-        return Terms(self.gamma)
+    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
+        return DeviceCoupling(self.gamma)
 
 
 class _Stored(Coupling):
     """A coupling held in NumPy arrays, which no ``.to()`` or ``.half()`` of a model can touch."""
 
     def __init__(self) -> None:
-        self._copies: dict[tuple[torch.device, torch.dtype], Terms] = {}
+        self._copies: dict[tuple[torch.device, torch.dtype], DeviceCoupling] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_copies": {}}
 
-    def _copy(self, device: torch.device, dtype: torch.dtype) -> Terms:
+    def _copy(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         raise NotImplementedError
 
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> Terms:
+    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         if torch.compiler.is_compiling():
             return self._copies.get((device, dtype)) or self._copy(device, dtype)
         if not is_plain(torch.empty(0)):
@@ -143,10 +143,10 @@ class Groups(_Stored):
         groups = int(self.labels.max()) + 1
         return (self.within > 0 and groups < self.size) or (self.between > 0 and groups > 1)
 
-    def _copy(self, device: torch.device, dtype: torch.dtype) -> Terms:
+    def _copy(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         blocks = [] if self.between else [torch.from_numpy(b).to(device) for b in self.blocks]
         labels = torch.from_numpy(self.labels).to(device)
-        return Terms(self.gamma, self.within, self.between, labels, None, tuple(blocks))
+        return DeviceCoupling(self.gamma, self.within, self.between, labels, None, tuple(blocks))
 
 
 class Dense(_Stored):
@@ -201,8 +201,8 @@ class Dense(_Stored):
     def _weighs_pairs(self) -> bool:
         return bool(np.triu(self.matrix, 1).any())
 
-    def _copy(self, device: torch.device, dtype: torch.dtype) -> Terms:
-        return Terms(matrix=torch.from_numpy(self.matrix).to(dtype).to(device))
+    def _copy(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
+        return DeviceCoupling(matrix=torch.from_numpy(self.matrix).to(dtype).to(device))
 
 
 class Unread(Coupling):
@@ -219,10 +219,10 @@ class Unread(Coupling):
     def _weighs_lengths(self) -> bool:
         return True
 
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> Terms:
+    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         K = self.matrix.to(device, dtype)
         valid = (K.amin() >= 0) & ((K - K.mT).abs().amax() <= 2.0**-20 * K.amax())
-        return Terms(matrix=torch.where(valid, (K + K.mT) / 2, torch.nan))
+        return DeviceCoupling(matrix=torch.where(valid, (K + K.mT) / 2, torch.nan))
 
 
 def _check_constant(K: Tensor) -> None:

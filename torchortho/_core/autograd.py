@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from torchortho._core import ENTRY_POINTS
 from torchortho._core.numerics import full_precision, is_plain, widen
 
 _P = ParamSpec("_P")
@@ -29,9 +30,6 @@ _SECOND_ORDER = (
     "torchortho provides first derivatives only, and this gradient was differentiated again. "
     "Detach it, or keep the penalty out of the term whose second derivative you need."
 )
-
-#: The functions that ``torch.compile`` must place in its graph whole; see ``_compile``.
-ENTRY_POINTS: list[Callable[..., Any]] = []
 
 
 def entry_point(function: Callable[_P, _R]) -> Callable[_P, _R]:

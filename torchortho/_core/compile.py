@@ -6,6 +6,6 @@ Unregistered, an ``autograd.Function`` silently loses its backward under ``compi
 
 import torch
 
-from torchortho._core.autograd import ENTRY_POINTS
+from torchortho._core import ENTRY_POINTS
 
 torch.compiler.allow_in_graph(ENTRY_POINTS)

@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import is_plain
+from torchortho._core.numerics import accumulator, full_precision, is_plain
 from torchortho._kernels import tiles, tuning
 from torchortho._kernels.pairs import Pairs, Results
 
@@ -20,9 +20,7 @@ def pair_penalty(
     V, if given, has W's batch shape and dtype. ``needs`` has an entry for each of the two; a
     gradient that is not needed is None. All results have the accumulator's dtype.
     """
-    run = dispatch
-    if torch.compiler.is_compiling():
-        from torchortho._kernels.operator import opaque as run  # type: ignore[no-redef]
+    run = _traced if torch.compiler.is_compiling() else dispatch
     inputs = [W] if V is None else [W, V]
     value, *gradients = run([x.reshape(-1, *x.shape[-2:]) for x in inputs], pairs, backend, needs)
     return value.reshape(W.shape[:-2]), *[
@@ -71,3 +69,36 @@ def _is_proven(device: torch.device) -> bool:
     except (ImportError, AttributeError):  # Triton is absent, or too old to define the kernels.
         return False
     return fused.can_compile()
+
+
+@torch.library.custom_op("torchortho::pair_penalty", mutates_args=())
+def _pair_penalty(
+    inputs: list[Tensor],
+    needs: list[bool],
+    backend: str,
+    power: int,
+    normalize: bool,
+    target: float,
+    gamma: float,
+    within: float,
+    between: float,
+    labels: Tensor | None,
+    matrix: Tensor | None,
+) -> list[Tensor]:
+    """``dispatch`` as one operator, so that ``torch.compile`` does not unroll its loops."""
+    pairs = Pairs(power, normalize, target, gamma, within, between, labels, matrix)
+    with full_precision(inputs[0].device):
+        results = dispatch(inputs, pairs, backend, tuple(needs))
+    return [result.contiguous() for result in results if result is not None]
+
+
+@_pair_penalty.register_fake
+def _(inputs: list[Tensor], needs: list[bool], *_: object) -> list[Tensor]:
+    W = inputs[0]
+    shapes = [W.shape[:1], *(x.shape for x, need in zip(inputs, needs, strict=True) if need)]
+    return [W.new_empty(shape, dtype=accumulator(W.dtype)) for shape in shapes]
+
+
+def _traced(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
+    results = iter(_pair_penalty(inputs, list(needs), backend, *pairs))
+    return next(results), *[next(results) if need else None for need in needs]

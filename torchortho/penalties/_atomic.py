@@ -9,7 +9,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import entry_point
 from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
-from torchortho._coupling import Terms
+from torchortho._coupling import DeviceCoupling
 from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
 from torchortho.penalties._orthogonality import coupled_values
 from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
@@ -51,7 +51,9 @@ def sum_and_difference(W: Tensor) -> Tensor:
 
 def _norms(W: Tensor, weights: Weights) -> Tensor:
     # Ω_O is Ω_K with K all ones (Theorem 1), which settles the gradient at orthogonal rows too.
-    return coupled_values(_scale_rows(W, *weights), tuple(Terms()), (1, False, 0.0), "torch", True)
+    return coupled_values(
+        _scale_rows(W, *weights), tuple(DeviceCoupling()), (1, False, 0.0), "torch", True
+    )
 
 
 def _dual_formula(G: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:

@@ -9,8 +9,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import tracked
 from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
-from torchortho._linalg.decomposition import singular_values, spectral_direction, spectral_shrink
-from torchortho._linalg.methods import exact_method
+from torchortho._linalg import exact_method, singular_values, spectral_direction, spectral_shrink
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
 from torchortho.penalties._builtin import on_unit_scale
 from torchortho.penalties._conjugates import (

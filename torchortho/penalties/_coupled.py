@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.numerics import is_plain
-from torchortho._coupling import Coupling, Dense, Terms, Uniform, Unread
+from torchortho._coupling import Coupling, Dense, DeviceCoupling, Uniform, Unread
 from torchortho.penalties._builtin import Builtin
 
 #: A checked ``K``, or else a checked ``gamma``: a number or ``"convex"``.
@@ -51,7 +51,7 @@ def _others(z: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
     return torch.where(dominant, total(z.masked_fill(dominant, 0.0)), whole - z)
 
 
-def couple(z: Tensor, terms: Terms) -> Tensor:
+def couple(z: Tensor, terms: DeviceCoupling) -> Tensor:
     """Return K z for non-negative z and a K that is dense or, in O(T·d), given by groups."""
     labels = terms.labels
     if labels is None:

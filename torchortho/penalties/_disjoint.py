@@ -8,7 +8,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
 from torchortho._core.numerics import accumulator, nonzero, widen
-from torchortho._coupling import Coupling, Terms
+from torchortho._coupling import Coupling, DeviceCoupling
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import check_warm_start, on_unit_scale
 from torchortho.penalties._conjugates import (
@@ -67,7 +67,7 @@ def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
             if labels is None and matrix is None:
                 return _uniform(W, gamma)
             z = W.abs()
-            slope = couple(z, Terms(gamma, within, between, labels, matrix))
+            slope = couple(z, DeviceCoupling(gamma, within, between, labels, matrix))
             return z.mul_(slope).sum((-2, -1)) / 2, slope.mul_(W.sign())
 
         def norm(W: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
 from torchortho._core.numerics import accumulator, full_precision, nonzero, peak, widen
-from torchortho._coupling import Coupling, Terms
+from torchortho._coupling import Coupling
 from torchortho._kernels import BACKENDS, pair_penalty, tiles
 from torchortho._kernels.pairs import Pairs
 from torchortho.penalties._base import WarmStart, reduce
@@ -108,7 +108,7 @@ def _pairs(T: int) -> int:
 def _own(W: Tensor, given: Given, options: Options, *, root: bool = False) -> Tensor:
     power, normalize, target, average, backend = options
     T = W.shape[-2]
-    terms: Terms = resolve(given, T, T - 1.0)._terms(W.device, accumulator(W.dtype))
+    terms = resolve(given, T, T - 1.0)._terms(W.device, accumulator(W.dtype))
     values = coupled_values(W, tuple(terms), (power, normalize, target), backend, root)
     return values / _pairs(T) ** (0.5 if root else 1) if average else values
 

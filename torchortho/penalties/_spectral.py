@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import tracked
-from torchortho._linalg.decomposition import singular_values, spectral_direction, spectral_shrink
-from torchortho._linalg.polar import stand_in_spectrum
+from torchortho._linalg import singular_values, spectral_direction, spectral_shrink, spectrum
 from torchortho.penalties._base import Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
 from torchortho.penalties._builtin import Builtin
@@ -53,13 +52,12 @@ def _support(base: Penalty) -> Support:
 def _spectrum(W: Tensor, method: str, support: Support = None) -> Tensor:
     """Return the singular values, or under ``"polar"`` a vector with the same (k, p) norm."""
     W, method = checks.weights("W", W, 2), check_method(method, support)
-    if method == "polar" and support is not None:
-        (k, p), side = support, min(W.shape[-2:])
-        if k == 1 or 2 * k <= side:
-            return stand_in_spectrum(W, k)
-        if side == 1 or (k >= side and p == 2):
-            return lengths(W.flatten(-2)).unsqueeze(-1)
-    return singular_values(W, method)
+    if support is None:
+        return singular_values(W, method)
+    (k, p), side = support, min(W.shape[-2:])
+    if method == "polar" and k > 1 and (side == 1 or (k >= side and p == 2)):
+        return lengths(W.flatten(-2)).unsqueeze(-1)
+    return spectrum(W, method, k)
 
 
 def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point
 from torchortho._core.numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
-from torchortho._linalg.decomposition import Decomposition
+from torchortho._linalg import Decomposition
 from torchortho.penalties._base import Penalty, reduce
 from torchortho.penalties._traits import traits_of
 

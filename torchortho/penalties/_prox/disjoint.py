@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import finished, nonzero
-from torchortho._coupling import Terms
+from torchortho._coupling import DeviceCoupling
 from torchortho.penalties._base import WarmStart
 from torchortho.penalties._coupled import couple
 from torchortho.penalties._prox.k_support import shrink_exclusive
@@ -28,7 +28,7 @@ def _uniform_prox(z: Tensor, decay: Tensor, step: Tensor) -> Tensor:
     return torch.where(convex, shared, torch.where(winner, z / (1 + decay), 0.0))
 
 
-def closed_prox(z: Tensor, step: Tensor, terms: Terms) -> Tensor:
+def closed_prox(z: Tensor, step: Tensor, terms: DeviceCoupling) -> Tensor:
     """Return the prox of magnitudes z for a uniform K, or for groups that are not coupled."""
     if not terms.blocks:
         return _uniform_prox(z.mT.contiguous(), step * terms.gamma, step).mT
@@ -40,7 +40,9 @@ def closed_prox(z: Tensor, step: Tensor, terms: Terms) -> Tensor:
     return result.mT
 
 
-def iterative_prox(z: Tensor, step: Tensor, terms: Terms, state: WarmStart | None) -> Tensor:
+def iterative_prox(
+    z: Tensor, step: Tensor, terms: DeviceCoupling, state: WarmStart | None
+) -> Tensor:
     """Solve each column's non-negative QP by accelerated projected gradient, with restarts.
 
     An entry's step is the reciprocal of its row sum in I + step·K over the entries that can move.
