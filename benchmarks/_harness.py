@@ -1,27 +1,16 @@
 """Timing and reporting shared by the benchmarks."""
 
 import itertools
-import platform
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
-
-def describe(device: torch.device | str = "cpu") -> str:
-    """Name the hardware and the torch release that a figure was measured on."""
-    if torch.device(device).type == "cuda":
-        return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    name = platform.processor() or platform.machine()
-    info = Path("/proc/cpuinfo")
-    for line in info.read_text().splitlines() if info.exists() else []:
-        if line.startswith("model name"):
-            name = line.split(":", 1)[1].strip()
-    return f"{name}, {torch.get_num_threads()} threads, torch {torch.__version__}"
+from reproductions.reporting import describe as describe
+from reproductions.reporting import table as table
 
 
 def seconds(run: Callable[[], object], device: torch.device | str = "cpu") -> float:
@@ -57,17 +46,6 @@ def race(
         for name, run in runs.items():
             times[name].append(seconds(run, device))
     return {name: statistics.median(samples) for name, samples in times.items()}
-
-
-def table(rows: Sequence[Mapping[str, object]]) -> str:
-    """Format rows that share their keys as a Markdown table."""
-    cells = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join(
-        "| " + " | ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)) + " |"
-        for row in cells
-    )
 
 
 def forward_backward(penalty: Callable[[Tensor], Tensor], W: Tensor) -> Callable[[], Tensor]:

@@ -15,7 +15,7 @@ import numpy as np
 
 from benchmarks._harness import table
 from benchmarks.completion_baselines import BASELINES, Predictor, Shape, tune
-from benchmarks.completion_data import DATASETS, Split, load, nmae, rmse, split, synthetic
+from reproductions.ratings import DATASETS, Split, load, nmae, rmse, split, synthetic
 from torchortho import SpectralKSupportNorm
 from torchortho.estimators import MatrixCompletion
 

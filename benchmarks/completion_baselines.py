@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import scipy.sparse
 
-from benchmarks.completion_data import Ratings
+from reproductions.ratings import Ratings
 
 Predictor = Callable[[np.ndarray], np.ndarray]
 Shape = tuple[int, int]

@@ -18,7 +18,7 @@ import torch
 from sklearn.exceptions import ConvergenceWarning
 
 from benchmarks._harness import describe, seconds, table
-from benchmarks.completion_data import rmse, synthetic
+from reproductions.ratings import rmse, synthetic
 from torchortho import TraceNorm
 from torchortho.estimators import MatrixCompletion
 

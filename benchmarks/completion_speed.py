@@ -14,7 +14,7 @@ import torch
 
 from benchmarks._harness import describe, race, table
 from benchmarks.completion_baselines import fit_cmfrec
-from benchmarks.completion_data import DATASETS, Split, load, rmse, split, synthetic
+from reproductions.ratings import DATASETS, Split, load, rmse, split, synthetic
 from torchortho.estimators import MatrixCompletion
 
 # What `python -m benchmarks.completion` chooses for cmfrec on the split of seed 0.

@@ -5,8 +5,10 @@ switched on, as in O-LoRA (Wang et al., 2023). A later adapter can therefore spo
 family. Three ways of training are compared: no penalty, weight decay, and keeping each new adapter
 orthogonal to the earlier ones. Every setting is chosen on validation posts.
 
-    python -m examples.continual_lora --data FOLDER
-    python -m examples.continual_lora --quick
+    python continual_lora.py --data FOLDER
+    python continual_lora.py --quick
+
+FOLDER holds 20news-bydate.tar.gz (Lang, 1995), from http://qwone.com/~jason/20Newsgroups/.
 
 To fit a CPU, only the three layers after the last attention have adapters. They act on each
 position alone, so all that comes before them is computed once, and kept for the last position.
@@ -16,6 +18,7 @@ import argparse
 import copy
 import re
 import statistics
+import tarfile
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -28,11 +31,10 @@ import transformers
 from torch import Tensor, nn
 
 import torchortho
-from benchmarks import _newsgroups
-from benchmarks._harness import describe, table
 from torchortho.training import LoRARegularizer
 
 MODEL = "distilbert/distilgpt2"
+ARCHIVE = "20news-bydate.tar.gz"
 #: The model reads the start of a post and then this, and should go on with the group's word.
 PROMPT = "\nTopic:"
 WORDS = {
@@ -60,6 +62,8 @@ SIZES = {"train": 400, "validation": 150, "test": 300}
 #: For "train", "validation" and "test": the input of the adapted layers, and each post's class.
 Family = dict[str, tuple[Tensor, Tensor]]
 Encode = Callable[[str], list[int]]
+#: The group and the text of each post.
+Posts = list[tuple[str, str]]
 
 
 class Setting(NamedTuple):
@@ -95,6 +99,27 @@ class Attend(nn.Module):
         return torch.stack([hidden[:, -1], self.attn(self.ln_1(hidden))[0][:, -1]], 1)
 
 
+def read_posts(path: Path) -> list[Posts]:
+    """Return the training and the test posts, without their headers, which can name the group."""
+    if not path.exists():
+        raise SystemExit(f"{path} is missing. Pass its folder as --data, or run with --quick.")
+    with tarfile.open(path) as archive:
+        files = {m.name: archive.extractfile(m).read() for m in archive if m.isfile()}
+    parts: dict[str, Posts] = {"20news-bydate-train": [], "20news-bydate-test": []}
+    for name in sorted(files):
+        part, group, _ = name.split("/")[-3:]
+        if group in WORDS:
+            parts[part].append((group, files[name].decode("latin-1").partition("\n\n")[2]))
+    return list(parts.values())
+
+
+def made_up_posts(seed: int) -> Posts:
+    """Return posts of the first two families, in which a group's word stands among fillers."""
+    rng = np.random.default_rng(seed)
+    groups = [group for group in WORDS if group.startswith(("comp", "rec"))]
+    return [(g, " ".join(rng.choice([WORDS[g], "and", "or", "so"], TOKENS))) for g in groups * 20]
+
+
 def opening(text: str) -> str:
     """Drop the lines that say who wrote what, and the marks of quotation."""
     lines = [line for line in text.splitlines() if not re.search("@|writes:|wrote:", line)]
@@ -103,19 +128,19 @@ def opening(text: str) -> str:
 
 @torch.no_grad()
 def prepare(
-    gpt2: nn.Module, encode: Encode, posts: Sequence[_newsgroups.Posts], sizes: dict[str, int]
+    gpt2: nn.Module, encode: Encode, posts: Sequence[Posts], sizes: dict[str, int]
 ) -> tuple[list[Family], list[Tensor]]:
     """Return each family's data, and the embeddings of its words."""
     lower, attend, prompt = copy.deepcopy(gpt2), Attend(gpt2), encode(PROMPT)
     lower.h, lower.ln_f = lower.h[:-1], nn.Identity()
     rng, length = np.random.default_rng(0), TOKENS - len(prompt)
     families, words = [], []
-    for prefix in sorted({group.split(".")[0] for group in posts[0].groups}):
-        groups = sorted({group for group in posts[0].groups if group.startswith(prefix)})
+    for prefix in sorted({group.split(".")[0] for group, _ in posts[0]}):
+        groups = sorted({group for group, _ in posts[0] if group.startswith(prefix)})
         pools = []
-        for texts, labels in posts:
-            order = [i for i in rng.permutation(len(texts)) if labels[i] in groups]
-            rows = [(encode(opening(texts[i])), groups.index(labels[i])) for i in order]
+        for part in posts:
+            shuffled = [part[i] for i in rng.permutation(len(part))]
+            rows = [(encode(opening(text)), groups.index(g)) for g, text in shuffled if g in groups]
             pools.append([(ids[:length] + prompt, y) for ids, y in rows if len(ids) >= length])
         parts = {"train": pools[0], "validation": pools[0][sizes["train"] :], "test": pools[1]}
         family = {}
@@ -197,10 +222,10 @@ def load(options: argparse.Namespace) -> tuple[Top, list[Family], list[Tensor]]:
             return [zlib.crc32(word.encode()) % config.vocab_size for word in text.split()]
 
         sizes = dict.fromkeys(SIZES, 32)
-        return Top(gpt2), *prepare(gpt2, encode, _newsgroups.synthetic(), sizes)
+        return Top(gpt2), *prepare(gpt2, encode, [made_up_posts(0), made_up_posts(1)], sizes)
     if options.cache and options.cache.exists():
         return Top(gpt2), *torch.load(options.cache, map_location=options.device)
-    posts = _newsgroups.load(options.data, list(WORDS))
+    posts = read_posts(options.data / ARCHIVE)
     data = prepare(gpt2, transformers.AutoTokenizer.from_pretrained(MODEL).encode, posts, SIZES)
     if options.cache:
         torch.save(data, options.cache)
@@ -209,14 +234,13 @@ def load(options: argparse.Namespace) -> tuple[Top, list[Family], list[Tensor]]:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", help=f"the folder that holds {_newsgroups.FILE}")
+    parser.add_argument("--data", type=Path, default=".", help=f"the folder that holds {ARCHIVE}")
     parser.add_argument("--cache", type=Path, help="a file for the frozen blocks' output")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--quick", action="store_true", help="a tiny random model, made-up posts")
     options = parser.parse_args(arguments)
     top, families, words = load(options)
     epochs, seeds = (1, [1, 2]) if options.quick else (2, [1, 2, 3])
-    print(describe(options.device))
 
     def tune(settings: Sequence[Setting]) -> Setting:
         scores = {}
@@ -232,22 +256,19 @@ def main(arguments: Sequence[str] | None = None) -> None:
         "weight decay": tune([plain._replace(weight_decay=w) for w in (0.1, 1.0, 5.0, 25.0)]),
         "orthogonality": tune([plain._replace(alpha=alpha) for alpha in (1e-3, 1e-2, 1e-1, 1.0)]),
     }
-    rows = []
+    untrained = statistics.mean(
+        accuracy(top, f["test"], w) for f, w in zip(families, words, strict=True)
+    )
+    print(f"Test accuracy in %, mean ± deviation of {len(seeds)} seeds; {untrained:.1f} untrained")
     for method, setting in chosen.items():
         runs = [
             learn(top, families, words, setting, seed=seed, epochs=epochs, part="test")
             for seed in seeds
         ]
-        row = {"method": method, **setting._asdict()}
-        for column in runs[0]:
-            values = [run[column] for run in runs]
-            row[column] = f"{statistics.mean(values):.1f} ± {statistics.stdev(values):.1f}"
-        rows.append(row)
-    untrained = statistics.mean(
-        accuracy(top, f["test"], w) for f, w in zip(families, words, strict=True)
-    )
-    print(f"Test accuracy in %, mean ± deviation of {len(seeds)} seeds; {untrained:.1f} untrained")
-    print(table(rows))
+        print(f"{method}, {setting}")
+        for measure in runs[0]:
+            values = [run[measure] for run in runs]
+            print(f"  {measure:12}{statistics.mean(values):5.1f} ± {statistics.stdev(values):.1f}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ with scikit-learn (Alpaydin and Kaynak, UCI). The baseline is weight decay: as i
 the SVD to the same ranks, and cut and then trained further. Each of these picks its own strength
 on validation data.
 
-    python -m examples.low_rank [--plot spectra.png] [--quick]
+    python low_rank.py [--plot spectra.png] [--quick]
 """
 
 import argparse
@@ -18,7 +18,6 @@ from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
 import torchortho
-from benchmarks._harness import describe, table
 from torchortho.training import factorize
 
 WIDTH, BATCH, LR = 128, 128, 1e-2
@@ -123,17 +122,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="two splits, and few steps")
     options = parser.parse_args(arguments)
     splits, steps, alphas = (2, 100, ALPHAS[-2:]) if options.quick else (3, 400, ALPHAS)
-    print(describe())
     runs = [
         experiment(seed, steps, alphas, None if seed else options.plot) for seed in range(splits)
     ]
-    rows = []
+    print(f"Test accuracy in %, mean ± deviation of {splits} splits")
     for method in runs[0]:
         scores, sizes = zip(*(run[method] for run in runs), strict=True)
         score = f"{statistics.mean(scores):.1f} ± {statistics.stdev(scores):.1f}"
-        rows.append({"method": method, "accuracy, %": score, "parameters": sum(sizes) // splits})
-    print(f"Test data, mean ± deviation of {splits} splits")
-    print(table(rows))
+        print(f"{method:42}{score:>12}{sum(sizes) // splits:8,} parameters")
 
 
 if __name__ == "__main__":

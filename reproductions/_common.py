@@ -13,10 +13,6 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from benchmarks._harness import describe, table
-
-__all__ = ["Output", "Row", "describe", "estimate", "mean_and_error", "options", "table"]
-
 Row = dict[str, object]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from scipy.sparse import coo_array
 
-from benchmarks.completion_data import Ratings, Split, nmae
+from reproductions.ratings import Ratings, Split, nmae
 from torchortho import Penalty, SpectralBoxNorm, SpectralKSupportNorm, TraceNorm
 from torchortho.estimators import MatrixCompletion
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from benchmarks.completion_data import DATASETS, Ratings, load, split, synthetic
 from reproductions import _mcdonald_figures as figures
 from reproductions import _mcdonald_protocol as protocol
-from reproductions._common import Output, Row, describe, estimate, options, table
+from reproductions._common import Output, Row, estimate, options
+from reproductions.ratings import DATASETS, Ratings, load, split, synthetic
+from reproductions.reporting import describe, table
 
 Repeats = Sequence[Mapping[str, Any]]
 

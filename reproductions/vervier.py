@@ -10,9 +10,10 @@ from scipy.stats import wilcoxon
 from tqdm import tqdm
 
 from reproductions import _vervier_figures as figures
-from reproductions._common import Output, Row, describe, estimate, options, table
+from reproductions._common import Output, Row, estimate, options
 from reproductions._vervier_protocol import Result, convexity, supports
 from reproductions._vervier_regression import LASSO, RIDGE, TASKS
+from reproductions.reporting import describe, table
 from torchortho import DisjointSupport, Orthogonality, Penalty
 
 

@@ -10,6 +10,14 @@ def device(request):
     return torch.device(request.param)
 
 
+@pytest.fixture(params=["cuda"])
+def gpu(request):
+    """For a test that compares a GPU with the CPU, and so says nothing without one."""
+    if request.param not in DEVICES:
+        pytest.skip("needs a GPU")
+    return torch.device(request.param)
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.completion_data import split, synthetic
+from reproductions.ratings import split, synthetic
 
 
 @pytest.mark.parametrize("train", [0.5, 8])

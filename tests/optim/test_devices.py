@@ -22,12 +22,12 @@ def assert_same(found, expected, atol=1e-6):
 
 @every
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
-def test_a_run_moves_to_the_device_and_back(name, dtype, device):
+def test_a_run_moves_to_the_device_and_back(name, dtype, gpu):
     expected = weights(CPU, dtype=dtype)
     train(build(name, expected), range(6))
 
     params, state = weights(CPU, dtype=dtype), None
-    for leg, place in enumerate([CPU, device, CPU]):
+    for leg, place in enumerate([CPU, gpu, CPU]):
         params = [nn.Parameter(param.detach().to(place)) for param in params]
         optimizer = build(name, params)
         if state is not None:
@@ -38,8 +38,8 @@ def test_a_run_moves_to_the_device_and_back(name, dtype, device):
 
 
 @every
-def test_one_group_spans_two_devices(name, device):
-    found, expected = weights(device, CPU), weights(CPU, CPU)
+def test_one_group_spans_two_devices(name, gpu):
+    found, expected = weights(gpu, CPU), weights(CPU, CPU)
     runs = [build(name, params) for params in (found, expected)]
     for optimizer in runs:
         train(optimizer, range(3))
@@ -62,8 +62,8 @@ def test_one_group_spans_two_devices(name, device):
     ],
     ids=lambda penalty: type(penalty).__name__,
 )
-def test_each_prox_follows_the_weights(penalty, device):
-    found, expected = weights(device), weights(CPU)
+def test_each_prox_follows_the_weights(penalty, gpu):
+    found, expected = weights(gpu), weights(CPU)
     for params in (found, expected):
         train(build("ProxAdam", params, penalty=penalty), range(2))
     assert_same(found, expected, 1e-5)

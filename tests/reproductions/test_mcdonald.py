@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks.completion_data import Ratings, split, synthetic
+from reproductions.ratings import Ratings, split, synthetic
 from torchortho import SpectralKSupportNorm, TraceNorm
 from torchortho.estimators import MatrixCompletion
 

@@ -36,7 +36,7 @@ def test_a_design_for_each_task(device):
     assert fit.objective == pytest.approx(OPTIMA["long"]["trace"], rel=2e-6)
 
 
-@pytest.mark.parametrize(
+routes = pytest.mark.parametrize(
     ("name", "penalty", "alpha", "solver"),
     [
         ("shared", to.Orthogonality(gamma=0.1), 5.0, "gram"),
@@ -47,9 +47,18 @@ def test_a_design_for_each_task(device):
         ("missing", to.Orthogonality(power=2, target=1.0), 0.02, "lbfgs"),
     ],
 )
-def test_non_convex_and_unpenalised_fits_agree_with_the_cpu(name, penalty, alpha, solver, device):
-    fit, host = (solve(on(d, name), penalty, alpha, tol=1e-3, restarts=1) for d in (device, "cpu"))
+
+
+@routes
+def test_non_convex_and_unpenalised_fits_converge(name, penalty, alpha, solver, device):
+    fit = solve(on(device, name), penalty, alpha, tol=1e-3, restarts=1)
     assert fit.solver == solver and fit.converged and fit.weight.device.type == device.type
+
+
+@routes
+def test_non_convex_and_unpenalised_fits_agree_with_the_cpu(name, penalty, alpha, solver, gpu):
+    fit, host = (solve(on(d, name), penalty, alpha, tol=1e-3, restarts=1) for d in (gpu, "cpu"))
+    assert fit.solver == host.solver == solver
     assert fit.objective == pytest.approx(host.objective, rel=1e-2)
 
 

@@ -17,9 +17,9 @@ PENALTIES = [Orthogonality(gamma=0), DisjointSupport(gamma=0.1), TraceNorm()]
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("penalty", PENALTIES, ids=repr)
-def test_a_checkpoint_moves_to_the_device_and_back(mode, penalty, device):
+def test_a_checkpoint_moves_to_the_device_and_back(mode, penalty, gpu):
     file = None
-    for place in [CPU, device, CPU]:
+    for place in [CPU, gpu, CPU]:
         model = network().to(place)
         optimizer, reg = adam(model.parameters()), Regularizer(model, penalty, alpha=0.02)
         reg.attach(optimizer, mode)
@@ -34,11 +34,11 @@ def test_a_checkpoint_moves_to_the_device_and_back(mode, penalty, device):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_the_model_moves_while_attached(mode, device):
+def test_the_model_moves_while_attached(mode, gpu):
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     Regularizer(model, TraceNorm(), alpha=0.02).attach(optimizer, mode)
-    for place in [CPU, device, CPU]:
+    for place in [CPU, gpu, CPU]:
         train(model.to(place), optimizer, 2)
     assert_same(model, plain_run(mode, 6, make=lambda p: torch.optim.SGD(p, lr=0.05)), 1e-8)
 
@@ -65,7 +65,7 @@ def test_a_fused_optimizer_whose_rate_is_a_tensor(mode, device):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_every_kind_of_layer_and_a_model_split_over_devices(mode, device):
+def test_every_kind_of_layer_and_a_model_split_over_devices(mode, gpu):
     expected = nn.ModuleList(
         [
             nn.Linear(6, 4),
@@ -77,7 +77,7 @@ def test_every_kind_of_layer_and_a_model_split_over_devices(mode, device):
         ]
     ).double()
     model, results = copy.deepcopy(expected), []
-    model[1:].to(device)
+    model[1:].to(gpu)
     for each in (model, expected):
         optimizer, reg = momentum(each.parameters()), Regularizer(each, TraceNorm(), "*")
         loss = sum(p.sin().sum().cpu() for p in each.parameters())
