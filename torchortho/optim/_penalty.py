@@ -1,4 +1,4 @@
-"""What the optimizers ask of a penalty, whether it is built in or a user's subclass."""
+"""A penalty's value and gradient, and the precision in which the optimizers work."""
 
 import torch
 from torch import Tensor

@@ -30,7 +30,7 @@ from torchortho.optim._penalty import item_axes, value_and_gradient, working
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 
-State = dict[str, Tensor]
+Entries = dict[str, Tensor]
 
 _WINDOW = 100.0  # s is at most this many times the optimizer's rate.
 _DECAY = 0.9  # Of the two running means whose ratio is that rate.
@@ -77,7 +77,9 @@ def length(penalty: Penalty, rows: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def subgradient(penalty: Penalty, rows: Callable[[], Tensor], alpha: float, state: State) -> Tensor:
+def subgradient(
+    penalty: Penalty, rows: Callable[[], Tensor], alpha: float, state: Entries
+) -> Tensor:
     """Return U, to be added to the gradient before the step; calling it twice does no harm.
 
     The state holds U/alpha, so U stays a subgradient when alpha changes. It starts as the
@@ -100,7 +102,7 @@ def prox(
     after: Tensor,
     gradient_length: Tensor,
     alpha: float,
-    state: State,
+    state: Entries,
     every: int = 1,
 ) -> Tensor:
     """Return the rows that replace ``after``, to which the optimizer has just moved ``before``.
@@ -173,7 +175,7 @@ def _reach(penalty: Penalty, before: Tensor, size: Tensor, travel: Tensor) -> Te
     return reach.where(length(penalty, before) > 0, torch.inf)
 
 
-def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: State) -> tuple[Tensor, State]:
+def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: Entries) -> tuple[Tensor, Entries]:
     """Return the prox, with one step per batch item, and the warm start that it left."""
     batch = rows.shape[: -item_axes(penalty, rows)]
     step = step.reshape(batch)
@@ -185,7 +187,7 @@ def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: State) -> tuple[
     return traits_of(penalty).prox(rows, step, warm), warm
 
 
-def _keep_warm_start(state: State, warm: State, usable: Tensor) -> None:
+def _keep_warm_start(state: Entries, warm: Entries, usable: Tensor) -> None:
     """Store ``warm``, except for the batch items whose step was not ``usable``."""
     for key, new in warm.items():
         old = state.get(WARM + key)

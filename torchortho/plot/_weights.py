@@ -13,8 +13,7 @@ from torchortho._core.layouts import Layout, as_matrix
 from torchortho._core.numerics import nonzero, peak
 from torchortho.plot._figure import axes
 from torchortho.solvers import Solution
-from torchortho.training._lora_terms import Product
-from torchortho.training._regularizer import Regularizer
+from torchortho.training._regularizer import Regularizer, terms_of
 from torchortho.training._report import numerical_rank
 from torchortho.training._select import all_weights, derives_from
 
@@ -190,13 +189,7 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
     if isinstance(source, Regularizer):
         if layout is not None:
             raise ValueError("A Regularizer has its own layouts; pass layout= to it instead.")
-        found = []
-        for term in source._current_terms():
-            shape = term.weights[0].shape
-            if isinstance(term, Product):
-                shape = (*shape[:-1], term.weights[1].shape[-1])
-            condensed = term.condensed if isinstance(term, Product) else term.matrix
-            found.append(_Panel(term.name, shape, term.matrix, condensed))
+        found = [_Panel(t.name, t.shape, t.matrix, t.condensed) for t in terms_of(source)]
     elif isinstance(source, nn.Module):
         if derives_from(source, "BaseTunerLayer", "peft"):
             raise ValueError(

@@ -36,8 +36,11 @@ class Product(Term):
         B, A = (weight.rows() for weight in self.weights)
         return self.scaling * B @ A.to(B.dtype)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.weights[0].shape[:-1], self.weights[1].shape[-1])
+
     def condensed(self) -> Tensor:
-        """Return m × r rows with the product's Gram matrix, and so its cosines and spectrum."""
         B, A = (weight.rows() for weight in self.weights)
         of_A = root(A)
         return (self.scaling * B.to(of_A.dtype) @ of_A.mT).to(B.dtype)

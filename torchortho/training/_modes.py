@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from torchortho.optim import _prox_step
 from torchortho.training._sharding import is_sharded, shard_like
 from torchortho.training._state import Names
 from torchortho.training._terms import Term, batches, differentiate, evaluate, stack, unstack
-
-if TYPE_CHECKING:
-    from torchortho.training._regularizer import Regularizer
 
 _HALF = (torch.float16, torch.bfloat16)
 # The most entries in a batch of the prox, which works in float64 and makes several copies.
@@ -48,7 +45,7 @@ def _accumulate(optimizer: Optimizer, parameter: Tensor, gradient: Tensor, facto
 class Mode:
     """What the modes share: the count of steps, and the weights that a step acts on."""
 
-    def __init__(self, regularizer: "Regularizer", optimizer: Optimizer, every: int) -> None:
+    def __init__(self, regularizer: Any, optimizer: Optimizer, every: int) -> None:
         self.regularizer, self.every = regularizer, every
         self.check(optimizer, self.terms(optimizer))
 

@@ -22,7 +22,7 @@ from torchortho.training._modes import MODES
 from torchortho.training._report import Report, describe
 from torchortho.training._select import Layouts, Selector, select_weights
 from torchortho.training._sharding import fsdp_shards, is_sharded
-from torchortho.training._state import State
+from torchortho.training._state import StateStore
 from torchortho.training._terms import Term, batches, evaluate
 
 Alpha = float | Callable[[int], float]
@@ -110,7 +110,7 @@ class Regularizer:
             )
         self._model, self._penalty = model, penalty
         self._steps = 0
-        self._state = State({})
+        self._state = StateStore({})
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.alpha = alpha
 
@@ -283,7 +283,7 @@ class Regularizer:
                     f"{name} is {saved.get(name, 'absent')} in the saved state but "
                     f"{own.get(name, 'absent')} here; select the same weights and layouts."
                 )
-        alpha, state = state_dict["alpha"], State(dict(state_dict["state"]))
+        alpha, state = state_dict["alpha"], StateStore(dict(state_dict["state"]))
         alpha = self._alpha if alpha is None else checks.number("The saved alpha", alpha)
         self.steps = state_dict["steps"]
         self._state = state
@@ -341,6 +341,11 @@ class Regularizer:
                 self._publish(self._alpha_now())
             except (LookupError, ValueError):
                 self._publish(math.nan)
+
+
+def terms_of(regularizer: Regularizer) -> Sequence[Term]:
+    """Return a regularizer's summands, for the plots."""
+    return regularizer._current_terms()
 
 
 def _scheduled(schedule: Callable[[int], float], steps: int) -> float:

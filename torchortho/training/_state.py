@@ -15,7 +15,7 @@ Names = tuple[str, ...]
 Entries = dict[str, Any]
 
 
-class State:
+class StateStore:
     """Entries for each weight, which are stacked in memory as the weights of a batch are.
 
     They are saved weight by weight, so a saved state does not depend on how batches are formed.

@@ -48,6 +48,15 @@ class Term:
         """Return the rows ``(..., T, d)`` that a report describes."""
         return self.weights[0].rows()
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of :meth:`matrix`."""
+        return self.weights[0].shape
+
+    def condensed(self) -> Tensor:
+        """Return rows with the Gram matrix of :meth:`matrix`, shorter ones if that is cheaper."""
+        return self.matrix()
+
     def key(self) -> Hashable:
         """Return what the terms of one batch have in common."""
         return type(self).__qualname__, *[weight.key() for weight in self.weights]

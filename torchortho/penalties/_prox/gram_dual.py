@@ -10,9 +10,9 @@ that keeps every a_k I + S positive definite, w_k = (a_k I + S)⁻¹ b_k, and �
 bound that is concave in S, with gradient G/2. `Ascent` maximises it. If the bound meets the
 objective then W is a global minimum, convex C or not.
 
-Otherwise the best S lies on the edge of positive definiteness, and the ascent jams against it.
-`descend` then takes proximal-point steps: each adds enough curvature around the current W to move
-the edge away, and is solved by the same ascent.
+Otherwise the best S lies on the edge of positive definiteness, where the ascent can take no step.
+`descend` then uses the proximal-point method: each step adds enough curvature around the current W
+to move the edge away, and is solved by the same ascent.
 
 Everything here is float64 with one leading batch axis.
 """
@@ -29,10 +29,10 @@ from torch import Tensor
 from torchortho._core.numerics import NOISE
 
 EPS = torch.finfo(torch.float64).eps
-_TINY = 1e-300
-_MEMORY = 8  # A trial must beat the worst of this many bounds: spectral steps are not monotone.
-_JAMMED = 1e-5  # The ascent has jammed when positive definiteness allows no longer step.
-_DAMPING = 1e-4
+_TINY = 1e-300  # Keeps a divisor above 0.
+_MEMORY = 8  # A trial is accepted if it beats the worst of this many earlier bounds.
+_JAMMED = 1e-5  # The ascent has jammed once positive definiteness allows no rate above this.
+_DAMPING = 1e-4  # The share of `Ascent.ballast` that is added to the Hessian's diagonal.
 
 
 def _dot(A: Tensor, B: Tensor) -> Tensor:
@@ -143,8 +143,10 @@ def _choose(mask: np.ndarray, first: Point, second: Point) -> Point:
 
 
 class Ascent:
-    """Projected gradient on the dual, scaled by the Hessian's diagonal, with spectral steps.
+    """The spectral projected gradient method (Birgin, Martínez and Raydan, 2000) on the dual.
 
+    The gradient is scaled by the Hessian's diagonal. The rate is Barzilai and Borwein's short one
+    when that is under half their long one, and otherwise the long one. A rejection quarters it.
     Each `step` evaluates one trial, which every item accepts or rejects on its own. The few
     scalars that steer an item are kept on the host.
     """
@@ -156,8 +158,8 @@ class Ascent:
         stiffness = problem.curvature + lengths
         free = problem.linear / stiffness
         self.reach = torch.linalg.vector_norm(free, dim=-1, keepdim=True)
-        # Between two rows that are vanishing, S has no effect on W. Undamped, it would wander
-        # until the system lost its positive definiteness.
+        # The Hessian's entry for two vanishing rows tends to 0, and a step divided by it would
+        # leave the positive definite region. The ballast is that entry's size before they shrink.
         energy = (free * problem.linear).sum(-1, keepdim=True)
         energy = energy.div_(stiffness.amax(-1, keepdim=True).square_()).clamp_min_(_TINY)
         self.ballast = torch.minimum(energy, energy.mT)
@@ -183,7 +185,7 @@ class Ascent:
         self.point = point
         self.length = point.squares.sqrt()
         self.metric = torch.add(point.hessian, self.ballast, alpha=self.damping)
-        # Rounding noise among long rows must not drown the signal among short ones.
+        # Products within rounding error count as 0, or long rows' noise would set the rate.
         noise = _paired(EPS * self.reach, self.length)
         self.gradient = point.G - point.G.clamp(-noise, noise)
         self.direction = self.gradient / self.metric
@@ -227,7 +229,7 @@ class Ascent:
         return (self.point.stretch * self.stiffness > condition) | (self.limit < _JAMMED)
 
     def residual(self, vanished: float) -> np.ndarray:
-        """Return the largest cosine that is nonzero although S has room to answer it.
+        """Return the largest cosine among the pairs whose S_ij is not held by its bound.
 
         Rows shorter than ``vanished`` times their uncoupled length count as zero.
         """
@@ -274,10 +276,12 @@ def starting_point(problem: Quadratic, *candidates: Tensor) -> Tensor:
 def descend(problem: Quadratic, W: Tensor, S: Tensor) -> Iterator[tuple[Ascent, Tensor]]:
     """Take accelerated proximal-point steps on one item, from W and the multipliers S.
 
-    Each step raises every a_k to a common level, twice what S needs for positive definiteness, by
-    a spring towards the current W. After every evaluation this yields the ascent on that
-    subproblem, and the gradient W diag(a) − B + S W of the Lagrangian at its W. A stationary point
-    has that gradient and the ascent's residual both zero.
+    The momentum is Nesterov's, restarted when it points uphill (O'Donoghue and Candès, 2015). Each
+    step adds a quadratic around the current W, which raises every a_k to twice what S needs for
+    positive definiteness; that level is renewed every 8 steps, and raised by half at the edge.
+
+    After every evaluation this yields the ascent on that subproblem, and the Lagrangian's gradient
+    W diag(a) − B + S W. A stationary point has that gradient and the ascent's residual both zero.
     """
     # The part of the diagonal that all rows share is curvature like any other.
     B, shared = problem.linear, problem.diagonal().min().item()
@@ -311,7 +315,7 @@ def descend(problem: Quadratic, W: Tensor, S: Tensor) -> Iterator[tuple[Ascent, 
         if blocked:
             centre, momentum = W, 0
             continue
-        # Rows that are still clear of zero when the steps have become small are really there.
+        # The damping falls with the steps' length, or it would slow rows that are short but alive.
         ascent.damping = min(_DAMPING, max(math.sqrt((abs(error) + progress) / scale), 1e-12))
         new = ascent.point.W
         momentum = 0 if _dot(gradient, new - W) > 0 else momentum + 1

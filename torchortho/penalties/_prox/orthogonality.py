@@ -121,8 +121,8 @@ def _ascend(problem: Quadratic, S: Tensor | None, tol: float) -> tuple[Tensor, T
     """Return W, S, and the mask of the items that the dual could not settle."""
     ascent = Ascent(problem, S)
     W, S = torch.empty_like(problem.linear), torch.empty_like(problem.coupling)
-    # Independent rows keep the ascent off the edge, however near it passes. With T > d nothing
-    # does, and waiting would only waste time.
+    # The ascent gives up once its linear system is this many times worse conditioned. With T ≤ d
+    # it usually recovers from that, and with T > d the optimum is usually singular.
     condition = 1e7 if W.shape[-2] <= W.shape[-1] else 1e2
     index, unsolved = np.arange(len(W)), np.zeros(len(W), dtype=bool)
     best, stale = np.full(len(W), math.inf), np.zeros(len(W))

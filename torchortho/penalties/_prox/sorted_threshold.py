@@ -3,6 +3,7 @@
 Each of them places a window on the magnitudes z, so that Σ clip((z − low)/(high − low), 0, 1) = k.
 The sum is piecewise linear in the window's position, so sorted magnitudes and their running sum
 tell which entries lie below, inside and above it. The rest is a closed form that autograd follows.
+This is the breakpoint search of McDonald, Pontil and Stamos, with a many-way split for bisection.
 """
 
 import math
@@ -63,7 +64,7 @@ class Ranked:
     def __init__(self, z: Tensor, k: float, *, host_sort: bool = False) -> None:
         self.z, self.k, d = z, min(k, z.shape[-1]), z.shape[-1]
         self.sorted = ascending(z, host_sort=host_sort)
-        #: A window narrower than this share of its place is lost in the running sum's rounding.
+        #: The least width, relative to the magnitudes, that the running sum's rounding resolves.
         self.narrowest = torch.finfo(z.dtype).eps ** 0.7
         self.sums = torch.nn.functional.pad(self.sorted.cumsum(-1), (1, 0))
         zeros = torch.searchsorted(self.sorted, torch.zeros_like(self.sorted[..., :1]), right=True)
@@ -94,7 +95,7 @@ class Ranked:
         offsets = self.z - last
         count = count.clamp_min(1)
         shortfall = torch.where(inside, offsets, 0.0).sum(-1, keepdim=True) / count
-        # If all inside are at the upper edge, the window has slack and they do not hold it.
+        # If the budget gives every entry inside a fraction of 1, they count as above the window.
         full = budget >= count
         above, inside = above | (inside & full), inside & ~full
         return Window(above, inside, last + shortfall, budget / count, offsets - shortfall)

@@ -2,7 +2,8 @@
 
 As the step grows, the prox x of a point z moves from z to 0. Its norm n falls, and the pull
 d = dual(z − x) rises. The prox of t·½‖·‖² is where d = t·n, the prox of t‖·‖ is where d = t, and
-the projection is where n is the radius. So a norm need only trace the path, by any parameter.
+the projection is where n is the radius. So a norm need only trace the path, by any parameter,
+and a safeguarded secant method finds the point.
 """
 
 import math
@@ -56,7 +57,7 @@ def follow(
     trivial = unmoved | vanished
     # The product keeps a learnable amount in the graph, even when no item depends on it.
     settled = torch.where(unmoved, z, 0 * amount)
-    # At an amount of 0 the path's end gives the value, and a point just inside gives the slope.
+    # The derivative with respect to an amount of 0 is one-sided, so it is taken at √eps instead.
     onset = (amount == 0) & ~beyond if tracked(amount) else None
     if onset is not None:
         trivial, z = trivial & ~onset, torch.where(onset, z.detach(), z)
@@ -99,7 +100,11 @@ def follow(
 
 
 def _root(residual: Callable[[Tensor], tuple[Tensor, Tensor]], s: Tensor) -> Tensor:
-    """Find the zero of increasing functions by secant steps, bisecting when those go astray."""
+    """Find the zeros of increasing functions by the secant method, with Brent's (1973) safeguard.
+
+    Within a bracket, a step that leaves it or is over half the one before last becomes a bisection.
+    Until there is a bracket, a step is at most 4 times the last.
+    """
     tolerance = 16 * torch.finfo(s.dtype).eps
     low, high = torch.full_like(s, -torch.inf), torch.full_like(s, torch.inf)
     last_move, earlier_move = torch.full_like(s, 2.0), high
