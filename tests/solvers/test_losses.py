@@ -10,6 +10,7 @@ import torch
 import torchortho as to
 from tests.solvers.problems import LOSSES, TREE, D, T, arguments, build
 from torchortho.losses import Custom, HierarchicalHinge, LeastSquares, Logistic, _spectrum
+from torchortho.losses._base import datafit_of
 
 X, Y = np.arange(12.0).reshape(4, 3) ** 2, np.arange(8.0).reshape(4, 2)
 
@@ -42,17 +43,19 @@ def test_value_and_derivatives_match_the_formula(name, form, factored, device, m
     convert = form if callable(form) else lambda X: torch.tensor(X, device=device).to_sparse()
     loss = pickle.loads(pickle.dumps(build(name, convert)))
     W, V = randn(2, T, D).to(loss.device) / 2
-    b = loss._intercept(W)
+    b = datafit_of(loss).intercept(W)
     expected = by_hand(name, W.cpu().numpy(), 0 if b is None else b.cpu().numpy())
-    value, gradient = loss._evaluate(W)
+    value, gradient = datafit_of(loss).evaluate(W)
     given = () if b is None else (b,)
     assert value == pytest.approx(expected, rel=1e-12) == loss(W, *given).item()
     (ahead, slope_ahead), (behind, slope_behind) = (
-        loss._evaluate(W + h * V) for h in (1e-6, -1e-6)
+        datafit_of(loss).evaluate(W + h * V) for h in (1e-6, -1e-6)
     )
     assert (gradient * V).sum().item() == pytest.approx((ahead - behind) / 2e-6, rel=1e-6)
     if name != "hinge":
-        torch.testing.assert_close(loss._hessian(W)(V), (slope_ahead - slope_behind) / 2e-6)
+        torch.testing.assert_close(
+            datafit_of(loss).hessian(W)(V), (slope_ahead - slope_behind) / 2e-6
+        )
     torch.testing.assert_close(
         torch.autograd.grad(loss(W.requires_grad_(), *given), W)[0], gradient
     )
@@ -75,7 +78,7 @@ def test_the_three_layouts_agree():
         LeastSquares(designs.flatten(0, 1), wide),
         LeastSquares(designs.flatten(0, 1)[order], targets.flatten()[order], tasks=tasks[order]),
     ]:
-        assert loss(W).item() == pytest.approx(expected) == loss._value(W)
+        assert loss(W).item() == pytest.approx(expected) == datafit_of(loss).value(W)
 
 
 def test_tasks_with_no_rows_one_row_or_one_class():
@@ -92,7 +95,7 @@ def test_logistic_intercepts_survive_huge_scores():
     loss = Logistic(randn(30, 2), torch.rand(30, 3) < 0.3, intercept=True)
     for scale in (1e4, 1.0, 1e2):
         W = scale * randn(3, 2)
-        b = loss._intercept(W).requires_grad_()
+        b = datafit_of(loss).intercept(W).requires_grad_()
         assert torch.autograd.grad(loss(W, b), b)[0].abs().max() < 1e-10
 
 

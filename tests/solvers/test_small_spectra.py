@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import torchortho as to
+from torchortho.penalties._traits import traits_of
 from torchortho.solvers._small_spectra import SmallSpectra
 
 PENALTIES = [
@@ -30,7 +31,7 @@ def matrices():
 def test_they_agree(penalty, device):
     for W in matrices():
         W, size = W.to(device), W.abs().max().item()
-        small = SmallSpectra.of(penalty, W)
+        small = SmallSpectra.of(traits_of(penalty), W)
         assert small(W) == pytest.approx(penalty(W).item(), rel=1e-12, abs=0)
         free = isinstance(penalty, to.ClusterNorm) and not penalty.mean_weight
         G = W - W.mean(0) if free else W
@@ -58,4 +59,4 @@ def test_weights_that_are_not_finite_give_nan():
     ids=repr,
 )
 def test_other_penalties_keep_their_own(penalty):
-    assert SmallSpectra.of(penalty, torch.zeros(3, 3, dtype=torch.float64)) is None
+    assert SmallSpectra.of(traits_of(penalty), torch.zeros(3, 3, dtype=torch.float64)) is None

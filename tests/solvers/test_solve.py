@@ -11,7 +11,8 @@ import torchortho as to
 from tests.solvers.problems import PENALTIES, D, T, arguments, build
 from tests.solvers.test_optima import OPTIMA
 from torchortho.losses import Custom, LeastSquares, _spectrum
-from torchortho.solvers import ConvergenceWarning, _run, alpha_grid, path, solve
+from torchortho.losses._base import datafit_of
+from torchortho.solvers import ConvergenceWarning, _stopping, alpha_grid, path, solve
 
 
 def randn(*shape):
@@ -194,7 +195,7 @@ def test_fista_stops_at_a_stationary_point_with_more_rows_than_columns(alpha):
     loss = LeastSquares(X, Y)
     # A gap that closes ends the run, and pins the weight only to the square root of tol.
     fit = solve(loss, penalty, alpha, solver="fista", tol=1e-10, max_iter=300)
-    moved = penalty.prox(fit.weight - 0.01 * loss._evaluate(fit.weight)[1], 0.01 * alpha)
+    moved = penalty.prox(fit.weight - 0.01 * datafit_of(loss).evaluate(fit.weight)[1], 0.01 * alpha)
     assert (moved - fit.weight).norm() / 0.01 < 1e-4
     assert fit.gap <= fit.objective
 
@@ -260,7 +261,7 @@ def test_the_weight_can_go_on_to_be_trained():
 
 def test_only_a_long_run_in_a_terminal_shows_progress(capsys, monkeypatch):
     for delay, progress, terminal in itertools.product((1e9, 0.0), (False, True), (False, True)):
-        monkeypatch.setattr(_run, "_PROGRESS_DELAY", delay)
+        monkeypatch.setattr(_stopping, "_PROGRESS_DELAY", delay)
         monkeypatch.setattr(sys.stderr, "isatty", lambda terminal=terminal: terminal)
         solve(build("shared"), to.Orthogonality(), 0.01, progress=progress)
         assert ("solve" in capsys.readouterr().err) == (progress and terminal and delay == 0)

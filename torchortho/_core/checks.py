@@ -26,6 +26,13 @@ def number(
     return result
 
 
+def auto_or_number(name: str, value: object, *, strict: bool = False) -> float | None:
+    """Return ``value`` as `number` does, or None for ``"auto"``."""
+    if isinstance(value, str) and value != "auto":
+        raise ValueError(f'{name} must be "auto" or a number; got {value!r}.')
+    return None if isinstance(value, str) else number(name, value, strict=strict)
+
+
 def integer(name: str, value: object, minimum: int = 1) -> int:
     """Return ``value`` as an int that is at least ``minimum``."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -79,3 +86,11 @@ def weights(name: str, value: object, axes: int) -> Tensor:
         expected = "(..., d) with d ≥ 1" if axes == 1 else "(..., T, d) with T, d ≥ 1"
         raise ValueError(f"{name} has shape {tuple(value.shape)}, but must be {expected}.")
     return value
+
+
+def scalar(name: str, value: object, error: type[Exception] = TypeError) -> Tensor:
+    """Return what a user's function gave, if it is a tensor of one element."""
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        raise error(f"{name} must return a tensor with one element, but gave {found}.")
+    return value.reshape(())

@@ -1,6 +1,7 @@
 """Precision, scaling and iteration rules that every penalty shares."""
 
 import contextlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -74,3 +75,15 @@ def is_plain(x: Tensor) -> bool:
 def dot(A: Tensor, B: Tensor) -> float:
     """Return ⟨A, B⟩."""
     return torch.dot(A.reshape(-1), B.reshape(-1)).item()
+
+
+def value_and_gradient(
+    function: Callable[[Tensor], Tensor], W: Tensor
+) -> tuple[float, Tensor | None]:
+    """Differentiate ``function`` at W, touching no ``.grad``; None if it does not depend on W."""
+    with torch.enable_grad():
+        W = W.detach().requires_grad_()
+        value = function(W)
+        if not value.requires_grad:
+            return value.item(), None
+        return value.item(), torch.autograd.grad(value, W, allow_unused=True)[0]

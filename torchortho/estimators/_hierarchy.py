@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
+import torch
 from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
@@ -13,11 +14,14 @@ from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from torchortho import couplings, losses, solvers
 from torchortho._core import checks
+from torchortho._core.arrays import missing, on_host
 from torchortho._core.tree import lineage, read_tree
 from torchortho.estimators import _inputs
-from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device, stratified
-from torchortho.estimators._settings import check_device, check_penalty
-from torchortho.losses._hinge import ShiftedHinge
+from torchortho.estimators._linear import Fold, LinearModel, stratified
+from torchortho.estimators._settings import check_device, own_penalty
+from torchortho.losses._base import loss_of
+from torchortho.losses._data import as_tensor
+from torchortho.losses._hinge import Hinge
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
 
@@ -112,21 +116,14 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             quarter of the root mean square length of the centred rows.
         cv: For ``alpha="auto"``: None holds out a fifth of each class. Otherwise a number of
             folds, a scikit-learn splitter, or a list of (training rows, validation rows).
-        solver, tol, max_iter: As in :func:`torchortho.solve`.
-        random_state: Seeds the folds.
-        verbose: Show progress bars.
-        device: Where to fit; by default the CPU. Results are NumPy arrays on any device.
+
+    The other arguments and attributes are those of :class:`MultiTaskRegressor`, but
+    ``validation_errors_`` holds error rates.
 
     Attributes:
         classes_: The sorted leaves seen in ``fit``. No other leaf is ever predicted.
         nodes_: The node of each row of ``coef_``, as a list.
         coef_, intercept_: (nodes, d) and (nodes,).
-        penalty_, alpha_: What was used.
-        alphas_, validation_errors_: The search's values, and the error rate of each. They are
-            empty when ``alpha`` is a number.
-        objective_, gap_, n_iter_: The last fit's objective, a proved bound on its distance from
-            the optimum (or None), and its iterations.
-        converged_: Whether that fit reached ``tol``.
 
     >>> parents = {"animal": "root", "stone": "root", "cat": "animal", "dog": "animal"}
     >>> model = HierarchicalClassifier(alpha=0.01, parents=parents)
@@ -146,7 +143,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
                 "The default penalty is built from the tree in fit, so it has no parameters to "
                 "set. Pass one, such as Orthogonality(couplings.tree(parents, strength=0.5))."
             )
-        return check_penalty(penalty)
+        return own_penalty(penalty)
 
     def _negligible(self, count: int) -> float:
         return count**-0.5  # Two standard errors of an error rate, at most.
@@ -163,10 +160,10 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             X: (n, d), dense, sparse or a DataFrame.
             y: (n,), each example's leaf.
         """
-        penalty = None if self.penalty is None else check_penalty(self.penalty)
+        penalty = None if self.penalty is None else own_penalty(self.penalty)
         device, features = check_device(self.device), _inputs.features(X)
         y = column_or_1d(_inputs.targets(y, features.shape[0], self), warn=True)
-        if _inputs.missing(y).any():
+        if missing(y).any():
             raise ValueError("y holds NaN or None; drop the rows that have no label.")
         classes = _inputs.classes(y)
         codes = np.searchsorted(classes, y)
@@ -182,14 +179,14 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             shift = np.append(mean, -(_CONSTANT * spread or 1.0))
 
         def loss(rows: np.ndarray | slice) -> losses.Loss:
-            design, labels = on_device(features[rows], device), leaves[codes[rows]]
-            return ShiftedHinge(design, labels, above, on_device(shift, device))
+            design, labels = as_tensor("X", features[rows]).to(device), leaves[codes[rows]]
+            return loss_of(Hinge(design, labels, above, torch.tensor(shift, device=device)))
 
         def fold(train: np.ndarray, held: np.ndarray) -> Fold:
             design = features[held]
 
             def error(fit: solvers.Solution) -> float:
-                W = numpy(fit.weight)
+                W = on_host(fit.weight)
                 margins = _margins(design @ W.T - W @ shift, above, leaves)
                 return float((margins.argmax(1) != codes[held]).sum())
 
@@ -202,7 +199,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
                 splits = self._splits(features, y, codes)
             return (fold(train, held) for train, held in splits if len(train) and len(held))
 
-        W = numpy(self._minimise(X, loss(slice(None)), penalty, folds).weight)
+        W = on_host(self._minimise(X, loss(slice(None)), penalty, folds()).weight)
         self.coef_, self.intercept_ = W[:, :d].copy(), W @ -shift
         self.classes_, self.nodes_, self._above, self._leaves = classes, nodes, above, leaves
         return self

@@ -4,18 +4,19 @@ from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
-import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from torchortho.estimators._completing import Completing
+from torchortho._core.arrays import on_host
 from torchortho.estimators._completion.entries import Entries
-from torchortho.estimators._completion.fold import regress_rows
+from torchortho.estimators._completion.estimator import Completer
+from torchortho.estimators._completion.observations import Observations
+from torchortho.estimators._completion.rows import regress_rows
 from torchortho.estimators._settings import check_device
 
 
-class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completing):
+class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     """Fill NaN from the W that minimises ½Σ(Zᵢⱼ − Wᵢⱼ)² + alpha·penalty(W).
 
     Z is the table with each column standardised, and the sum runs over its observed cells. Every
@@ -44,7 +45,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completing):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the columns' scales and factors from ``X``; ``y`` is ignored."""
-        plan = self._plan()
+        options = self._options()
         table = _table(X, copy=False)
         observed = ~np.isnan(table)
         if not observed.any():
@@ -53,10 +54,10 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completing):
         entries = _standardised(table, mean, scale)
         if not len(entries):  # Every column is constant, and W = 0.
             entries = Entries(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
-        solution = plan.run(entries)
         validate_data(self, X, skip_check_array=True)
-        self._keep(solution)
-        self.mean_, self.scale_, self.components_ = mean, scale, solution.right.T
+        data = Observations(entries, options)
+        right = data.sides[1].on_host(self._complete(data, None)[1].right)
+        self.mean_, self.scale_, self.components_ = mean, scale, right.T
         return self
 
     def transform(self, X: Any) -> np.ndarray:
@@ -75,16 +76,11 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completing):
 
 def _table(X: Any, *, copy: bool) -> np.ndarray:
     """``X`` as a float array, with NaN in its masked cells."""
-    if scipy.sparse.issparse(X) or (isinstance(X, torch.Tensor) and X.layout != torch.strided):
+    if scipy.sparse.issparse(X := on_host(X)):
         raise TypeError(
             "X is sparse, but SpectralImputer needs a dense table with NaN in its gaps. If the "
             "entries that X does not store are the gaps, use MatrixCompletion."
         )
-    if isinstance(X, torch.Tensor):
-        X = X.detach().cpu()
-        X = (X if X.dtype == torch.float32 else X.double()).numpy()
-    elif np.ma.isMA(X):
-        X = np.ma.filled(X if X.dtype == np.float32 else X.astype(np.float64), np.nan)
     dtypes = [np.float64, np.float32]
     return check_array(X, dtype=dtypes, ensure_all_finite="allow-nan", copy=copy, input_name="X")
 

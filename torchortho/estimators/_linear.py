@@ -17,9 +17,8 @@ from tqdm import tqdm
 from torchortho import solvers
 from torchortho._core import checks
 from torchortho.estimators import _inputs
-from torchortho.estimators._settings import Penalised, check_alpha
+from torchortho.estimators._settings import Penalised
 from torchortho.losses import Loss
-from torchortho.losses._data import as_tensor
 from torchortho.penalties._base import Penalty
 
 #: Rows to train on, and rows to validate on.
@@ -37,16 +36,6 @@ class Fold(NamedTuple):
     loss: Loss
     error: Callable[[solvers.Solution], float]
     size: int
-
-
-def on_device(X: Any, device: torch.device) -> torch.Tensor:
-    """Copy a dense or sparse matrix to ``device``."""
-    return as_tensor("X", X).to(device)
-
-
-def numpy(tensor: torch.Tensor) -> np.ndarray:
-    """Return a tensor's values on the host."""
-    return tensor.detach().cpu().numpy()
 
 
 def stratified(strata: np.ndarray, count: int, random_state: Any) -> list[Split]:
@@ -161,15 +150,15 @@ class LinearModel(Penalised):
         return dict(sorted(errors.items(), reverse=True))
 
     def _minimise(
-        self, X: Any, loss: Loss, penalty: Penalty, folds: Callable[[], Iterable[Fold]]
+        self, X: Any, loss: Loss, penalty: Penalty, folds: Iterable[Fold]
     ) -> solvers.Solution:
         """Choose alpha if need be, fit all the data, and record all but the weights."""
-        alpha, tol = check_alpha(self.alpha), checks.number("tol", self.tol)
+        alpha, tol = checks.auto_or_number("alpha", self.alpha), checks.number("tol", self.tol)
         max_iter = checks.integer("max_iter", self.max_iter)
         progress = bool(self.verbose)  # scikit-learn's users also pass levels.
         errors: dict[float, float] = {}
         if alpha is None:
-            usable = list(folds())
+            usable = list(folds)
             if not usable:
                 raise ValueError(
                     'alpha="auto" found no fold with targets both to train and to validate on, as '

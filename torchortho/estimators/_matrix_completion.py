@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -12,15 +13,17 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from torchortho._core import checks
-from torchortho.estimators._completing import Completing
-from torchortho.estimators._completion import inputs
+from torchortho.estimators import _ids
 from torchortho.estimators._completion.entries import Entries, sampled
-from torchortho.estimators._completion.fold import regress_rows
+from torchortho.estimators._completion.estimator import Completer
+from torchortho.estimators._completion.observations import Observations
+from torchortho.estimators._completion.pairs import column_names, read_pairs, read_values
+from torchortho.estimators._completion.rows import regress_rows
 from torchortho.estimators._settings import check_device
-from torchortho.penalties._base import Penalty
 
 
-class MatrixCompletion(RegressorMixin, Completing):
+@dataclass(eq=False, repr=False, kw_only=True)
+class MatrixCompletion(RegressorMixin, Completer):
     """Minimise ½Σ(y − μ − bᵢ − cⱼ − Wᵢⱼ)² + (bias_alpha/2)(‖b‖² + ‖c‖²) + alpha·penalty(W).
 
     The sum runs over the observed entries, and μ is their mean. W is kept as factors, so a step
@@ -64,40 +67,13 @@ class MatrixCompletion(RegressorMixin, Completing):
     [array(['brazil'], dtype=object), array(['alien'], dtype=object)]
     """
 
-    def __init__(
-        self,
-        penalty: Penalty | list[Penalty] | None = None,
-        alpha: float | str = "auto",
-        *,
-        radius: float | None = None,
-        biases: bool = True,
-        bias_alpha: float | str = "auto",
-        threshold: float | str = 0.0,
-        clip: bool = True,
-        max_rank: int | None = None,
-        tol: float = 0.01,
-        max_iter: int = 2000,
-        metric: str = "rmse",
-        validation_fraction: float = 0.1,
-        random_state: int | np.random.RandomState | None = 0,
-        device: str | torch.device | None = None,
-    ) -> None:
-        super().__init__(
-            penalty,
-            alpha,
-            max_rank=max_rank,
-            tol=tol,
-            max_iter=max_iter,
-            validation_fraction=validation_fraction,
-            random_state=random_state,
-            device=device,
-        )
-        self.radius = radius
-        self.biases = biases
-        self.bias_alpha = bias_alpha
-        self.threshold = threshold
-        self.clip = clip
-        self.metric = metric
+    radius: float | None = None
+    biases: bool = True
+    bias_alpha: float | str = "auto"
+    threshold: float | str = 0.0
+    clip: bool = True
+    metric: str = "rmse"
+    tol: float = 0.01
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -117,33 +93,47 @@ class MatrixCompletion(RegressorMixin, Completing):
         Whatever is left to validation is chosen on ``X_val`` and ``y_val``, which are never
         trained on. Without them, it is chosen on a random part of ``X``, and all of ``X`` is refit.
         """
-        plan = self._plan()
-        pairs = inputs.read_pairs("X", X)
-        values = inputs.read_values(("X", "y"), pairs, y)
+        radius = None if self.radius is None else checks.number("radius", self.radius, strict=True)
+        options = self._options(
+            radius=radius,
+            biases=checks.flag("biases", self.biases),
+            bias_alpha=checks.auto_or_number("bias_alpha", self.bias_alpha, strict=True),
+            threshold=checks.auto_or_number("threshold", self.threshold),
+            clip=checks.flag("clip", self.clip),
+            metric=checks.choice("metric", self.metric, ("rmse", "mae")),
+        )
+        if radius and options.alpha:
+            raise ValueError("Give alpha to penalise or radius to constrain, but got both.")
+        pairs = read_pairs("X", X)
+        values = read_values(("X", "y"), pairs, y)
         ids = pairs.rows.distinct, pairs.columns.distinct
-        indices = inputs.index_of(ids[0]), inputs.index_of(ids[1])
+        indices = _ids.index_of(ids[0]), _ids.index_of(ids[1])
         shape = len(ids[0]), len(ids[1])
         entries = Entries.averaged(pairs.rows.codes, pairs.columns.codes, values, shape)
         del pairs
-        names = inputs.column_names(X)
+        names = column_names(X)
         validation = None
         if X_val is not None:
-            inputs.check_order("X_val", X_val, names)
-            validation = _validation_entries(X_val, y_val, indices)
+            validation = _validation_entries(X_val, y_val, indices, names)
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 
-        solution = plan.run(entries, validation)
-        data, fit = solution.data, solution.fit
-        self._keep(solution)
+        data = Observations(entries, options)
+        best, (left, spectrum, right) = self._complete(data, validation)
+        fit, (rows, columns) = best.fit, data.sides
         self.row_ids_, self.column_ids_ = ids
-        self.row_factors_, self.column_factors_ = solution.left * solution.spectrum, solution.right
-        self.mean_, (self.row_biases_, self.column_biases_) = data.mean, solution.biases
-        self.bias_alpha_, self.threshold_, self.norm_ = fit.bias_alpha, solution.threshold, fit.norm
+        self.row_factors_, self.column_factors_ = (
+            rows.on_host(left) * spectrum,
+            columns.on_host(right),
+        )
+        biases = (data.scale * bias.double().cpu().numpy() for bias in fit.factors.biases)
+        self.mean_, (self.row_biases_, self.column_biases_) = data.mean, biases
+        self.bias_alpha_, self.threshold_, self.norm_ = fit.bias_alpha, best.threshold, fit.norm
         self.n_features_in_ = 2
         self._names, self._indices = names, indices
         self._range, self._baseline = data.range, data.baseline
-        self._design, self._bias_ridge, self._share = solution.design, fit.bias_ridge, fit.share
+        self._design = columns.on_host(fit.factors.vectors[1])  # V before the cut
+        self._bias_ridge, self._share = fit.bias_ridge, fit.share
         self._occupied = tuple(count > 0 for count in entries.counts())
         self._entries = entries.compressed()
         return self
@@ -151,8 +141,7 @@ class MatrixCompletion(RegressorMixin, Completing):
     def predict(self, X: Any) -> np.ndarray:
         """Predict the (row id, column id) pairs ``X``, or the entries of ``X.tocoo()`` in order."""
         check_is_fitted(self)
-        inputs.check_order("X", X, self._names)
-        pairs = inputs.read_pairs("X", X)
+        pairs = read_pairs("X", X, self._names)
         rows, columns = self._positions(0, pairs.rows), self._positions(1, pairs.columns)
         predicted = self._offsets(rows, columns)
         known = np.flatnonzero((rows >= 0) & (columns >= 0))
@@ -171,7 +160,7 @@ class MatrixCompletion(RegressorMixin, Completing):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² of the predictions for the pairs ``X``, or for the entries of a sparse matrix."""
         X = list(X) if isinstance(X, Iterator) else X  # It is read twice.
-        values = inputs.read_values(("X", "y"), inputs.read_pairs("X", X), y)
+        values = read_values(("X", "y"), read_pairs("X", X), y)
         return super().score(X, values, sample_weight)
 
     def recommend(
@@ -186,7 +175,7 @@ class MatrixCompletion(RegressorMixin, Completing):
         n = min(checks.integer("n", n), len(self.column_ids_))
         return_scores = checks.flag("return_scores", return_scores)
         positions = self._positions(
-            0, inputs.read_ids("rows", self.row_ids_ if rows is None else rows)
+            0, _ids.read_ids("rows", self.row_ids_ if rows is None else rows)
         )
         device = check_device(self.device)
         # Extra columns make one product yield the biases and the baseline too.
@@ -219,11 +208,10 @@ class MatrixCompletion(RegressorMixin, Completing):
         the positions, so the new rows stand below the old ones.
         """
         check_is_fitted(self)
-        inputs.check_order("X", X, self._names)
-        pairs = inputs.read_pairs("X", X)
-        values = inputs.read_values(("X", "y"), pairs, y)
+        pairs = read_pairs("X", X, self._names)
+        values = read_values(("X", "y"), pairs, y)
         added = pairs.rows.distinct[
-            [key not in self._indices[0] for key in inputs.keys(pairs.rows.distinct)]
+            [key not in self._indices[0] for key in _ids.keys(pairs.rows.distinct)]
         ]
         if pairs.values is not None and len(pairs.rows.distinct) < len(self.row_ids_):
             raise ValueError(
@@ -231,12 +219,13 @@ class MatrixCompletion(RegressorMixin, Completing):
                 f"first of the model's {len(self.row_ids_)}; stack the new rows below as many "
                 "empty ones, or pass (row id, column id) pairs."
             )
-        row_ids = inputs.joined(self.row_ids_, added)
-        index = inputs.index_of(row_ids)
+        row_ids = _ids.joined(self.row_ids_, added)
+        index = _ids.index_of(row_ids)
         rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)
         known, shape = columns >= 0, (len(row_ids), len(self.column_ids_))
         new = Entries.averaged(rows[known], columns[known], values[known], shape)
-        merged = Entries.of(self._observed(), shape).updated(new)
+        old = self._observed().tocoo()
+        merged = Entries(old.row, old.col, old.data, shape).updated(new)
         touched = new.counts()[0] > 0
         factors, biases = self._fitted_rows(merged.rows_at(touched))
 
@@ -254,7 +243,8 @@ class MatrixCompletion(RegressorMixin, Completing):
         if self._bias_ridge:
             design = np.hstack([design, np.ones((len(design), 1))])
             ridges = np.append(ridges, self._bias_ridge)
-        entries = entries.less(self.mean_ + self.column_biases_)
+        offsets = self.mean_ + self.column_biases_[entries.columns]
+        entries = replace(entries, values=entries.values - offsets)
         solved = regress_rows(entries, design, ridges, check_device(self.device))
         factors = solved[:, :width] @ (self._design.T @ self.column_factors_)
         if self._share and self.threshold_:
@@ -266,15 +256,15 @@ class MatrixCompletion(RegressorMixin, Completing):
     def _observed(self) -> scipy.sparse.csr_array:
         return scipy.sparse.csr_array(self._entries, (len(self.row_ids_), len(self.column_ids_)))
 
-    def _positions(self, axis: int, ids: inputs.Ids) -> np.ndarray:
+    def _positions(self, axis: int, ids: _ids.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
         positions = ids.positions(self._indices[axis])
         if len(positions) and (positions < 0).all():
             name, own = (("row", self.row_ids_), ("column", self.column_ids_))[axis]
             warnings.warn(
                 f"None of the {name} ids is known, so only the baseline applies. Got ids such as "
-                f"{inputs.keys(ids.distinct[ids.codes[:1]])[0]!r}, and the model has ids such as "
-                f"{inputs.keys(own[:1])[0]!r}.",
+                f"{_ids.keys(ids.distinct[ids.codes[:1]])[0]!r}, and the model has ids such as "
+                f"{_ids.keys(own[:1])[0]!r}.",
                 UserWarning,
                 stacklevel=3,
             )
@@ -289,10 +279,10 @@ class MatrixCompletion(RegressorMixin, Completing):
         return predicted.clip(*self._range) if self.clip else predicted
 
 
-def _validation_entries(X: Any, y: Any, indices: tuple[dict, dict]) -> Entries:
+def _validation_entries(X: Any, y: Any, indices: tuple[dict, dict], names: Any) -> Entries:
     """The validation entries whose row and column occur in training; no setting sways the rest."""
-    pairs = inputs.read_pairs("X_val", X)
-    values = inputs.read_values(("X_val", "y_val"), pairs, y)
+    pairs = read_pairs("X_val", X, names)
+    values = read_values(("X_val", "y_val"), pairs, y)
     rows, columns = pairs.rows.positions(indices[0]), pairs.columns.positions(indices[1])
     known = (rows >= 0) & (columns >= 0)
     if not known.any():

@@ -9,12 +9,13 @@ from sklearn.metrics import r2_score
 from sklearn.utils import Tags, check_array
 
 from torchortho import losses
+from torchortho._core.arrays import missing
 from torchortho.estimators import _inputs
 from torchortho.estimators._multitask_base import MultiTask
 
 
 def _numbers(y: np.ndarray) -> np.ndarray:
-    y = np.where(_inputs.missing(y), np.nan, y) if y.dtype == object else y
+    y = np.where(missing(y), np.nan, y) if y.dtype == object else y
     return check_array(
         y.reshape(len(y), -1), dtype=np.float64, ensure_all_finite="allow-nan", input_name="y"
     )
@@ -58,12 +59,10 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
     """
 
     _loss_type = losses.LeastSquares
+    _error_unit = 2.0
 
     def _encode(self, y: np.ndarray) -> tuple[np.ndarray, None]:
         return _numbers(y), None
-
-    def _errors(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.square(scores - targets)
 
     def _link(self, mean: float) -> float:
         return mean
@@ -85,7 +84,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
 
 def _indicator(values: np.ndarray, label: Any) -> np.ndarray:
     """Return 1 for ``label``, 0 for any other label, and NaN where there is none."""
-    result, present = np.full(values.shape, np.nan), ~_inputs.missing(values)
+    result, present = np.full(values.shape, np.nan), ~missing(values)
     result[present] = values[present] == label
     return result
 
@@ -154,9 +153,6 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         # for one binary task, and score only the second column.
         if len(classes) > 2 and classes.tolist() == [[0, 1]] * len(classes):
             self.classes_ = np.arange(len(classes))
-
-    def _errors(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return np.logaddexp(0, np.where(targets > 0, -scores, scores))
 
     def _link(self, mean: float) -> float:
         return special.logit(np.clip(mean, 1e-13, 1 - 1e-13))

@@ -1,19 +1,22 @@
 """What the multitask estimators share: the two layouts of the data, the folds and the fit."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
-import torch
 from scipy import sparse
 from sklearn.utils import Tags, check_consistent_length, column_or_1d
 
-from torchortho import losses, solvers
+from torchortho import solvers
 from torchortho._core import checks
+from torchortho._core.arrays import missing, on_host
 from torchortho.estimators import _inputs
-from torchortho.estimators._linear import Fold, LinearModel, numpy, on_device
-from torchortho.estimators._settings import check_device, check_penalty
+from torchortho.estimators._linear import Fold, LinearModel
+from torchortho.estimators._settings import check_device, own_penalty
+from torchortho.losses._data import as_tensor
+from torchortho.losses._linear import LinearLoss
 
 
 def _scores(X: Any, tasks: np.ndarray | None, W: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -27,35 +30,15 @@ def _scores(X: Any, tasks: np.ndarray | None, W: np.ndarray, b: np.ndarray) -> n
     return (products + b[tasks])[:, None]
 
 
-class _Data(NamedTuple):
-    """Y is (n, T), or (n, 1) with each row's task in ``tasks``. NaN is a missing target."""
-
-    X: Any
-    Y: np.ndarray
-    tasks: np.ndarray | None
-    n_tasks: int
-
-    def take(self, rows: np.ndarray) -> "_Data":
-        tasks = None if self.tasks is None else self.tasks[rows]
-        return _Data(self.X[rows], self.Y[rows], tasks, self.n_tasks)
-
-    def owners(self) -> np.ndarray:
-        """Return the task of each entry of Y."""
-        owners = np.arange(self.n_tasks) if self.tasks is None else self.tasks[:, None]
-        return np.broadcast_to(owners, self.Y.shape)
-
-    def seen(self) -> np.ndarray:
-        """Mark the tasks that have a target."""
-        return np.bincount(self.owners()[~np.isnan(self.Y)], minlength=self.n_tasks) > 0
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class MultiTask(LinearModel):
     """The two data layouts and the fit. A subclass gives the loss and reads the targets."""
 
     task_column: int | str | None = None
 
-    _loss_type: ClassVar[type[losses.LeastSquares] | type[losses.Logistic]]
+    _loss_type: ClassVar[type[LinearLoss]]
+    #: A target's validation error, as a multiple of its loss.
+    _error_unit = 1.0
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -69,10 +52,6 @@ class MultiTask(LinearModel):
     def _keep(self, classes: Any) -> None:
         """Record what ``_encode`` found, once the fit has succeeded."""
 
-    def _errors(self, scores: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """Return the validation error of each target."""
-        raise NotImplementedError
-
     def _link(self, mean: float) -> float:
         """Return the constant score that best fits targets with this mean."""
         raise NotImplementedError
@@ -81,31 +60,31 @@ class MultiTask(LinearModel):
         """Return what the folds should share out evenly, besides the tasks."""
         return np.isnan(Y)
 
-    def _loss(self, data: _Data, device: torch.device) -> losses.Loss:
-        return self._loss_type(
-            on_device(data.X, device),
-            data.Y,
-            tasks=data.tasks,
-            n_tasks=data.n_tasks,
-            intercept=checks.flag("fit_intercept", self.fit_intercept),
+    def _folds(
+        self,
+        X: Any,
+        y: np.ndarray,
+        Y: np.ndarray,
+        tasks: np.ndarray | None,
+        loss: Callable[..., LinearLoss],
+    ) -> Iterator[Fold]:
+        keys = self._patterns(Y) if tasks is None else np.column_stack([tasks, self._patterns(Y)])
+        owners = np.broadcast_to(
+            np.arange(Y.shape[1]) if tasks is None else tasks[:, None], Y.shape
         )
-
-    def _folds(self, data: _Data, y: np.ndarray, device: torch.device) -> Iterator[Fold]:
-        keys = self._patterns(data.Y)
-        keys = keys if data.tasks is None else np.column_stack([data.tasks, keys])
-        strata = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-        for rows in self._splits(data.X, y, strata):
-            train, held = map(data.take, rows)
-            scored = ~np.isnan(held.Y) & train.seen()[held.owners()]
-
-            def error(
-                fit: solvers.Solution, held: _Data = held, scored: np.ndarray = scored
-            ) -> float:
-                scores = _scores(held.X, held.tasks, *_weights(fit))
-                return float(self._errors(scores[scored], held.Y[scored]).sum())
-
+        for train, held in self._splits(
+            X, y, np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+        ):
+            # A task that has no target to train on is not validated either.
+            scored = np.isin(owners[held], owners[train][~np.isnan(Y[train])]) & ~np.isnan(Y[held])
             if scored.any():
-                yield Fold(self._loss(train, device), error, int(scored.sum()))
+                error = functools.partial(
+                    self._error, loss(held, np.where(scored, Y[held], np.nan)), len(held)
+                )
+                yield Fold(loss(train, Y[train]), error, int(scored.sum()))
+
+    def _error(self, held: LinearLoss, rows: int, fit: solvers.Solution) -> float:
+        return self._error_unit * rows * held(fit.weight, fit.intercept).item()
 
     def fit(self, X: Any, y: Any) -> Self:
         """Fit every task's weights.
@@ -114,7 +93,7 @@ class MultiTask(LinearModel):
             X: (n, d), dense, sparse or a DataFrame; (n, d + 1) with a ``task_column``.
             y: (n, T) or (n,), with NaN for a missing target; (n,) with a ``task_column``.
         """
-        penalty, device = check_penalty(self.penalty), check_device(self.device)
+        penalty, device = own_penalty(self.penalty), check_device(self.device)
         place = tasks = None
         if self.task_column is None:
             features = _inputs.features(X, " If it holds task ids, name it as task_column.")
@@ -122,9 +101,9 @@ class MultiTask(LinearModel):
             X = _inputs.table(X)
             place = _inputs.position(X, self.task_column)
             features, ids = _inputs.split_tasks(X, place)
-            names, tasks = _inputs.distinct("The task column", ids)
+            names, tasks = _inputs.distinct("The task column", ids.distinct), ids.codes
         targets = self._targets(y, features.shape[0], long=tasks is not None)
-        if _inputs.missing(targets).all():
+        if missing(targets).all():
             raise ValueError("Every target in y is NaN, so there is nothing to fit.")
         Y, classes = self._encode(targets)
         against_rest = Y.size > targets.size
@@ -134,13 +113,22 @@ class MultiTask(LinearModel):
             names = classes[0]
         elif tasks is None:
             names = np.arange(Y.shape[1]) if columns is None else np.array(columns)
-        data = _Data(features, Y, tasks, len(names))
+        intercept = checks.flag("fit_intercept", self.fit_intercept)
 
-        fit = self._minimise(
-            X, self._loss(data, device), penalty, lambda: self._folds(data, targets, device)
-        )
-        self.coef_, self.intercept_ = _weights(fit)
-        if self.fit_intercept and (unseen := ~data.seen()).any():
+        def loss(rows: np.ndarray | slice, Y: np.ndarray) -> LinearLoss:
+            design, ids = (
+                as_tensor("X", features[rows]).to(device),
+                None if tasks is None else tasks[rows],
+            )
+            return self._loss_type(design, Y, tasks=ids, n_tasks=len(names), intercept=intercept)
+
+        folds = self._folds(features, targets, Y, tasks, loss)
+        fit = self._minimise(X, loss(slice(None), Y), penalty, folds)
+        self.coef_ = on_host(fit.weight)
+        self.intercept_ = np.zeros(len(names)) if fit.intercept is None else on_host(fit.intercept)
+        present = ~np.isnan(Y)
+        unseen = ~present.any(0) if tasks is None else np.bincount(tasks, present[:, 0]) == 0
+        if intercept and unseen.any():
             centre = np.asarray(features.mean(0)).ravel()
             self.intercept_[unseen] = self._link(np.nanmean(Y)) - self.coef_[unseen] @ centre
         self.tasks_, self._place, self._named = names, place, columns is not None
@@ -185,14 +173,9 @@ class MultiTask(LinearModel):
             )
         weights = np.ones(n) if sample_weight is None else column_or_1d(sample_weight, dtype=float)
         check_consistent_length(actual, weights)
-        weights = weights[:, None] * ~_inputs.missing(actual)
+        weights = weights[:, None] * ~missing(actual)
         if not weights.any():
             raise ValueError(
                 "Every target in y is NaN or has no weight; there is nothing to score."
             )
         return predicted, actual, weights
-
-
-def _weights(fit: solvers.Solution) -> tuple[np.ndarray, np.ndarray]:
-    W = numpy(fit.weight)
-    return W, np.zeros(len(W)) if fit.intercept is None else numpy(fit.intercept)

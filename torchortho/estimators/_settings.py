@@ -6,35 +6,18 @@ from typing import Any, Self
 import torch
 from sklearn.base import BaseEstimator
 
-from torchortho._core import checks
 from torchortho._core.storage import Versioned
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._spectral import SpectralKSupportNorm
+from torchortho.solvers._solve import check_penalty
 
 
-def check_penalty(penalty: object) -> Penalty:
+def own_penalty(penalty: Any) -> Penalty:
     """Return a copy of ``penalty``, or the default penalty for None."""
     if penalty is None:
         return SpectralKSupportNorm(2, squared=True)
-    if not isinstance(penalty, Penalty):
-        raise TypeError(
-            "penalty must be None or a Penalty instance such as "
-            f"torchortho.SpectralKSupportNorm(3, squared=True), but got {penalty!r}."
-            + " For the strength, pass alpha=."
-            * isinstance(penalty, (int, float))
-        )
-    if penalty.reduction != "sum":
-        raise ValueError(f'penalty needs reduction="sum", but has {penalty.reduction!r}.')
+    check_penalty(penalty)
     return copy.deepcopy(penalty)
-
-
-def check_alpha(alpha: object) -> float | None:
-    """Return ``alpha`` as a float, or None for ``"auto"``."""
-    if isinstance(alpha, str):
-        if alpha != "auto":
-            raise ValueError(f'alpha must be "auto" or a number; got {alpha!r}.')
-        return None
-    return checks.number("alpha", alpha)
 
 
 def check_device(device: Any) -> torch.device:
@@ -62,4 +45,4 @@ class Penalised(Versioned, BaseEstimator):
         return super().set_params(**params)
 
     def _own_penalty(self, penalty: Penalty | None) -> Penalty:
-        return check_penalty(penalty)
+        return own_penalty(penalty)

@@ -1,4 +1,4 @@
-"""What the solvers ask of a loss, and the loss that wraps any function."""
+"""The public type of losses, what the solvers ask of one, and the loss of any function."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,11 +8,76 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks, storage
+from torchortho._core.numerics import value_and_gradient
+from torchortho.losses._spectrum import Spectrum
 
 
 def as_weight(name: str, W: Tensor | np.ndarray) -> Tensor:
     """Return W as a checked tensor. Data may come as arrays, and so may weights."""
     return checks.weights(name, torch.from_numpy(W.copy()) if isinstance(W, np.ndarray) else W, 1)
+
+
+class Datafit:
+    """What a loss offers. The solvers and estimators ask this, and never the loss's class."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    working_dtype = torch.float64
+    convex = smooth = True
+    #: A number that the loss never falls below.
+    least = 0.0
+    #: Whether it has a `spectrum`, whether that is cheap, and whether all tasks share its basis.
+    quadratic = factored = shared = False
+    #: Whether it is a mean of maxima of linear functions, with the methods of ``Hinge``.
+    piecewise = False
+
+    @property
+    def spectrum(self) -> Spectrum:
+        raise NotImplementedError
+
+    def checked(self, name: str, W: Tensor) -> Tensor:
+        """Return W in the working dtype, if it has this loss's shape."""
+        if W.shape != self.shape:
+            raise ValueError(
+                f"{name} has shape {tuple(W.shape)}, but this loss takes {self.shape}: one row per "
+                "task and one column per feature."
+            )
+        return W.to(self.device, self.working_dtype)
+
+    def arguments(self) -> dict[str, Any]:
+        """Return the arguments that make the public loss again. A pickle holds only these."""
+        raise NotImplementedError
+
+    def __call__(self, W: Tensor) -> Tensor:
+        """Return the value at a checked W, from the definition, with the best intercepts."""
+        raise NotImplementedError
+
+    def reset(self) -> None:
+        """Forget any warm start, so that a solve does not depend on the ones before it."""
+
+    def value(self, W: Tensor) -> float:
+        return self(W).item()
+
+    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        """Return the value and a subgradient."""
+        raise NotImplementedError
+
+    def hessian(self, W: Tensor) -> Callable[[Tensor], Tensor] | None:
+        """Return the product with the Hessian at W, if it is known."""
+        return None
+
+    def strong_convexity(self) -> float:
+        """Return a lower bound on the curvature in every direction."""
+        return 0.0
+
+    def minorant(self, value: float, offset: float, share: float) -> float:
+        """Return c with loss ≥ c + share·⟨g, ·⟩, given a tangent offset + ⟨g, ·⟩ at ``value``."""
+        return offset if share == 1 else share * offset + (1 - share) * self.least
+
+    def intercept(self, W: Tensor) -> Tensor | None:
+        """Return the best intercepts for W, if the loss has any."""
+        return None
 
 
 class Loss:
@@ -28,11 +93,6 @@ class Loss:
     shape: tuple[int, ...]
     dtype: torch.dtype
     device: torch.device
-    _working_dtype = torch.float64
-    _convex = True
-    _smooth = True
-    #: A number that the loss never falls below.
-    _least = 0.0
 
     def __init_subclass__(cls) -> None:
         # The solvers use closed forms, and would silently ignore a method that was overridden.
@@ -42,64 +102,39 @@ class Loss:
                 "torchortho.losses.Custom instead."
             )
 
+    def _adopt(self, datafit: Datafit) -> None:
+        self._datafit = datafit
+        self.shape, self.dtype, self.device = datafit.shape, datafit.dtype, datafit.device
+
     def __call__(self, W: Tensor | np.ndarray) -> Tensor:
         """Return the loss at W."""
         W = as_weight("W", W)
-        return self._of(self._checked("W", W)).to(torch.promote_types(W.dtype, torch.float32))
+        return self._datafit(self._datafit.checked("W", W)).to(
+            torch.promote_types(W.dtype, torch.float32)
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped({"arguments": self._arguments(), "dtype": self.dtype})
+        return storage.stamped({"arguments": self._datafit.arguments(), "dtype": self.dtype})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = storage.upgraded(type(self), state)
         type(self).__init__(self, **state["arguments"])
-        self.dtype = state["dtype"]
+        self.dtype = self._datafit.dtype = state["dtype"]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(weight of shape {self.shape})"
 
-    def _checked(self, name: str, W: Tensor) -> Tensor:
-        """Return W in the working dtype, if it has this loss's shape."""
-        if W.shape != self.shape:
-            raise ValueError(
-                f"{name} has shape {tuple(W.shape)}, but this loss takes {self.shape}: one row per "
-                "task and one column per feature."
-            )
-        return W.to(self.device, self._working_dtype)
 
-    def _arguments(self) -> dict[str, Any]:
-        """Return constructor arguments that make this loss again. A pickle holds only these."""
-        raise NotImplementedError
+def datafit_of(loss: Loss) -> Datafit:
+    """Return what a public loss offers."""
+    return loss._datafit
 
-    def _of(self, W: Tensor) -> Tensor:
-        """Return the value at a checked W, from the definition, with the best intercepts."""
-        raise NotImplementedError
 
-    def _reset(self) -> None:
-        """Forget any warm start, so that a solve does not depend on the ones before it."""
-
-    def _value(self, W: Tensor) -> float:
-        return self._of(W).item()
-
-    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        """Return the value and a subgradient."""
-        raise NotImplementedError
-
-    def _hessian(self, W: Tensor) -> Callable[[Tensor], Tensor] | None:
-        """Return the product with the Hessian at W, if it is known."""
-        return None
-
-    def _strong_convexity(self) -> float:
-        """Return a lower bound on the curvature in every direction."""
-        return 0.0
-
-    def _minorant(self, value: float, offset: float, share: float) -> float:
-        """Return c with loss ≥ c + share·⟨g, ·⟩, given a tangent offset + ⟨g, ·⟩ at ``value``."""
-        return offset if share == 1 else share * offset + (1 - share) * self._least
-
-    def _intercept(self, W: Tensor) -> Tensor | None:
-        """Return the best intercepts for W, if the loss has any."""
-        return None
+def loss_of(datafit: Datafit) -> Loss:
+    """Return a loss that ``solve`` takes, for options that no public constructor has."""
+    loss = Loss()
+    loss._adopt(datafit)
+    return loss
 
 
 class Custom(Loss):
@@ -118,8 +153,6 @@ class Custom(Loss):
     tensor(6.)
     """
 
-    _least = -torch.inf
-
     def __init__(
         self,
         function: Callable[[Tensor], Tensor],
@@ -133,42 +166,32 @@ class Custom(Loss):
             raise TypeError(f"function must be callable, but got {type(function).__name__}.")
         if not isinstance(shape, Sequence) or not shape:
             raise TypeError(f"shape must be a tuple such as (T, d), but got {shape!r}.")
-        self.shape = tuple(checks.integer("Each size in shape", size) for size in shape)
+        shape = tuple(checks.integer("Each size in shape", size) for size in shape)
         example = torch.empty(0, dtype=dtype, device=device)
         if example.dtype not in (torch.float32, torch.float64):
             raise TypeError(f"A solver needs float32 or float64 weights, but got {example.dtype}.")
-        self.dtype = self._working_dtype = example.dtype
-        self.device = example.device
-        self._function, self._convex = function, checks.flag("convex", convex)
+        self._adopt(_Function(function, shape, checks.flag("convex", convex), example))
 
-    def _arguments(self) -> dict[str, Any]:
-        settings = {"convex": self._convex, "dtype": self.dtype, "device": self.device}
+
+class _Function(Datafit):
+    least = -torch.inf
+
+    def __init__(self, function: Any, shape: tuple[int, ...], convex: bool, like: Tensor) -> None:
+        self._function, self.shape, self.convex, self.device = function, shape, convex, like.device
+        self.dtype = self.working_dtype = like.dtype
+
+    def arguments(self) -> dict[str, Any]:
+        settings = {"convex": self.convex, "dtype": self.dtype, "device": self.device}
         return {"function": self._function, "shape": self.shape, **settings}
 
-    def _of(self, W: Tensor) -> Tensor:
-        value = self._function(W)
-        if not isinstance(value, Tensor) or value.numel() != 1:
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-            raise TypeError(f"The loss must return a tensor with one element, but gave {found}.")
-        return value.reshape(())
+    def __call__(self, W: Tensor) -> Tensor:
+        return checks.scalar("The loss", self._function(W))
 
-    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        value, gradient = value_and_gradient(self._of, W)
+    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        value, gradient = value_and_gradient(self, W)
         if gradient is None:
             raise ValueError(
                 "The loss has no gradient with respect to W. Compute it from W by torch "
                 "operations, without detach, item or NumPy."
             )
         return value, gradient
-
-
-def value_and_gradient(
-    function: Callable[[Tensor], Tensor], W: Tensor
-) -> tuple[float, Tensor | None]:
-    """Differentiate ``function`` at W, touching no ``.grad``; None if it does not depend on W."""
-    with torch.enable_grad():
-        W = W.detach().requires_grad_()
-        value = function(W)
-        if not value.requires_grad:
-            return value.item(), None
-        return value.item(), torch.autograd.grad(value, W, allow_unused=True)[0]

@@ -1,26 +1,23 @@
 """Checked data, and the linear map from weights to predictions."""
 
-import contextlib
+import functools
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho._core import checks
+from torchortho._core import arrays, checks
 
 
-@contextlib.contextmanager
-def _quiet_sparse() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message="Sparse (CSR|CSC|invariant)")
-        yield
+def quiet_sparse() -> warnings.catch_warnings:
+    """Silence torch's notices that sparse layouts are in beta and unchecked."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
 def _coo(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
-    with _quiet_sparse():
+    with quiet_sparse():
         indices = torch.stack([rows, columns])
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
 
@@ -32,23 +29,15 @@ def as_tensor(name: str, value: Any) -> Tensor:
             value = value.tocoo()
             rows, columns = (torch.from_numpy(i.astype(np.int64)) for i in (value.row, value.col))
             return _coo(rows, columns, as_tensor(name, value.data), value.shape)
-        try:
-            array = (
-                np.ma.filled(value.astype(float), np.nan) if np.ma.isMA(value) else np.array(value)
-            )
-            array = array.astype(float) if array.dtype == object else array
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from error
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"{name} must hold real numbers, but has dtype {array.dtype}.")
-        value = torch.from_numpy(array.astype(np.int64) if array.dtype.kind == "u" else array)
+        array = arrays.as_numbers(name, value)
+        value = torch.from_numpy(array.astype(np.int64 if array.dtype.kind == "u" else array.dtype))
     if value.is_complex():
         raise TypeError(f"{name} must hold real numbers, but has dtype {value.dtype}.")
     value = value.detach()
     return value if value.layout == torch.strided else value.to_sparse_coo().coalesce()
 
 
-def features(X: Any, name: str = "X") -> Tensor:
+def design_matrix(X: Any, name: str = "X") -> Tensor:
     """Return X if it is a finite matrix with rows and columns."""
     X = as_tensor(name, X)
     if X.ndim != 2 or X.shape[1] == 0:
@@ -67,14 +56,14 @@ def result_dtype(*data: Tensor) -> torch.dtype:
 
 
 class Matrix:
-    """A dense or sparse float64 matrix, stored for fast products on either side."""
+    """A dense or sparse float64 matrix, stored for fast products on either side.
 
-    #: A row to subtract from every row, without making a sparse matrix dense.
-    shift: Tensor | None = None
+    ``shift`` is a row to subtract from every row, without making a sparse matrix dense.
+    """
 
-    def __init__(self, X: Tensor) -> None:
-        X = X.double()
-        with _quiet_sparse():
+    def __init__(self, X: Tensor, shift: Tensor | None = None) -> None:
+        X, self.shift = X.double(), shift
+        with quiet_sparse():
             self.rows = X.to_sparse_csr() if X.is_sparse else X
             self.columns = X.t().coalesce().to_sparse_csr() if X.is_sparse else X.T
 
@@ -100,7 +89,7 @@ def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Turn one design and one target vector per task into long format."""
     if not hasattr(Y, "__len__") or len(Y) != len(X):
         raise ValueError(f"X has designs for {len(X)} tasks, so Y must be {len(X)} target vectors.")
-    designs = [features(x, f"X[{t}]") for t, x in enumerate(X)]
+    designs = [design_matrix(x, f"X[{t}]") for t, x in enumerate(X)]
     targets = [as_tensor(f"Y[{t}]", y) for t, y in enumerate(Y)]
     for t, (x, y) in enumerate(zip(designs, targets, strict=True)):
         if x.shape[1] != designs[0].shape[1]:
@@ -113,18 +102,16 @@ def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
     sparse = any(x.is_sparse for x in designs)
     stacked = torch.cat([(x.to_sparse() if sparse else x).to(dtype) for x in designs])
     tasks = torch.repeat_interleave(torch.tensor([len(x) for x in designs], device="cpu"))
-    return (
-        stacked.coalesce() if sparse else stacked,
-        torch.cat([y.flatten() for y in targets]),
-        tasks,
-    )
+    return stacked, torch.cat([y.flatten() for y in targets]), tasks
 
 
 def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
     try:
         ids = as_tensor("tasks", tasks)
-    except TypeError as error:
-        raise TypeError(
+        if ids.is_floating_point() and not (ids.isfinite() & (ids == ids.round())).all():
+            raise ValueError
+    except (TypeError, ValueError) as error:
+        raise type(error)(
             "tasks must hold whole numbers, each the row of W that predicts its row. Number other "
             "ids with numpy.unique(ids, return_inverse=True)."
         ) from error
@@ -132,8 +119,6 @@ def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
         raise ValueError(
             f"tasks has shape {tuple(ids.shape)}, but X has {n} rows; give one id each."
         )
-    if ids.is_floating_point() and not (ids.isfinite() & (ids == ids.round())).all():
-        raise ValueError("tasks must hold whole numbers, each the row of W that predicts its row.")
     ids = ids.long()
     low, high = int(ids.min()), int(ids.max())
     T = high + 1 if n_tasks is None else checks.integer("n_tasks", n_tasks)
@@ -155,7 +140,7 @@ class Design:
                 raise ValueError("X already has one design per task, so leave out tasks=.")
             n_tasks = len(X) if n_tasks is None else n_tasks
             X, Y, tasks = _stack(X, Y)
-        X, Y = features(X), as_tensor("Y", Y)
+        X, Y = design_matrix(X), as_tensor("Y", Y)
         self.n, d = X.shape
         if self.n == 0:
             raise ValueError("X has no rows.")
@@ -186,19 +171,15 @@ class Design:
             )
         self.shape = T, d
         self.counts = self.total(self.masked(torch.ones_like(Y)))
-        self._matrix: Matrix | None = None
 
-    @property
+    @functools.cached_property
     def matrix(self) -> Matrix:
         """X itself; or in long format the sparse (n, T·d) matrix that acts on W's entries."""
-        if self._matrix is None:
-            X, (T, d) = self.X, self.shape
-            if self.tasks is not None:
-                X = X if X.is_sparse else X.to_sparse()
-                rows, columns = X.indices()
-                X = _coo(rows, columns + d * self.tasks[rows], X.values(), (self.n, T * d))
-            self._matrix = Matrix(X)
-        return self._matrix
+        if self.tasks is None:
+            return Matrix(self.X)
+        X, (T, d) = self.X.to_sparse(), self.shape
+        rows, columns = X.indices()
+        return Matrix(_coo(rows, columns + d * self.tasks[rows], X.values(), (self.n, T * d)))
 
     def predict(self, W: Tensor) -> Tensor:
         if self.tasks is None:

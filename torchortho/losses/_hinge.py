@@ -2,7 +2,6 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,8 +9,8 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.tree import Parents, lineage, read_tree
-from torchortho.losses._base import Loss
-from torchortho.losses._data import Matrix, features, result_dtype
+from torchortho.losses._base import Datafit, Loss
+from torchortho.losses._data import Matrix, design_matrix, result_dtype
 
 
 def _contests(above: list[int]) -> list[list[tuple[int, int]]]:
@@ -23,6 +22,71 @@ def _contests(above: list[int]) -> list[list[tuple[int, int]]]:
         [(v, u) for v in lineage(above, row) for u in children[above[v]] if u != v]
         for row in range(len(above))
     ]
+
+
+class Hinge(Datafit):
+    """The hinge on the rows of X less ``shift``, which is how a sparse X is centred."""
+
+    smooth, piecewise = False, True
+
+    def __init__(self, X: Any, y: Any, parents: Parents, shift: Tensor | None = None) -> None:
+        rows, self._above = read_tree(parents)
+        X, labels = design_matrix(X), checks.listed("y", y)
+        if len(labels) != len(X) or not labels:
+            raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
+        for label in labels:
+            if isinstance(label, list) or label not in rows:
+                raise ValueError(
+                    f"y holds {label!r}, which is not a node with a parent in the tree."
+                )
+        self.shape, self.dtype, self.device = (len(rows), X.shape[1]), result_dtype(X), X.device
+        self.n, self._matrix = len(X), Matrix(X, shift)
+        self._labels = [rows[label] for label in labels]
+        contests = _contests(self._above)
+        width = max(1, *map(len, contests))
+        # A node against itself pads the table. Its threshold of 0 makes it the hinge's floor.
+        padded = [pairs + [(0, 0)] * (width - len(pairs)) for pairs in contests]
+        table = torch.tensor(padded, device=X.device)[self._labels]
+        self._winners, self._rivals = table[..., 0].contiguous(), table[..., 1].contiguous()
+        self.thresholds = (self._winners != self._rivals).double()
+
+    def arguments(self) -> dict[str, Any]:
+        X = self._matrix.rows
+        X = X.to_sparse_coo() if X.is_sparse_csr else X
+        return {"X": X, "y": self._labels, "parents": self._above}
+
+    def margins(self, W: Tensor) -> Tensor:
+        scores = self._matrix.predict(W)
+        return scores.gather(1, self._winners) - scores.gather(1, self._rivals)
+
+    def slope(self, shares: Tensor) -> Tensor:
+        """Return the gradient of the mean of Σ shares·(threshold − margin)."""
+        scores = shares.new_zeros(self.n, self.shape[0])
+        scores.scatter_add_(1, self._rivals, shares).scatter_add_(1, self._winners, -shares)
+        return self._matrix.adjoint(scores.div_(self.n))
+
+    @functools.cached_property
+    def gain(self) -> float:
+        """The largest eigenvalue of W ↦ −slope(margins(W)), by power iteration, with a margin."""
+        generator = torch.Generator().manual_seed(0)
+        W = torch.randn(self.shape, dtype=torch.float64, generator=generator, device="cpu")
+        W, gain = W.to(self.device), 0.0
+        for count in range(200):
+            W = self.slope(self.margins(W / W.norm()))
+            before, gain = gain, W.norm().item()
+            if gain == 0 or (count >= 10 and gain <= 1.001 * before):
+                break
+        return 1.1 * gain or 1.0
+
+    def __call__(self, W: Tensor) -> Tensor:
+        return (self.thresholds - self.margins(W)).amax(1).relu().mean()
+
+    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        violations = self.thresholds - self.margins(W)
+        worst = violations.amax(1, keepdim=True).relu_()
+        # Tied contests share the example, so that the order of the nodes does not matter.
+        shares = ((violations == worst) & (worst > 0)).double()
+        return worst.mean().item(), self.slope(shares / shares.sum(1, keepdim=True).clamp_min_(1))
 
 
 class HierarchicalHinge(Loss):
@@ -44,74 +108,5 @@ class HierarchicalHinge(Loss):
     ((4, 2), tensor(1.))
     """
 
-    _smooth = False
-
     def __init__(self, X: Any, y: Any, parents: Parents) -> None:
-        rows, self._above = read_tree(parents)
-        X, labels = features(X), checks.listed("y", y)
-        if len(labels) != len(X) or not labels:
-            raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
-        for label in labels:
-            if isinstance(label, list) or label not in rows:
-                raise ValueError(
-                    f"y holds {label!r}, which is not a node with a parent in the tree."
-                )
-        self.shape, self.dtype, self.device = (len(rows), X.shape[1]), result_dtype(X), X.device
-        self._n, self._matrix = len(X), Matrix(X)
-        self._labels = [rows[label] for label in labels]
-        contests = _contests(self._above)
-        width = max(1, *map(len, contests))
-        # A node against itself pads the table. Its threshold of 0 makes it the hinge's floor.
-        padded = [pairs + [(0, 0)] * (width - len(pairs)) for pairs in contests]
-        table = torch.tensor(padded, device=X.device)[self._labels]
-        self._winners, self._rivals = table[..., 0].contiguous(), table[..., 1].contiguous()
-        self._thresholds = (self._winners != self._rivals).double()
-
-    def _arguments(self) -> dict[str, Any]:
-        X = self._matrix.rows
-        X = X.to_sparse_coo() if X.is_sparse_csr else X
-        return {"X": X, "y": self._labels, "parents": self._above}
-
-    def _margins(self, W: Tensor) -> Tensor:
-        scores = self._matrix.predict(W)
-        return scores.gather(1, self._winners) - scores.gather(1, self._rivals)
-
-    def _slope(self, shares: Tensor) -> Tensor:
-        """Return the gradient of the mean of Σ shares·(threshold − margin)."""
-        scores = shares.new_zeros(self._n, self.shape[0])
-        scores.scatter_add_(1, self._rivals, shares).scatter_add_(1, self._winners, -shares)
-        return self._matrix.adjoint(scores.div_(self._n))
-
-    @functools.cached_property
-    def _gain(self) -> float:
-        """The largest eigenvalue of W ↦ −slope(margins(W)), by power iteration, with a margin."""
-        generator = torch.Generator().manual_seed(0)
-        W = torch.randn(self.shape, dtype=torch.float64, generator=generator, device="cpu")
-        W, gain = W.to(self.device), 0.0
-        for count in range(200):
-            W = self._slope(self._margins(W / W.norm()))
-            before, gain = gain, W.norm().item()
-            if gain == 0 or (count >= 10 and gain <= 1.001 * before):
-                break
-        return 1.1 * gain or 1.0
-
-    def _of(self, W: Tensor) -> Tensor:
-        return (self._thresholds - self._margins(W)).amax(1).relu().mean()
-
-    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        violations = self._thresholds - self._margins(W)
-        worst = violations.amax(1, keepdim=True).relu_()
-        # Tied contests share the example, so that the order of the nodes does not matter.
-        shares = ((violations == worst) & (worst > 0)).double()
-        return worst.mean().item(), self._slope(shares / shares.sum(1, keepdim=True).clamp_min_(1))
-
-
-class ShiftedHinge(HierarchicalHinge):
-    """The hinge on the rows of X minus ``shift``, which is how a sparse X is centred."""
-
-    def __init__(self, X: Tensor, y: Any, parents: Sequence[int], shift: Tensor) -> None:
-        super().__init__(X, y, parents)
-        self._matrix.shift = shift
-
-    def _arguments(self) -> dict[str, Any]:
-        return {**super()._arguments(), "shift": self._matrix.shift}
+        self._adopt(Hinge(X, y, parents))

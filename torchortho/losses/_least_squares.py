@@ -1,15 +1,73 @@
 """The least-squares loss."""
 
+import functools
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from torchortho._core.numerics import dot
-from torchortho.losses._linear import Linear
-from torchortho.losses._spectrum import Spectrum, affordable, decompose
+from torchortho.losses._data import Design
+from torchortho.losses._linear import Linear, LinearLoss
+from torchortho.losses._spectrum import Spectrum, affordable, decompose, is_shared
 
 
-class LeastSquares(Linear):
+class Squares(Linear):
+    """Least squares, evaluated through its `spectrum` where that is affordable."""
+
+    quadratic = True
+
+    def __init__(self, design: Design, intercept: bool) -> None:
+        super().__init__(design, intercept)
+        self.dtype = design.dtypes[1]
+        self.factored, self.shared = affordable(design), is_shared(design)
+
+    @functools.cached_property
+    def spectrum(self) -> Spectrum:
+        return decompose(self.design, self.has_intercept)
+
+    def total(self, Z: Tensor) -> Tensor:
+        return self.design.masked(Z - self.design.targets).square().sum() / (2 * self.design.n)
+
+    def _best_intercept(self, Z: Tensor) -> Tensor:
+        return self.design.mean(self.design.targets - Z)
+
+    def value(self, W: Tensor) -> float:
+        if not self.factored:
+            return super().value(W)
+        residual = self.spectrum.residual(W)
+        return dot(residual, residual) / 2 + self.spectrum.rest
+
+    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        if self.factored:
+            spectrum = self.spectrum
+            residual = spectrum.residual(W)
+            value = dot(residual, residual) / 2 + spectrum.rest
+            return value, spectrum.outward(residual * spectrum.sigma)
+        design = self.design
+        residual = design.masked(self._predict(W) - design.targets)
+        return dot(residual, residual) / (2 * design.n), design.adjoint(residual) / design.n
+
+    def _curvatures(self, W: Tensor) -> Tensor:
+        return self.design.masked(torch.ones_like(self.design.targets)) / self.design.n
+
+    def hessian(self, W: Tensor) -> Callable[[Tensor], Tensor]:
+        if not self.factored:
+            return super().hessian(W)
+        spectrum = self.spectrum
+        return lambda V: spectrum.outward(spectrum.inward(V) * spectrum.sigma.square())
+
+    def strong_convexity(self) -> float:
+        if not self.factored or self.spectrum.sigma.shape[1] < self.shape[1]:
+            return 0.0
+        return self.spectrum.sigma.min().item() ** 2
+
+    def minorant(self, value: float, offset: float, share: float) -> float:
+        # Scaling the residual by ``share`` gives the dual point, whose value is known exactly.
+        return share * offset + share * (1 - share) * value
+
+
+class LeastSquares(LinearLoss):
     """‖Y − X Wᵀ‖²/(2n) over the observed targets, where n is the number of rows of X.
 
     Vervier et al.'s λ is 2n·alpha. The loss keeps a decomposition of X, so build it once and reuse
@@ -29,57 +87,4 @@ class LeastSquares(Linear):
     tensor(5.)
     """
 
-    def _prepare(self) -> None:
-        self.dtype = self._design.dtypes[1]
-        self._factored = affordable(self._design)
-        self._cache: Spectrum | None = None
-
-    @property
-    def _spectrum(self) -> Spectrum:
-        if self._cache is None:
-            self._cache = decompose(self._design, self._has_intercept)
-        return self._cache
-
-    def _total(self, Z: Tensor) -> Tensor:
-        return self._design.masked(Z - self._design.targets).square().sum() / (2 * self._design.n)
-
-    def _best_intercept(self, Z: Tensor) -> Tensor:
-        return self._design.mean(self._design.targets - Z)
-
-    def _value(self, W: Tensor) -> float:
-        if not self._factored:
-            return super()._value(W)
-        residual = self._spectrum.residual(W)
-        return dot(residual, residual) / 2 + self._spectrum.rest
-
-    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        if self._factored:
-            spectrum = self._spectrum
-            residual = spectrum.residual(W)
-            value = dot(residual, residual) / 2 + spectrum.rest
-            return value, spectrum.outward(residual * spectrum.sigma)
-        design = self._design
-        residual = design.masked(self._predict(W) - design.targets)
-        return dot(residual, residual) / (2 * design.n), design.adjoint(residual) / design.n
-
-    def _hessian(self, W: Tensor) -> Callable[[Tensor], Tensor]:
-        design = self._design
-
-        def product(V: Tensor) -> Tensor:
-            if self._factored:
-                spectrum = self._spectrum
-                return spectrum.outward(spectrum.inward(V) * spectrum.sigma.square())
-            Z = design.predict(V)
-            if self._has_intercept:
-                Z = Z - design.spread(design.mean(Z))
-            return design.adjoint(design.masked(Z)) / design.n
-
-        return product
-
-    def _strong_convexity(self) -> float:
-        if not self._factored or self._spectrum.sigma.shape[1] < self.shape[1]:
-            return 0.0
-        return self._spectrum.sigma.min().item() ** 2
-
-    def _minorant(self, value: float, offset: float, share: float) -> float:
-        return share * offset + share * (1 - share) * value
+    _datafit_type = Squares

@@ -1,14 +1,14 @@
 """The logistic loss."""
 
 import math
-from collections.abc import Callable
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from torchortho._core.numerics import dot
-from torchortho.losses._linear import Linear
+from torchortho.losses._data import Design
+from torchortho.losses._linear import Linear, LinearLoss
 
 # The intercept of a task that has seen only one class, whose best value is infinite.
 _CERTAIN = 30.0
@@ -18,19 +18,11 @@ def _softplus(Z: Tensor) -> Tensor:
     return torch.nn.functional.softplus(Z, threshold=40)
 
 
-class Logistic(Linear):
-    """Σ log(1 + exp(−y·(x·w_t)))/n over the observed labels y = ±1, for binary tasks.
+class LogOdds(Linear):
+    """The logistic loss of scores that are log-odds."""
 
-    n is the number of rows of X. Labels are 0 and 1, or −1 and 1, and NaN is missing. The arguments
-    and layouts are those of :class:`LeastSquares`. With ``intercept=True``, a task that has only
-    one class adds nothing to the loss, and its intercept is ±30.
-
-    >>> Logistic(torch.eye(2), torch.tensor([0, 1]))(torch.zeros(1, 2))
-    tensor(0.6931)
-    """
-
-    def _prepare(self) -> None:
-        design = self._design
+    def __init__(self, design: Design, intercept: bool) -> None:
+        super().__init__(design, intercept)
         self.dtype, Y = design.dtypes[0], design.targets
         labels = (Y if design.observed is None else Y[design.observed > 0]).unique().tolist()
         if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
@@ -50,25 +42,25 @@ class Logistic(Linear):
         self._mixed, self._positives, self._counts = mixed, positives * mixed, counts.clip(1)
         #: 1 for each label that counts when the intercepts are the best ones.
         self._weights = design.masked(torch.ones_like(Y))
-        if self._has_intercept:
+        if self.has_intercept:
             self._weights = self._weights * design.spread(torch.from_numpy(mixed).to(Y.device))
-        self._reset()
+        self.reset()
 
-    def _reset(self) -> None:
+    def reset(self) -> None:
         self._correction = np.zeros_like(self._odds)
 
-    def _total(self, Z: Tensor) -> Tensor:
-        return self._design.masked(_softplus(self._flips * Z)).sum() / self._design.n
+    def total(self, Z: Tensor) -> Tensor:
+        return self.design.masked(_softplus(self._flips * Z)).sum() / self.design.n
 
-    def _of(self, W: Tensor) -> Tensor:
-        return (_softplus(self._flips * self._predict(W)) * self._weights).sum() / self._design.n
+    def __call__(self, W: Tensor) -> Tensor:
+        return (_softplus(self._flips * self._predict(W)) * self._weights).sum() / self.design.n
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
         """Match each task's expected count of positives, by Newton steps inside a bracket.
 
         The one number for each task is kept on the host, where small steps cost far less.
         """
-        design, Z = self._design, Z.detach()
+        design, Z = self.design, Z.detach()
         guess = self._odds - design.total(Z * self._weights).cpu().numpy() / self._counts
         reach = 2 * Z.abs().max().item() + 1
         if not math.isfinite(reach):
@@ -89,21 +81,26 @@ class Logistic(Linear):
         self._correction = b - guess
         return torch.from_numpy(np.where(self._mixed, b, self._odds)).to(Z.device)
 
-    def _evaluate(self, W: Tensor) -> tuple[float, Tensor]:
-        errors, n = self._flips * self._predict(W), self._design.n
+    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+        errors, n = self._flips * self._predict(W), self.design.n
         value = dot(_softplus(errors), self._weights) / n
         slopes = errors.sigmoid_().mul_(self._flips).mul_(self._weights)
-        return value, self._design.adjoint(slopes) / n
+        return value, self.design.adjoint(slopes) / n
 
-    def _hessian(self, W: Tensor) -> Callable[[Tensor], Tensor]:
-        design, Z = self._design, self._predict(W)
-        curvature = Z.sigmoid() * (-Z).sigmoid() * self._weights / design.n
-        totals = design.total(curvature).clamp_min(1e-300)
+    def _curvatures(self, W: Tensor) -> Tensor:
+        Z = self._predict(W)
+        return Z.sigmoid() * (-Z).sigmoid() * self._weights / self.design.n
 
-        def product(V: Tensor) -> Tensor:
-            change = design.predict(V)
-            if self._has_intercept:
-                change = change - design.spread(design.total(curvature * change) / totals)
-            return design.adjoint(curvature * change)
 
-        return product
+class Logistic(LinearLoss):
+    """Σ log(1 + exp(−y·(x·w_t)))/n over the observed labels y = ±1, for binary tasks.
+
+    n is the number of rows of X. Labels are 0 and 1, or −1 and 1, and NaN is missing. The arguments
+    and layouts are those of :class:`LeastSquares`. With ``intercept=True``, a task that has only
+    one class adds nothing to the loss, and its intercept is ±30.
+
+    >>> Logistic(torch.eye(2), torch.tensor([0, 1]))(torch.zeros(1, 2))
+    tensor(0.6931)
+    """
+
+    _datafit_type = LogOdds

@@ -4,14 +4,15 @@ A convex loss lies above its tangent, and above a paraboloid of curvature μ tha
 either in the loss's place leaves the problem above, whose value is minus a convex conjugate.
 """
 
-import functools
+import contextlib
 import math
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import dot
+from torchortho._core.numerics import dot, value_and_gradient
+from torchortho.penalties._base import Penalty
 
 # How far towards its diagonal a singular matrix of multipliers may be moved.
 _SHRINKAGES = (0.0, *(10.0 ** (power / 2) for power in range(-28, 1)))
@@ -40,11 +41,15 @@ class Conjugate:
 
     Attributes:
         free: Whether the penalty ignores some directions. G must then have no part along them.
+        free_mean: Whether those are the directions that move all rows alike.
         curved: Whether `floor` can use μ.
+        dual: The dual norm, if the penalty is a norm, its square or its ball, and so convex.
+        plain: Whether it is an unsquared norm, which gives W = 0 from alpha = dual(G) upwards.
     """
 
     free = True
-    curved = False
+    free_mean = curved = plain = False
+    dual: Callable[[Tensor], Tensor] | None = None
 
     def free_part(self, G: Tensor) -> Tensor:
         return G
@@ -60,6 +65,8 @@ class Conjugate:
 class OfNorm(Conjugate):
     """A norm, its square, or the constraint to its ball."""
 
+    dual: Callable[[Tensor], Tensor]
+
     def __init__(
         self,
         dual: Callable[[Tensor], Tensor],
@@ -70,7 +77,8 @@ class OfNorm(Conjugate):
         free_mean: bool = False,
     ) -> None:
         self.dual, self.squared, self.alpha, self.radius = dual, squared, alpha, radius
-        self.free = free_mean
+        self.free = self.free_mean = free_mean
+        self.plain = radius is None and not squared
 
     def free_part(self, G: Tensor) -> Tensor:
         return G.mean(-2, keepdim=True).expand_as(G)
@@ -84,7 +92,41 @@ class OfNorm(Conjugate):
         return self.alpha / max(duals.max().item(), self.alpha), 0.0
 
 
+def of_users_norm(penalty: Penalty, alpha: float, radius: float | None, W: Tensor) -> OfNorm | None:
+    """Find out whether a penalty is ‖·‖ or ½‖·‖² of the norm that its ``dual`` belongs to.
+
+    The gradient G at X has ⟨G, X⟩ = ‖X‖ and dual norm 1 in the first case, and ⟨G, X⟩ = ‖X‖² and
+    dual norm ‖X‖ in the second. One case must hold at every probe, or there is no bound.
+    """
+
+    def dual(G: Tensor) -> Tensor:
+        return torch.as_tensor(penalty.dual(G)).to(G)
+
+    def fits(X: Tensor, squared: bool) -> bool:
+        value, G = value_and_gradient(penalty, X)
+        if G is None or not G.isfinite().all():
+            return not X.all()  # A square root has no derivative at the zeros of a sparse probe.
+        duals, pairing = dual(G), dot(G, X)
+        found = [dot(duals, duals)] if squared else [d * value for d in duals.flatten().tolist()]
+        found.append(value * (2 if squared else 1))
+        if radius is not None:
+            found.append(dot(duals, torch.as_tensor(penalty.norm(X)).to(G)))
+        return all(math.isclose(x, pairing, rel_tol=torch.finfo(X.dtype).eps ** 0.5) for x in found)
+
+    generator = torch.Generator().manual_seed(0)
+    small, large, sparse = torch.randn(3, *W.shape, generator=generator, device="cpu").to(W)
+    sparse[..., 1:] = 0
+    # A dual or a forward that was not written for this shape, or for autograd, proves nothing.
+    with contextlib.suppress(IndexError, RuntimeError, TypeError, ValueError):
+        for squared in (False, True):
+            if all(fits(X, squared) for X in (1e-3 * small, 1e3 * large, sparse)):
+                return OfNorm(dual, squared, alpha, radius)
+    return None
+
+
 class OfCoupled(Conjugate):
+    """A penalty on pairs of rows, weighted by K. A row of zeros in K leaves its row of W free."""
+
     curved = True
 
     def __init__(self, K: Tensor, alpha: float) -> None:
@@ -103,11 +145,6 @@ class OfCoupled(Conjugate):
 
 class OfOrthogonality(OfCoupled):
     """The penalty is at least ½⟨S, X Xᵀ⟩ for every S in the box, convex K or not."""
-
-    @functools.cached_property
-    def diagonal(self) -> bool:
-        """Whether K couples no pair, which leaves a ridge."""
-        return not self.K.triu(1).any()
 
     def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
         S = self.K * (W @ W.T).sign() if S is None else (S + S.T) / 2

@@ -5,6 +5,7 @@ those, and the penalty's operators, can be trusted: each holds for the ``forward
 that defined it, so a subclass that replaces ``forward`` loses all that it does not define again.
 """
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchortho.penalties._base import Penalty, WarmStart
-from torchortho.penalties._conjugates import Conjugate
+from torchortho.penalties._conjugates import Conjugate, of_users_norm
 
 _OPERATORS = ("prox", "norm", "dual", "lmo", "project", "is_convex")
 
@@ -115,6 +116,8 @@ def traits_of(penalty: Penalty) -> Traits:
             missing.append(name)
         elif ours and name in stated.batched:
             batched.append(name)
+    if stated.squared is None and "dual" not in missing:
+        stated = stated._replace(conjugate=functools.partial(of_users_norm, penalty))
     return stated._replace(batched=tuple(batched), missing=tuple(missing))
 
 

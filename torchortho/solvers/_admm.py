@@ -1,4 +1,8 @@
-"""ADMM for least squares, whose prox is exact in the singular vectors of its designs."""
+"""ADMM for least squares, whose prox is exact in the singular vectors of its designs.
+
+It runs as the Douglas–Rachford iteration on V = W + U/ρ, where U is the penalty's subgradient
+(Eckstein and Bertsekas, 1992), with type-II Anderson acceleration (Walker and Ni, 2011).
+"""
 
 import math
 
@@ -6,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho.losses._least_squares import LeastSquares
 from torchortho.losses._spectrum import Spectrum
-from torchortho.penalties._conjugates import OfNorm
 from torchortho.solvers._problem import Problem, length
-from torchortho.solvers._run import Run
+from torchortho.solvers._stopping import Run
 
-_MEMORY = 10
+_MEMORY = 10  # steps that Anderson's extrapolation mixes
+_RELAXATION = 1.5  # 1 is plain ADMM, and any value below 2 converges
+_MAX_WIDTH = 1000  # for `_FreeMean`, which inverts a d × d matrix
 
 
 class _Anderson:
@@ -58,18 +62,18 @@ class _FreeMean:
 
 
 def admm(problem: Problem, run: Run, W: Tensor) -> None:
-    """ADMM as a Douglas–Rachford iteration on V = W + U/ρ, with Anderson acceleration.
+    """Iterate, dropping any extrapolation that raises the residual.
 
-    U is the penalty's subgradient. An extrapolation that raises the residual is thrown away.
+    ρ is reviewed each time the count of steps doubles. It becomes the geometric mean of the
+    loss's typical curvature and the penalty's, ‖U‖/‖W‖, if that is over a factor of 2 away.
     """
-    assert isinstance(problem.loss, LeastSquares)
-    spectrum, warm = problem.loss._spectrum, problem.warm
+    spectrum, warm = problem.loss.spectrum, problem.warm
     squares = spectrum.sigma[spectrum.sigma > 0].square()
     typical = squares.log().mean().exp().item() if len(squares) else 1.0
     rho = warm.get("rho", typical)
     V = W + warm["subgradient"] / rho if "subgradient" in warm else spectrum.prox(W, 1 / rho)
-    free = isinstance(problem.conjugate, OfNorm) and problem.conjugate.free
-    mean = _FreeMean(spectrum) if free and W.shape[1] <= 1000 else None
+    free = problem.conjugate is not None and problem.conjugate.free_mean
+    mean = _FreeMean(spectrum) if free and W.shape[1] <= _MAX_WIDTH else None
     anderson, safe, least, review = _Anderson(W), None, math.inf, 2
     for age in run:
         W = problem.prox(V, 1 / rho, rough=not run.due)
@@ -90,7 +94,6 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
             continue
         if age >= review:
             review = 2 * age
-            # Between the curvature of the loss and that of the penalty, ‖U‖/‖W‖.
             extent = max(length(Z - Z.mean(0) if free else Z) for Z in (W, X))
             secant = length(U) / max(extent, 1e-300)
             best = math.sqrt(secant) * math.sqrt(typical) if secant else rho / 100
@@ -98,7 +101,7 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
             if not 0.5 < best / rho < 2:
                 V, rho, safe, anderson.count = X + U / best, best, None, 0
                 continue
-        image, least = V.add(residual, alpha=1.5), size
+        image, least = V.add(residual, alpha=_RELAXATION), size
         V = anderson.next(image, residual)
         safe = None if V is image else image
     warm.update(rho=rho, subgradient=U)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchortho._core.numerics import dot
 from torchortho.solvers._problem import Problem, Tangent, length
-from torchortho.solvers._run import Run
+from torchortho.solvers._stopping import Run
 
 
 def _step(
@@ -15,7 +15,7 @@ def _step(
     """Return a proximal gradient step, its loss, and the curvature that made it safe."""
     for _ in range(100):
         W = problem.prox(at.point.sub(at.gradient, alpha=1 / curvature), 1 / curvature, rough=rough)
-        value, move = problem.loss._value(W), W - at.point
+        value, move = problem.loss.value(W), W - at.point
         allowed = curvature / 2 * dot(move, move)
         bend = value - at.value - dot(at.gradient, move)
         if allowed < abs(bend) < 100 * problem.eps * max(abs(value), problem.scale):
@@ -34,7 +34,7 @@ def fista(problem: Problem, run: Run, W: Tensor) -> None:
     """
     at = problem.tangent(W)
     curvature = problem.warm.get("curvature") or problem.curvature(at)
-    monotone = not (problem.convex and problem.loss._convex)
+    monotone = not (problem.convex and problem.loss.convex)
     t, current = 1.0, math.inf
     for _ in run:
         new, value, used = _step(problem, at, curvature, not (monotone or run.due))

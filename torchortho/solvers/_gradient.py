@@ -9,7 +9,7 @@ from torch import Tensor
 from torchortho import optim
 from torchortho._core.numerics import dot
 from torchortho.solvers._problem import Problem, Tangent, length
-from torchortho.solvers._run import Run
+from torchortho.solvers._stopping import Run
 
 
 def _default_rate(problem: Problem) -> float:
@@ -20,26 +20,16 @@ def _default_rate(problem: Problem) -> float:
     return 1 / (curvature + length(problem.penalty_tangent(W)[1]) / (length(W) or 1.0))
 
 
-def _drive(problem: Problem, run: Run, W: Tensor, optimizer: Any) -> None:
+def subgradient(kind: Any, problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
+    """Step by ``optim.Subgradient`` or ``optim.ProjectedSubgradient``."""
+    W, lr = W.clone(), lr or _default_rate(problem)
+    optimizer = kind([W], lr, penalty=problem.penalty, alpha=problem.alpha)
     for _ in run:
         at = problem.tangent(W)
         if run.due:
             run.check(W, at, objective=at.value + problem.penalise(W), proximal=False)
         W.grad = at.gradient
         optimizer.step()
-
-
-def subgradient(problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
-    W, lr = W.clone(), lr or _default_rate(problem)
-    _drive(
-        problem, run, W, optim.Subgradient([W], lr, penalty=problem.penalty, alpha=problem.alpha)
-    )
-
-
-def projected_subgradient(problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
-    W, lr = W.clone(), lr or _default_rate(problem)
-    optimizer = optim.ProjectedSubgradient([W], lr, penalty=problem.penalty, alpha=problem.alpha)
-    _drive(problem, run, W, optimizer)
 
 
 def rda(problem: Problem, run: Run, W: Tensor) -> None:
@@ -50,7 +40,7 @@ def rda(problem: Problem, run: Run, W: Tensor) -> None:
         W.grad = at.gradient
         optimizer.step(loss=at.value)
         if run.due:
-            bound = optimizer.lower_bound() if problem.loss._convex else None
+            bound = optimizer.lower_bound() if problem.loss.convex else None
             if bound is not None and math.isfinite(bound):
                 run.lower = max(run.lower, bound)
             run.check(at.point, at, objective=at.value + problem.penalise(at.point), proximal=False)
@@ -75,11 +65,11 @@ def frank_wolfe(problem: Problem, run: Run, W: Tensor) -> None:
     for _ in run:
         at = problem.tangent(W.clone())
         W.grad = at.gradient
-        optimizer.step(line_search=line_search if problem.loss._smooth else None)
+        optimizer.step(line_search=line_search if problem.loss.smooth else None)
         if run.due:
             gap = optimizer.gap() or 0.0
             run.report(
-                at.point, at.value, at.value - gap if problem.loss._convex else -math.inf, gap
+                at.point, at.value, at.value - gap if problem.loss.convex else -math.inf, gap
             )
 
 
@@ -88,7 +78,7 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     rate = _default_rate(problem)
     unit = max(length(W), rate * length(problem.origin.gradient)) or 1.0
     x = W / unit
-    # Its curvature pairs must exceed 1e-10, which this scale puts below rounding error.
+    # torch skips any update whose y·s is below 1e-10; at this gain only rounding errors are.
     gain = 1e12 * rate / unit**2
     latest: list[Any] = [None]
 

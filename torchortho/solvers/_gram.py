@@ -6,26 +6,23 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import dot
-from torchortho.losses._least_squares import LeastSquares
-from torchortho.penalties._conjugates import OfOrthogonality
 from torchortho.penalties._prox import gram_dual as dual
 from torchortho.solvers._problem import Problem, length
-from torchortho.solvers._run import Run
+from torchortho.solvers._stopping import Run
 
-_VANISHED = 1e-12
-_PATIENCE = 40
+_VANISHED = 1e-12  # A row that shrinks by this factor is zero.
+_PATIENCE = 40  # Steps that the ascent may take without halving the gap; ten times it if convex.
 
 
-class _Reduced:
+class _Diagonalised:
     """The problem in the eigenbasis of XᵀX."""
 
     def __init__(self, problem: Problem, run: Run, W: Tensor) -> None:
-        assert isinstance(problem.loss, LeastSquares)
         self.run, self.alpha, self.warm = run, problem.alpha, problem.warm
-        self.basis, self.sigma, self.target, self.rest = problem.loss._spectrum
+        self.basis, self.sigma, self.target, self.rest = problem.loss.spectrum
         (T, d), rank = W.shape, len(self.basis)
         if not problem.convex and rank < d:
-            # Directions that the data cannot see can cancel products. T of them are enough.
+            # Moving within X's null space can make rows orthogonal at no loss; T axes suffice.
             extra = min(T, d - rank)
             noise = torch.randn(
                 d, extra, dtype=W.dtype, device="cpu", generator=torch.Generator().manual_seed(0)
@@ -36,42 +33,41 @@ class _Reduced:
             self.target = torch.nn.functional.pad(self.target, (0, extra))
         curvature = self.sigma.square()
         curvature = curvature.masked_fill(curvature == 0, 1e-16 * (curvature.max().item() or 1.0))
-        assert isinstance(problem.conjugate, OfOrthogonality)
-        C = problem.alpha * problem.conjugate.K
-        self.problem = dual.Quadratic((self.sigma * self.target)[None], curvature[None], C[None])
+        C = problem.alpha * problem.K
+        self.quadratic = dual.Quadratic((self.sigma * self.target)[None], curvature[None], C[None])
         self.constant = self.rest + dot(self.target, self.target) / 2
 
     def report(self, ascent: dual.Ascent, bound: float, residual: float = math.inf) -> None:
         W = ascent.primal(_VANISHED)
         misfit = W * self.sigma - self.target
-        objective = dot(misfit, misfit) / 2 + self.rest + self.problem.penalty(W).item()
+        objective = dot(misfit, misfit) / 2 + self.rest + self.quadratic.penalty(W).item()
         self.run.report(W[0] @ self.basis, objective, self.constant + float(bound), residual)
         if self.run.objective == objective:
             self.warm["prox"]["multipliers"] = ascent.point.S[0] / self.alpha
 
     def report_plainly(self, ascent: dual.Ascent) -> None:
-        """Report the bound plus the gap's formula, which is cheap but counts rounding noise."""
+        """Report the objective as bound + (⟨C, |G|⟩ − ⟨S, G⟩)/2: cheap, if G is well scaled."""
         S, W, G = ascent.point[:3]
         lower = self.constant + float(ascent.point.bound[0])
-        gap = (dot(self.problem.coupling, G.abs()) - dot(S, G)) / 2
+        gap = (dot(self.quadratic.coupling, G.abs()) - dot(S, G)) / 2
         self.run.report(W[0] @ self.basis, lower + gap, lower)
         self.warm["prox"]["multipliers"] = S[0] / self.alpha
 
     def bound_near(self, S: Tensor) -> float:
         """Return the dual value at S, drawn towards its diagonal until it is in the domain."""
-        diagonal = torch.diag_embed(self.problem.diagonal()[..., 0])
-        scale = (self.problem.diagonal() + self.problem.curvature.min()).rsqrt()
+        diagonal = torch.diag_embed(self.quadratic.diagonal()[..., 0])
+        scale = (self.quadratic.diagonal() + self.quadratic.curvature.min()).rsqrt()
         reach = -torch.linalg.eigvalsh(scale * (S - diagonal) * scale.mT)[0, 0].item()
         shares = [1.0] if reach < 1 - 1e-9 else []
         shares += [(1 - margin) / max(reach, 1) for margin in (1e-9, 1e-6, 1e-3) if reach > 0.999]
-        return max(dual.evaluate(self.problem, diagonal.lerp(S, s)).bound[0] for s in shares)
+        return max(dual.evaluate(self.quadratic, diagonal.lerp(S, s)).bound[0] for s in shares)
 
     def descend(self, W: Tensor, S: Tensor) -> None:
-        steps = dual.descend(self.problem, W, S)
+        steps = dual.descend(self.quadratic, W, S)
         for _, (ascent, gradient) in zip(self.run, steps, strict=False):
             if self.run.due:
                 S, W, G = ascent.point[:3]
-                slack = self.problem.penalty(ascent.primal(_VANISHED)).item() - dot(S, G) / 2
+                slack = self.quadratic.penalty(ascent.primal(_VANISHED)).item() - dot(S, G) / 2
                 residual = length(gradient) * length(W) + abs(slack)
                 self.report(ascent, self.bound_near(S), residual)
 
@@ -79,20 +75,19 @@ class _Reduced:
 @torch.inference_mode()
 def gram(problem: Problem, run: Run, W: Tensor) -> None:
     """Ascend the dual, and go on by primal descent if its gap stays open."""
-    assert isinstance(problem.loss, LeastSquares)
     if problem.unpenalised:
-        spectrum = problem.loss._spectrum
+        spectrum = problem.loss.spectrum
         W = spectrum.outward(torch.where(spectrum.sigma > 0, spectrum.target / spectrum.sigma, 0.0))
         next(iter(run))
         run.report(W, problem.objective(W), spectrum.rest)
         return
-    reduced = _Reduced(problem, run, W)
+    reduced = _Diagonalised(problem, run, W)
     given = (W @ reduced.basis.T)[None]
     if run.n_iter:  # A restart: the ascent would only repeat itself.
-        reduced.descend(given, torch.diag_embed(reduced.problem.diagonal()[..., 0]))
+        reduced.descend(given, torch.diag_embed(reduced.quadratic.diagonal()[..., 0]))
         return
     S = problem.warm["prox"].get("multipliers")
-    ascent = dual.Ascent(reduced.problem, None if S is None else problem.alpha * S[None])
+    ascent = dual.Ascent(reduced.quadratic, None if S is None else problem.alpha * S[None])
     least, stale = math.inf, 0
     for age in run:
         if age > 1:
@@ -108,4 +103,6 @@ def gram(problem: Problem, run: Run, W: Tensor) -> None:
         if stale > _PATIENCE * (10 if problem.convex else 1):
             break
     if not run.finished:
-        reduced.descend(dual.starting_point(reduced.problem, ascent.point.W, given), ascent.point.S)
+        reduced.descend(
+            dual.starting_point(reduced.quadratic, ascent.point.W, given), ascent.point.S
+        )

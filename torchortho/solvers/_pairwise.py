@@ -5,16 +5,15 @@ from torch import Tensor
 
 from torchortho._core.numerics import dot
 from torchortho.penalties._atomic import AtomicNorm
-from torchortho.penalties._conjugates import OfOrthogonality
 from torchortho.solvers._problem import Problem
 
 
-def check_pairwise(problem: Problem, W: Tensor) -> None:
+def check_pairwise(problem: Problem) -> None:
     """Raise unless the penalty is a sum of squared atomic norms over pairs of rows."""
-    if isinstance(problem.conjugate, OfOrthogonality) and problem.alpha:
-        K = problem.conjugate.K
-        if K.diagonal().min() > 0 and torch.allclose(2 * K.diagonal(), K.sum(1), 1e-6, 0):
-            return
+    K = problem.K
+    coupled = K is not None and problem.alpha and problem.loss.convex and K.diagonal().min() > 0
+    if coupled and torch.allclose(2 * K.diagonal(), K.sum(1), 1e-6, 0):
+        return
     raise ValueError(
         "pairwise= needs a convex loss, alpha above 0 and Orthogonality with the limit K, whose "
         'positive diagonal equals the sum of the rest of each row, as with gamma="convex"; got '
@@ -30,8 +29,7 @@ def pairwise_bound(problem: Problem, W: Tensor, method: str) -> float:
     """
     at = problem.tangent(W)
     offset, G, W = at.value - dot(at.gradient, W), at.gradient.double(), W.double()
-    assert isinstance(problem.conjugate, OfOrthogonality)
-    S, K = problem.multipliers(at), problem.conjugate.K
+    S, K = problem.multipliers(at), problem.K
     sums = K.sum(1) - K.diagonal()
     # A diagonal that was rounded below the sum of its row must not overstate the penalty.
     share = min((K.diagonal() / sums).min().item(), 1.0)

@@ -9,34 +9,33 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.numerics import dot
-from torchortho.losses import LeastSquares, Loss
+from torchortho.losses._base import Datafit, Loss, datafit_of
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._conjugates import OfNorm
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._solution import Solution
 from torchortho.solvers._solve import Start, check_terms, solve, starting_weight
 
 
-def _grid(loss: Loss, penalty: Penalty, W: Tensor, count: int, ratio: float | None) -> list[float]:
-    problem = Problem(loss, penalty, 1.0, None, W)
+def _grid(loss: Datafit, penalty: Penalty, count: int, ratio: float | None) -> list[float]:
+    problem = Problem(loss, penalty, 1.0, None, starting_weight(loss, penalty, None))
     at, conjugate = problem.origin, problem.conjugate
-    if isinstance(conjugate, OfNorm) and conjugate.free:
+    if conjugate is not None and conjugate.free_mean:
         at = problem.settle(at)
         G = at.gradient - conjugate.free_part(at.gradient)
         at = at._replace(
             gradient=G if length(G) > 1e-10 * length(problem.origin.gradient) else 0 * G
         )
     curvature, G = problem.curvature(at), at.gradient
-    if isinstance(conjugate, OfNorm) and not conjugate.squared:
-        top, span = penalty.dual(G).max().item(), 1e-3
+    if conjugate is not None and conjugate.dual and conjugate.plain:
+        top, span = conjugate.dual(G).max().item(), 1e-3
     else:
-        # Where the penalty of the best gradient step would cancel what that step gains.
+        # At alpha = balance, the best gradient step costs as much penalty as it saves loss.
         cost = problem.penalise(G / curvature)
         balance = dot(G, G) / (2 * curvature * cost) if cost > 0 else curvature
-        top, span = 10 * balance, 1e-4 if loss._smooth else 1e-5
-    if isinstance(loss, LeastSquares) and loss._factored:
+        top, span = 10 * balance, 1e-4 if loss.smooth else 1e-5
+    if loss.factored:
         # Features of unequal scale put the useful strengths far below the strongest direction's.
-        sigma = loss._spectrum.sigma
+        sigma = loss.spectrum.sigma
         if sigma.any():
             span *= min(1.0, 10 * sigma[sigma > 0].median().item() ** 2 / curvature)
     top = top if 0 < top < np.inf else 1.0
@@ -59,7 +58,7 @@ def alpha_grid(
     if ratio is not None and checks.number("ratio", ratio, strict=True) >= 1:
         raise ValueError(f"ratio must be below 1; got {ratio}.")
     with torch.inference_mode(False), torch.no_grad():
-        return _grid(loss, penalty, starting_weight(loss, penalty, None), count, ratio)
+        return _grid(datafit_of(loss), penalty, count, ratio)
 
 
 def path(

@@ -15,7 +15,7 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import Family, Traits
 
 _MAX_ENTRIES = 2**14
-#: θ is a difference of numbers the size of the step, which may be this many times θ's range.
+#: θ = β·σ − step loses its digits once the step is this many times the range b − a of θ.
 _MAX_STEP = 1e4
 
 
@@ -38,6 +38,8 @@ class SmallSpectra:
         if like.ndim != 2 or like.dtype != torch.float64 or like.numel() > _MAX_ENTRIES:
             return None
         if family is None or traits.item_axes != 2 or family.method not in ("auto", "svd"):
+            return None
+        if "prox" not in traits.batched:  # A subclass has its own.
             return None
         is_trace_norm = (family.k, family.a, family.b, family.mean_weight) == (1, 0, 1, None)
         usable = is_trace_norm or (family.p == 2 and family.squared)

@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchortho import optim
 from torchortho._core import checks
 from torchortho._core.numerics import full_precision
-from torchortho.losses import Custom, HierarchicalHinge, LeastSquares, Loss
-from torchortho.losses._base import as_weight
-from torchortho.losses._spectrum import is_shared
+from torchortho.losses._base import Custom, Datafit, Loss, as_weight, datafit_of
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.solvers import _gradient
@@ -24,8 +23,8 @@ from torchortho.solvers._gram import gram
 from torchortho.solvers._pairwise import check_pairwise, pairwise_bound
 from torchortho.solvers._primal_dual import primal_dual
 from torchortho.solvers._problem import Problem, length
-from torchortho.solvers._run import Run
 from torchortho.solvers._solution import ConvergenceWarning, Solution
+from torchortho.solvers._stopping import Run, progress_bar
 
 Method = Callable[..., None]
 Start = Tensor | np.ndarray | Solution | None
@@ -38,8 +37,8 @@ _METHODS: dict[str, Method] = {
     "primal-dual": primal_dual,
     "lbfgs": _gradient.lbfgs,
     "frank-wolfe": _gradient.frank_wolfe,
-    "subgradient": _gradient.subgradient,
-    "projected-subgradient": _gradient.projected_subgradient,
+    "subgradient": functools.partial(_gradient.subgradient, optim.Subgradient),
+    "projected-subgradient": functools.partial(_gradient.subgradient, optim.ProjectedSubgradient),
     "rda": _gradient.rda,
 }
 
@@ -56,31 +55,31 @@ def _obstacle(solver: str, problem: Problem) -> str | None:
         return "a norm with a projection"
     elif not (constrained or problem.unpenalised or traits.has("prox")):
         return "a penalty with a prox"
-    if solver in ("gram", "admm") and not isinstance(loss, LeastSquares):
+    if solver in ("gram", "admm") and not loss.quadratic:
         return "the LeastSquares loss"
-    if solver == "gram" and isinstance(loss, LeastSquares) and not problem.unpenalised:
-        if not is_shared(loss._design):
+    if solver == "gram" and not problem.unpenalised:
+        if not loss.shared:
             return "one design for all tasks and no missing targets"
-        if traits.pairs != "products":
+        if problem.K is None:
             return "Orthogonality with power=1, no target and no normalize"
     if solver == "admm" and not problem.convex:
         return "a convex penalty"
-    if solver in ("fista", "lbfgs") and not loss._smooth:
+    if solver in ("fista", "lbfgs") and not loss.smooth:
         return "a differentiable loss"
-    if solver == "primal-dual" and not isinstance(loss, HierarchicalHinge):
+    if solver == "primal-dual" and not loss.piecewise:
         return "the HierarchicalHinge loss"
     return None
 
 
 def _choose(solver: str, problem: Problem) -> str:
     usable = [name for name in _METHODS if _obstacle(name, problem) is None]
-    if not getattr(problem.loss, "_factored", False):
+    if not problem.loss.factored:
         usable = [name for name in usable if name not in ("gram", "admm")]
     if solver == "auto":
         return usable[0]
     if obstacle := _obstacle(solver, problem):
         raise ValueError(
-            f'solver="{solver}" needs {obstacle}. For {problem.loss!r} with {problem.penalty!r}, '
+            f'solver="{solver}" needs {obstacle}. For this loss with {problem.penalty!r}, '
             f'use "auto", which takes "{usable[0]}".'
         )
     return solver
@@ -94,14 +93,15 @@ def _kind(value: object) -> str:
     return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
 
 
-def _check_value(penalty: Penalty, W: Tensor) -> None:
-    """Call the penalty once. Whatever is wrong with W's shape, it says so best."""
-    value = penalty(W)
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else _kind(value)
-        raise ValueError(
-            f"{type(penalty).__name__} gave {found}; its forward must sum to a scalar tensor."
+def check_penalty(penalty: Any) -> None:
+    """Raise unless ``penalty`` is one that sums over its batch."""
+    if not isinstance(penalty, Penalty):
+        raise TypeError(
+            f"penalty must be a Penalty instance such as TraceNorm(), but got {_kind(penalty)}."
+            + " For the strength, pass alpha=." * isinstance(penalty, (int, float))
         )
+    if penalty.reduction != "sum":
+        raise ValueError(f'penalty needs reduction="sum", but has {penalty.reduction!r}.')
 
 
 def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
@@ -111,10 +111,7 @@ def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
             "loss must come from torchortho.losses or be a function of W, as in "
             f"solve(losses.LeastSquares(X, Y), penalty, alpha), but got {_kind(loss)}."
         )
-    if not isinstance(penalty, Penalty):
-        raise TypeError(f"penalty must be a Penalty such as TraceNorm(), but got {_kind(penalty)}.")
-    if penalty.reduction != "sum":
-        raise ValueError(f'solve needs reduction="sum", but the penalty has {penalty.reduction!r}.')
+    check_penalty(penalty)
     if isinstance(loss, Loss):
         return loss
     if init is None:
@@ -126,45 +123,42 @@ def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
     return Custom(loss, W.shape, dtype=W.dtype, device=W.device)
 
 
-def starting_weight(loss: Loss, penalty: Penalty, init: Start) -> Tensor:
+def starting_weight(loss: Datafit, penalty: Penalty, init: Start) -> Tensor:
     """Return a weight of the solver's own, which both terms take."""
     if init is None:
-        W = torch.zeros(loss.shape, dtype=loss._working_dtype, device=loss.device)
+        W = torch.zeros(loss.shape, dtype=loss.working_dtype, device=loss.device)
     else:
-        W = loss._checked("init", _weight_of(init))
+        W = loss.checked("init", _weight_of(init))
         if not W.isfinite().all():
             raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
         W = W.detach().clone(memory_format=torch.contiguous_format)
-    # Here the value would only check K against W, which the problem does as it reads K.
+    # One call lets the penalty say what is wrong with W's shape. Reading K checks as much.
     if not (traits_of(penalty).pairs == "products" and W.ndim == 2):
-        _check_value(penalty, W)
+        checks.scalar(f"{type(penalty).__name__}.forward", penalty(W), ValueError)
     return W
 
 
-def _carried(warm: dict[str, Any], device: torch.device) -> dict[str, Any]:
+def _copied(warm: Any, device: torch.device) -> Any:
     """Copy a warm start, so that using it leaves its solution as it was."""
-
-    def copy(value: Any) -> Any:
-        if isinstance(value, dict):
-            return _carried(value, device)
-        return value.to(device, copy=True) if isinstance(value, Tensor) else value
-
-    return {key: copy(value) for key, value in warm.items()}
+    if isinstance(warm, dict):
+        return {key: _copied(value, device) for key, value in warm.items()}
+    return warm.to(device, copy=True) if isinstance(warm, Tensor) else warm
 
 
 def _feasible(problem: Problem, W: Tensor) -> Tensor:
     """Return W scaled into the ball, if there is one."""
     if problem.radius is None or not W.any():
         return W
-    return W * (problem.radius / max(problem.penalty.norm(W).max().item(), problem.radius, 1e-300))
+    norm = problem.traits.operator("norm")(W).max().item()
+    return W * (problem.radius / max(norm, problem.radius, 1e-300))
 
 
-def _search(
+def _with_restarts(
     method: Method, problem: Problem, run: Run, W: Tensor, restarts: int, seed: int
 ) -> None:
     """Run from W, then from random points for as long as no global minimum is proved."""
     method(problem, run, W)
-    generator, best = torch.Generator().manual_seed(seed), _carried(problem.warm, W.device)
+    generator, best = torch.Generator().manual_seed(seed), problem.warm
     for _ in range(0 if problem.provable else restarts):
         if run.proved or run.weight is None:
             break
@@ -222,7 +216,7 @@ def solve(
     >>> fit.converged, round(fit.objective, 4), int(torch.linalg.matrix_rank(fit.weight))
     (True, 1.3125, 1)
     """
-    loss = check_terms(loss, penalty, init)
+    datafit = datafit_of(check_terms(loss, penalty, init))
     if (alpha is None) == (radius is None):
         found = "neither" if alpha is None else "both"
         raise ValueError(f"Give alpha to penalise or radius to constrain, but got {found}.")
@@ -245,9 +239,9 @@ def solve(
     if pairwise is not None:
         checks.choice("pairwise", pairwise, ("closed", "sdp"))
 
-    with torch.inference_mode(False), torch.no_grad(), full_precision(loss.device):
-        W = starting_weight(loss, penalty, init)
-        problem = Problem(loss, penalty, alpha or 0.0, radius, W)
+    with torch.inference_mode(False), torch.no_grad(), full_precision(datafit.device):
+        W = starting_weight(datafit, penalty, init)
+        problem = Problem(datafit, penalty, alpha or 0.0, radius, W)
         if not math.isfinite(problem.origin.value + length(problem.origin.gradient)):
             raise ValueError(
                 f"The loss is {problem.origin.value} at the start, or its gradient is not finite. "
@@ -255,26 +249,24 @@ def solve(
             )
         solver = _choose(solver, problem)
         if pairwise is not None:
-            check_pairwise(problem, W)
+            check_pairwise(problem)
         if isinstance(init, Solution) and init.solver == solver:
-            problem.warm.update(_carried(init._warm, W.device))
-        # Rounding the weight to float32 will use up some of the tolerance.
-        run = Run(problem, tol if loss.dtype == W.dtype else tol / 2, max_iter, progress)
-        try:
+            problem.warm.update(_copied(init._warm, W.device))
+        with progress_bar(max_iter, progress) as bar:
+            # Rounding the weight to float32 will use up some of the tolerance.
+            run = Run(problem, tol if datafit.dtype == W.dtype else tol / 2, max_iter, bar)
             method = functools.partial(_METHODS[solver], **options)
-            _search(method, problem, run, _feasible(problem, W), restarts, seed)
-        finally:
-            run.close()
+            _with_restarts(method, problem, run, _feasible(problem, W), restarts, seed)
 
         weight = _feasible(problem, W) if run.weight is None else run.weight
-        weight = weight.to(loss.dtype, copy=True)
+        weight = weight.to(datafit.dtype, copy=True)
         W = weight.to(W.dtype)
-        objective, intercept = loss._of(W).item() + problem.penalise(W), loss._intercept(W)
+        objective, intercept = datafit(W).item() + problem.penalise(W), datafit.intercept(W)
         rounding = 16 * problem.eps * max(problem.scale, abs(objective))
-        gap = max(objective - run.lower, 0.0) + rounding if run.lower > -math.inf else None
+        gap = abs(objective - run.lower) + rounding if run.lower > -math.inf else None
         solution = Solution(
             weight=weight,
-            intercept=None if intercept is None else intercept.to(loss.dtype),
+            intercept=None if intercept is None else intercept.to(datafit.dtype),
             objective=objective,
             gap=gap,
             converged=bool(run.converged),
@@ -283,7 +275,7 @@ def solve(
             solver=solver,
             alpha=alpha,
             radius=radius,
-            _warm=_carried(problem.warm, W.device),
+            _warm=_copied(problem.warm, W.device),
             pairwise_bound=None if pairwise is None else pairwise_bound(problem, W, pairwise),
         )
     if not solution.converged:

@@ -13,7 +13,7 @@ import torch
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
-from torchortho.estimators._completion.data import Data, Fit
+from torchortho.estimators._completion.observations import Fit, Observations
 
 
 class Triplets(NamedTuple):
@@ -24,7 +24,7 @@ class Triplets(NamedTuple):
     right: Tensor
 
 
-def cut(data: Data, fit: Fit, level: float) -> Triplets:
+def cut(data: Observations, fit: Fit, level: float) -> Triplets:
     """W's triplets above ``level``, up to ``max_rank`` of them. A level of 0 gives L's."""
     factors = fit.factors
     left, right = factors.vectors
@@ -50,7 +50,7 @@ def cut(data: Data, fit: Fit, level: float) -> Triplets:
     return Triplets(left, spectrum[order], right)
 
 
-def remainder_bound(data: Data, fit: Fit) -> float:
+def remainder_bound(data: Observations, fit: Fit) -> float:
     """The level from which a cut keeps nothing of share·R⊥."""
     return data.scale * fit.share * float(fit.factors.slopes[-1]) if fit.factors.rank else 0.0
 

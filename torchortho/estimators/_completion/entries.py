@@ -1,12 +1,13 @@
 """The observed entries of a matrix, and the sparse products that the solver needs."""
 
-import warnings
 from dataclasses import dataclass, replace
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+
+from torchortho.losses._data import quiet_sparse
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,6 @@ class Entries:
         index = np.int32 if max(*shape, len(values)) < 2**31 else np.int64
         return cls(rows.astype(index)[order], columns.astype(index)[order], values, shape)
 
-    @classmethod
-    def of(cls, matrix: scipy.sparse.csr_array, shape: tuple[int, int]) -> "Entries":
-        """The reverse of ``csr``, in a matrix that may have grown."""
-        stored = matrix.tocoo()
-        return cls(stored.row, stored.col, stored.data, shape)
-
     def __len__(self) -> int:
         return len(self.values)
 
@@ -49,10 +44,6 @@ class Entries:
         """The matrix made of the rows at which ``mask`` is set."""
         part, shape = self.where(mask[self.rows]), (int(mask.sum()), self.shape[1])
         return replace(part, rows=(mask.cumsum() - 1)[part.rows], shape=shape)
-
-    def less(self, offsets: np.ndarray) -> "Entries":
-        """Subtract one offset per column."""
-        return replace(self, values=self.values - offsets[self.columns])
 
     def updated(self, new: "Entries") -> "Entries":
         """Add the entries of ``new``, which replace those at the same places."""
@@ -105,9 +96,7 @@ class Side:
         self.rows = torch.repeat_interleave(counts)
         self.occupied = (counts > 0).to(values.dtype)
         self.rounding = 4 * torch.finfo(values.dtype).eps * float(values.square().sum())
-        with warnings.catch_warnings():
-            # Torch announces once per process that its sparse layouts are in beta.
-            warnings.filterwarnings("ignore", "Sparse", UserWarning)
+        with quiet_sparse():
             self._pattern = torch.sparse_csr_tensor(
                 self.offsets,
                 self.columns,
@@ -131,6 +120,10 @@ class Side:
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left @ rightᵀ."""
         return torch.sparse.sampled_addmm(self._pattern, left, right.mT, beta=0.0).values()
+
+    def on_host(self, part: Tensor) -> np.ndarray:
+        """``part``, which has a row for each of this side's, in float64 and 0 at the empty ones."""
+        return (part * self.occupied[:, None]).double().cpu().numpy()
 
     def row_sums(self, values: Tensor) -> Tensor:
         return torch.segment_reduce(values, "sum", offsets=self.offsets, unsafe=True)

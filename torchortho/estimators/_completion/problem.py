@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchortho.estimators._completion.entries import Side
 from torchortho.estimators._completion.linalg import inner
-from torchortho.estimators._completion.term import Term
+from torchortho.estimators._completion.shrinkage import Shrinkage
 
 
 @dataclass(frozen=True)
@@ -43,14 +43,14 @@ class Factors:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """½Σ(y − b_i − c_j − W_ij)² + (bias_ridge/2)(‖b‖² + ‖c‖²) + term(W); None fixes b = c = 0."""
+class Reduced:
+    """½Σ(y − b_i − c_j − W_ij)² + (bias_ridge/2)(‖b‖² + ‖c‖²) + shrinkage(W); None: no b, c."""
 
     sides: tuple[Side, Side]
     bias_ridge: float | None
-    term: Term
+    shrinkage: Shrinkage
 
-    def transposed(self) -> "Problem":
+    def transposed(self) -> "Reduced":
         return replace(self, sides=self.sides[::-1])
 
     def zero(self) -> Factors:
@@ -63,12 +63,11 @@ class Problem:
 
     def objective(self, factors: Factors, residual: Tensor) -> float:
         ridge = (self.bias_ridge or 0) * sum(inner(bias, bias) for bias in factors.biases)
-        return (inner(residual, residual) + ridge) / 2 + self.term.value(
-            self.term.norm(factors.spectrum)
-        )
+        penalty = self.shrinkage.value(self.shrinkage.norm(factors.spectrum))
+        return (inner(residual, residual) + ridge) / 2 + penalty
 
     def dual_coefficients(self, residual: Tensor) -> tuple[float, float]:
-        """The first two arguments of ``Term.lower_bound``."""
+        """The first two arguments of ``Shrinkage.lower_bound``."""
         side, other = self.sides
         quadratic = inner(residual, residual)
         if self.bias_ridge:

@@ -3,16 +3,17 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import torch
 
 from torchortho.estimators._completion.cut import Triplets, cut, remainder_bound
-from torchortho.estimators._completion.data import Data, Fit, Setting
 from torchortho.estimators._completion.entries import Entries
-from torchortho.estimators._completion.norms import Family
-from torchortho.estimators._completion.term import Term
+from torchortho.estimators._completion.observations import Fit, Observations, Setting
+from torchortho.estimators._completion.shrinkage import Shrinkage
+from torchortho.penalties._traits import Family
 
 _RATIO = 2.0  # between neighbouring strengths on a path
 _BIAS_RATIO = 4.0
@@ -34,16 +35,8 @@ class Search:
     A ``threshold`` of None is chosen afresh for each fit.
     """
 
-    def __init__(
-        self,
-        data: Data,
-        held_out: Entries,
-        *,
-        metric: str,
-        threshold: float | None,
-        clip: bool,
-    ) -> None:
-        self.data, self.metric, self.threshold, self.clip = data, metric, threshold, clip
+    def __init__(self, data: Observations, held_out: Entries) -> None:
+        self.data, self.options = data, data.options
         like = data.sides[0].values
         self.rows, self.columns = (
             torch.as_tensor(index, device=like.device)
@@ -67,24 +60,26 @@ class Search:
             offset = factors.biases[0][rows] + factors.biases[1][columns] + (1 - known) * baseline
             terms = left.index_select(0, rows) * right.index_select(0, columns)
             predicted = torch.addmm(offset[:, None], terms, keep)
-            errors = (predicted.clamp_(low, high) if self.clip else predicted) - values[:, None]
-            total += (errors.abs_() if self.metric == "mae" else errors.square_()).sum(0)
+            errors = (predicted.clamp_(low, high) if self.options.clip else predicted) - values[
+                :, None
+            ]
+            total += (errors.abs_() if self.options.metric == "mae" else errors.square_()).sum(0)
         mean = total.cpu().numpy() / len(self.values)
-        return data.scale * (mean if self.metric == "mae" else np.sqrt(mean))
+        return data.scale * (mean if self.options.metric == "mae" else np.sqrt(mean))
 
     def _cuts(self, fit: Fit, level: float) -> Iterator[tuple[float, float, int]]:
         """The error, level and rank of the cut at ``level``, and of any higher ones to try."""
         triplets = cut(self.data, fit, level)
         levels, spectrum = [level], triplets.spectrum
-        if self.threshold is None and (level or not fit.share):
+        if self.options.threshold is None and (level or not fit.share):
             levels += np.sqrt(spectrum[1:] * spectrum[:-1])[::-1].tolist()  # one in each gap
         ranks = [int((spectrum > level).sum()) for level in levels]
         return zip(self._errors(fit, triplets, ranks).tolist(), levels, ranks, strict=True)
 
     def trial(self, candidate: int, setting: Setting, start: Trial | None) -> Trial:
         fit = self.data.fit(setting, start.fit if start else None, rough=True)
-        cuts = list(self._cuts(fit, self.threshold or 0.0))
-        if self.threshold is None and fit.share and fit.factors.rank:
+        cuts = list(self._cuts(fit, self.options.threshold or 0.0))
+        if self.options.threshold is None and fit.share and fit.factors.rank:
             # Halfway up to the last leading value, so that a refit still drops all of R⊥.
             last = self.data.scale * float(fit.factors.spectrum[-1])
             cuts += self._cuts(fit, remainder_bound(self.data, fit) + last / 2)
@@ -106,9 +101,9 @@ class Search:
         """A strength for the reduced problem: strong, or else one that shrinks as ``near`` does."""
         if near is None or not near.fit.factors.rank:
             return self.data.density
-        factors, term = near.fit.factors, Term(family.k, family.p, "squared", 1.0)
-        dual = term.dual(factors.slopes, min(self.data.sides[0].shape))
-        return dual / term.norm(factors.spectrum) or self.data.density
+        factors, shrinkage = near.fit.factors, Shrinkage(family.k, family.p, "squared", 1.0)
+        dual = shrinkage.dual(factors.slopes, min(self.data.sides[0].shape))
+        return dual / shrinkage.norm(factors.spectrum) or self.data.density
 
     def path(self, candidate: int, family: Family, near: Trial | None, bias: float | None) -> Trial:
         """Walk along the strengths while the error falls, then try the vertex of a parabola.
@@ -116,11 +111,11 @@ class Search:
         The squared penalty has the same path of solutions as the plain one, and a strength that is
         free of the data's units.
         """
-        floor = 1.01 * family.reduced(0.0)
+        floor = 1.01 * family.a / (family.b - family.a)  # just above alpha = 0
         origin = max(self._first_strength(family, near), floor)
 
         def visit(place: float, start: Trial | None) -> Trial:
-            alpha = family.restored(max(origin * _RATIO**place, floor))
+            alpha = max(origin * _RATIO**place, floor) * (family.b - family.a) - family.a
             return self.trial(candidate, Setting(family, "squared", alpha, bias), start)
 
         best, place = visit(0, near), 0
@@ -140,7 +135,7 @@ class Search:
             below, above = errors[place - 1] - best.error, errors[place + 1] - best.error
             offset = (below - above) / (2 * (below + above)) if below + above else 0.0
             if (below + above) * offset**2 / 2 > _GAIN / 5 * best.error:
-                best = min(best, visit(place + offset, best), key=_error)
+                best = min(best, visit(place + offset, best), key=attrgetter("error"))
         return best
 
     def bias_walk(self, best: Trial) -> Trial:
@@ -159,26 +154,23 @@ class Search:
                 break
         return best
 
-    def best_path(self, families: Sequence[Family], bias: float | None) -> Trial:
-        """Validate the strength of every family, and on the first the ridge if ``bias`` is None."""
+    def best_path(self) -> Trial:
+        """Validate the strength of every family, and on the first the ridge if it is open."""
+        families, bias = self.options.families, self.options.bias_alpha
         best = last = self.path(0, families[0], None, bias)
-        if bias is None and self.data.options.biases:
+        if bias is None and self.options.biases:
             best = last = self.bias_walk(best)
         for candidate, family in enumerate(families[1:], 1):
             last = self.path(candidate, family, last, best.fit.setting.bias_alpha)
-            best = min(best, last, key=_error)
+            best = min(best, last, key=attrgetter("error"))
         return best
 
     def best_setting(self, settings: Sequence[Setting]) -> Trial:
         best = last = self.trial(0, settings[0], None)
         for candidate, setting in enumerate(settings[1:], 1):
             last = self.trial(candidate, setting, last)
-            best = min(best, last, key=_error)
+            best = min(best, last, key=attrgetter("error"))
         return best
-
-
-def _error(trial: Trial) -> float:
-    return trial.error
 
 
 def stated_strength(fit: Fit) -> float:

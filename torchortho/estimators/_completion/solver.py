@@ -1,8 +1,10 @@
-"""Minimise a ``Problem`` on the factors of W = U diag(σ) Vᵀ, in O(entries × rank) a step.
+"""Minimise a ``Reduced`` on the factors of W = U diag(σ) Vᵀ, in O(entries × rank) a step.
 
-Each step works on one side of W, and the next on the other:
+It joins alternating ridge regressions, as in softImpute-ALS (Hastie et al., 2015), to an inexact
+proximal gradient on a tracked subspace, as in AIS-Impute (Yao and Kwok, 2019). Each step works on
+one side of W, and the next on the other:
 
-1. If g is a subgradient of the term at σ, the optimal A = U diag(σ) solves one ridge regression
+1. If g is a subgradient of the penalty at σ, the optimal A = U diag(σ) solves one ridge regression
    per row, with ridges g/σ. Preconditioned conjugate gradients go most of the way, and fit the
    row's bias too.
 2. A proximal-gradient step with momentum follows, among matrices whose rows lie in the span of V
@@ -10,7 +12,8 @@ Each step works on one side of W, and the next on the other:
    Those left over have undergone a power iteration, and so track the residual's leading directions.
 
 The first part makes the method fast on unevenly observed data. The second makes it right for
-every term: a step that raises the objective is repeated with less of the first.
+every norm. A step that raises the objective is repeated without momentum, and then with more
+*caution* c: the regression goes 2⁻ᶜ of its way, and the gradient step is 2ᶜ times shorter.
 """
 
 import math
@@ -23,9 +26,9 @@ from torch import Tensor
 
 from torchortho.estimators._completion import linalg
 from torchortho.estimators._completion.entries import Side
-from torchortho.estimators._completion.problem import Factors, Problem
+from torchortho.estimators._completion.problem import Factors, Reduced
 
-_MOMENTUM = 0.6
+_MOMENTUM = 0.6  # the share of the last move that a step repeats
 _SPARE = 16  # the fewest spare directions
 _WIDTH = 40  # the fewest directions in all
 _WARY = 12  # the caution at which a step is a plain proximal-gradient step
@@ -48,7 +51,7 @@ def _with_width(factors: Factors, other: Side, width: int, generator: torch.Gene
 
 
 def _regress(
-    problem: Problem, factors: Factors, residual: Tensor, pull: Tensor, reach: float
+    problem: Reduced, factors: Factors, residual: Tensor, pull: Tensor, reach: float
 ) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
     """Move A and b ``reach`` of the way to their ridge fit; return A, the biases and the residual.
 
@@ -72,7 +75,7 @@ def _regress(
     descent = torch.addcmul(pull, weights, ridge, value=-1)
     direction = descent / diagonal
     energy = torch.linalg.vecdot(descent, direction)
-    # V is orthonormal, so for a long row the diagonal is nearly the whole Hessian.
+    # V is orthonormal, so a long row's Hessian is nearly diagonal, and one step is enough.
     long_rows = len(residual) > 32 * weights.numel()
     for remaining in (0,) if long_rows else (1, 0):
         image = side.sample(direction, design)
@@ -89,8 +92,8 @@ def _regress(
     if not problem.bias_ridge:
         return weights, (b, c), residual
 
-    # What all rows share can move into the column biases with no change to the fit. Alternation
-    # is slow to find the cheapest such move, which is a small linear system.
+    # Adding s to every row of A and taking V s from the column biases leaves the fit unchanged.
+    # Alternation is slow to find the s of least penalty, so solve for it.
     design = design * other.occupied[:, None]
     system = problem.bias_ridge * linalg.gram(design) + (ridge * side.occupied.sum()).diag().cpu()
     target = problem.bias_ridge * (c @ design) - ridge * (side.occupied @ weights)
@@ -114,7 +117,7 @@ def _curvature(side: Side, factors: Factors) -> float:
 
 
 def _step(
-    problem: Problem,
+    problem: Reduced,
     factors: Factors,
     residual: Tensor,
     pull: Tensor,
@@ -138,16 +141,16 @@ def _step(
         target.addmm_(left, past.spectrum.to(left)[:, None] * (right.mT @ basis), alpha=-_MOMENTUM)
     left, values, rotation = linalg.thin_svd(target.mul_(side.occupied[:, None]))
     values = values[:limit]
-    spectrum = problem.term.prox(values, 1 / curvature) if len(values) else values
+    spectrum = problem.shrinkage.prox(values, 1 / curvature) if len(values) else values
     spectrum = spectrum[spectrum > 1e-14 * values[:1]]
     slopes = curvature * (values[: len(spectrum)] - spectrum).clamp_min(0)
     return Factors((left, basis @ rotation), biases, spectrum, slopes)
 
 
 def _residual_duals(
-    problem: Problem, factors: Factors, residual: Tensor, accuracy: float
+    problem: Reduced, factors: Factors, residual: Tensor, accuracy: float
 ) -> Iterator[float]:
-    """Rising estimates of the residual matrix's dual norm. The last adds its own latest change."""
+    """Rising estimates of the residual matrix's dual norm. The last errs on the high side."""
     side, other = problem.sides
     length = side.shape[1]
     if length > side.shape[0]:
@@ -159,7 +162,7 @@ def _residual_duals(
     start = _with_width(factors, other, width, torch.Generator().manual_seed(1)).bases[1]
     dual = 0.0
     for depth, values in enumerate(linalg.lanczos(side, other, residual, start), 1):
-        dual, before = problem.term.dual(values, length), dual
+        dual, before = problem.shrinkage.dual(values, length), dual
         change = abs(dual - before)
         if len(values) < length and (depth == 10 or (depth > 2 and change <= accuracy * dual)):
             yield dual + change
@@ -168,7 +171,7 @@ def _residual_duals(
 
 
 def minimise(
-    problem: Problem,
+    problem: Reduced,
     start: Factors | None,
     *,
     tol: float,
@@ -201,13 +204,13 @@ def minimise(
         if last or (steps >= next_check and not limited):
             coefficients = problem.dual_coefficients(residual)
             enough = objective - problem.slack(objective, tol)
-            dual = problem.term.dual(linalg.roots(linalg.gram(pull)), length)
-            if certify and (last or problem.term.lower_bound(*coefficients, dual) >= enough):
+            dual = problem.shrinkage.dual(linalg.roots(linalg.gram(pull)), length)
+            if certify and (last or problem.shrinkage.lower_bound(*coefficients, dual) >= enough):
                 for dual in _residual_duals(problem, factors, residual, tol / 4):
-                    if not last and problem.term.lower_bound(*coefficients, dual) < enough:
+                    if not last and problem.shrinkage.lower_bound(*coefficients, dual) < enough:
                         break
                 next_check = steps + 2 + steps // 8
-            if last or problem.term.lower_bound(*coefficients, dual) >= enough:
+            if last or problem.shrinkage.lower_bound(*coefficients, dual) >= enough:
                 return Result(factors.transposed() if steps % 2 else factors, dual, steps)
 
         curvature = 1.5 * _curvature(side, factors)

@@ -1,26 +1,45 @@
-"""Fits of one set of observed entries under any supported norm, in the user's units."""
+"""Fits of one set of observed entries under any supported norm, in the user's units.
+
+‖W‖²_box is the least ‖E‖²_F/a + ‖L‖²_(k)/(b − a) over W = E + L. Under the squared penalty the
+best E is a share a/(α + a) of L's residual at the observed entries, and 0 elsewhere. What remains
+is α/(α + a) times a k-support problem for L, of strength (α + a)/(b − a): the `Reduced` problem.
+"""
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from torchortho.estimators._completion.entries import Entries, sides
 from torchortho.estimators._completion.linalg import inner
-from torchortho.estimators._completion.norms import Family
-from torchortho.estimators._completion.problem import Factors, Problem
+from torchortho.estimators._completion.problem import Factors, Reduced
+from torchortho.estimators._completion.shrinkage import Form, Shrinkage
 from torchortho.estimators._completion.solver import Result, minimise
-from torchortho.estimators._completion.term import Form, Term
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import Family
 
 
 @dataclass(frozen=True)
 class Options:
-    biases: bool
+    """An estimator's checked parameters, with None for "auto". Only ratings need the last six."""
+
+    penalties: list[Penalty]
+    families: list[Family]
+    alpha: float | None
     max_rank: int | None
     tol: float
     max_iter: int
+    fraction: float
+    random: np.random.RandomState
     device: torch.device
+    radius: float | None = None
+    biases: bool = False
+    bias_alpha: float | None = None
+    threshold: float | None = 0.0
+    clip: bool = False
+    metric: str = "rmse"
 
 
 @dataclass(frozen=True)
@@ -44,17 +63,19 @@ class Fit:
     share: float  # of the residual that the box norm adds to W at the observed entries
     norm: float
     objective: float
-    gap: float
+    gap: float  # objective − bound, which rounding can make negative
     converged: bool
     n_iter: int
 
 
-class Data:
+class Observations:
     """Observed entries on a device, centred and scaled so that float32 suffices in any unit."""
 
-    def __init__(self, entries: Entries, options: Options, like: "Data | None" = None) -> None:
+    def __init__(
+        self, entries: Entries, options: Options, like: "Observations | None" = None
+    ) -> None:
         """``like`` lends its scale, so that its factors can start a fit of these entries."""
-        self.options = options
+        self.entries, self.options = entries, options
         self.range = float(entries.values.min()), float(entries.values.max())
         self.baseline = float(np.clip(entries.values.mean(), *self.range))
         self.mean = self.baseline if options.biases else 0.0
@@ -64,26 +85,24 @@ class Data:
         dtype = torch.float32 if options.tol >= 1e-4 else torch.float64
         self.sides = sides(entries, torch.as_tensor(values, dtype=dtype, device=options.device))
         self.density = len(entries) / math.prod(entries.shape)
-        self._bias_ridge: float | None = None
 
+    @cached_property
     def estimated_bias_ridge(self) -> float:
         """The noise's variance over the biases', by MacKay's updates in the model with W = 0."""
-        if self._bias_ridge is None:
-            residual, ridge = self.sides[0].values, 3.0
-            biases = [torch.zeros_like(side.occupied) for side in self.sides]
-            for _ in range(4):
-                freedom = 0.0
-                for side, bias in zip(self.sides, biases, strict=True):
-                    counts = side.offsets.diff().to(bias)
-                    change = (side.row_sums(residual) - ridge * bias) / (counts + ridge)
-                    bias += change
-                    residual = side.transposed(residual - change.index_select(0, side.rows))
-                    freedom += float((counts / (counts + ridge)).sum())
-                noise = inner(residual, residual) / max(len(residual) - freedom, 1.0)
-                spread = sum(inner(bias, bias) for bias in biases) / freedom
-                ridge = min(max(noise / spread, 0.01), 1000.0) if spread else 1000.0
-            self._bias_ridge = ridge
-        return self._bias_ridge
+        residual, ridge = self.sides[0].values, 3.0
+        biases = [torch.zeros_like(side.occupied) for side in self.sides]
+        for _ in range(4):
+            freedom = 0.0
+            for side, bias in zip(self.sides, biases, strict=True):
+                counts = side.offsets.diff().to(bias)
+                change = (side.row_sums(residual) - ridge * bias) / (counts + ridge)
+                bias += change
+                residual = side.transposed(residual - change.index_select(0, side.rows))
+                freedom += float((counts / (counts + ridge)).sum())
+            noise = inner(residual, residual) / max(len(residual) - freedom, 1.0)
+            spread = sum(inner(bias, bias) for bias in biases) / freedom
+            ridge = min(max(noise / spread, 0.01), 1000.0) if spread else 1000.0
+        return ridge
 
     def fit(self, setting: Setting, start: Fit | None = None, *, rough: bool = False) -> Fit:
         """Solve one problem. A ``rough`` fit is for validation, and its gap is only an estimate."""
@@ -124,14 +143,18 @@ class Data:
         family = setting.family
         if alpha is None:
             unit = family.b**0.5 if setting.form == "ball" else family.b**-0.5
-            term = Term(family.k, family.p, setting.form, setting.strength * unit / self.scale)
+            shrinkage = Shrinkage(
+                family.k, family.p, setting.form, setting.strength * unit / self.scale
+            )
         else:
-            term = Term(family.k, family.p, "squared", family.reduced(alpha))
+            shrinkage = Shrinkage(
+                family.k, family.p, "squared", (alpha + family.a) / (family.b - family.a)
+            )
         kept = 1.0 if alpha is None else alpha / (alpha + family.a)
         ridge = None
         if self.options.biases:
-            ridge = setting.bias_alpha / kept if setting.bias_alpha else self.estimated_bias_ridge()
-        problem = Problem(self.sides, ridge, term)
+            ridge = setting.bias_alpha / kept if setting.bias_alpha else self.estimated_bias_ridge
+        problem = Reduced(self.sides, ridge, shrinkage)
         result = minimise(
             problem,
             start.factors if start else None,
@@ -142,14 +165,14 @@ class Data:
         )
         return self._report(setting, problem, result, kept)
 
-    def _report(self, setting: Setting, problem: Problem, result: Result, kept: float) -> Fit:
+    def _report(self, setting: Setting, problem: Reduced, result: Result, kept: float) -> Fit:
         """Judge the reduced problem's solution by the objective and the dual of ``setting``."""
         family, factors, share = setting.family, result.factors, 1 - kept
         strength = setting.strength / (1.0 if setting.form == "squared" else self.scale)
-        term = Term(family.k, family.p, setting.form, strength)
+        shrinkage = Shrinkage(family.k, family.p, setting.form, strength)
         residual = problem.residual(factors)
         squares = inner(residual, residual)
-        norm = term.norm(factors.spectrum) / math.sqrt(family.b - family.a)
+        norm = shrinkage.norm(factors.spectrum) / math.sqrt(family.b - family.a)
         norm = math.hypot(norm, share * math.sqrt(squares / family.a)) if family.a else norm
         left_over = kept * residual
         if setting.form == "ball" and family.a and norm > strength:
@@ -160,12 +183,12 @@ class Data:
             share *= shrink * math.sqrt(squares / (inner(after, after) or 1.0))
             left_over = (1 - share) * after
         ridge = kept * (problem.bias_ridge or 0) * sum(inner(b, b) for b in factors.biases)
-        objective = (inner(left_over, left_over) + ridge) / 2 + term.value(norm)
+        objective = (inner(left_over, left_over) + ridge) / 2 + shrinkage.value(norm)
 
         linear, quadratic = problem.dual_coefficients(residual)
         dual = math.sqrt(family.a * squares + (family.b - family.a) * result.dual**2)
         quadratic = squares + max(quadratic - squares, 0.0) / kept
-        gap = max(objective - term.lower_bound(linear, quadratic, dual), 0.0)
+        gap = objective - shrinkage.lower_bound(linear, quadratic, dual)
         return Fit(
             setting,
             factors,
@@ -175,7 +198,7 @@ class Data:
             norm=norm * self.scale,
             objective=objective * self.scale * self.scale,
             gap=gap * self.scale * self.scale,
-            # This sum rounds differently from the one on which the solver stopped.
+            # One more rounding error, as the solver stopped on another way of summing the gap.
             converged=gap <= problem.slack(objective, self.options.tol) + self.sides[0].rounding,
             n_iter=result.n_iter,
         )

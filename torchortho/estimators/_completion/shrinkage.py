@@ -14,7 +14,7 @@ Form = Literal["squared", "plain", "ball"]
 
 
 @dataclass(frozen=True)
-class Term:
+class Shrinkage:
     """(strength/2)‖σ‖², strength·‖σ‖, or ‖σ‖ ≤ strength, in the (k, p)-support norm.
 
     Spectra are float64 vectors on the CPU, in descending order.

@@ -3,10 +3,11 @@
 import math
 import sys
 import time
+import warnings
 from collections.abc import Iterator
-from typing import Any
 
 from torch import Tensor
+from tqdm import tqdm
 
 from torchortho.solvers._problem import Problem, Tangent
 from torchortho.solvers._solution import Record
@@ -14,22 +15,23 @@ from torchortho.solvers._solution import Record
 _PROGRESS_DELAY = 2.0
 
 
-def _is_watched() -> bool:
-    """Say whether stderr can redraw a line. A log would keep every redrawing of a bar."""
+def progress_bar(total: int, wanted: bool) -> tqdm:
+    """Return a bar that appears after a delay, and only where a line can be redrawn."""
     in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
-    return in_notebook or (hasattr(sys.stderr, "isatty") and sys.stderr.isatty())
+    # With None, tqdm draws on a terminal alone.
+    disable = (False if in_notebook else None) if wanted else True
+    return tqdm(desc="solve", total=total, leave=False, delay=_PROGRESS_DELAY, disable=disable)
 
 
 class Run:
     """A method loops over this, and reports whenever a check is `due`."""
 
-    def __init__(self, problem: Problem, tol: float, max_iter: int, progress: bool) -> None:
-        self.problem, self.tol, self.max_iter, self.progress = problem, tol, max_iter, progress
+    def __init__(self, problem: Problem, tol: float, max_iter: int, bar: tqdm) -> None:
+        self.problem, self.tol, self.max_iter, self.bar = problem, tol, max_iter, bar
         self.weight: Tensor | None = None
         self.objective, self.lower, self.converged = math.inf, -math.inf, False
         self.n_iter, self.history, self.started = 0, list[Record](), time.perf_counter()
-        self._bar: Any = None
-        self._scaled_at = math.inf
+        self._scaled_at, self._refuted = math.inf, False
         self.restart()
 
     def restart(self) -> None:
@@ -82,12 +84,15 @@ class Run:
             self.lower -= 16 * problem.eps * problem.scale
             problem.rescale(W)
             self._scaled_at = abs(objective)
-        if problem.provable or lower > -math.inf:  # Then the penalty is ours, and not negative.
-            self.lower = max(self.lower, lower, problem.loss._least)
+        if problem.provable or lower > -math.inf:  # Then the penalty is not negative.
+            self.lower = max(self.lower, lower, problem.loss.least)
         noise = 8 * problem.eps * problem.scale
         if objective <= self.objective + noise and math.isfinite(objective):
             self.weight, self.objective, self.converged = W.clone(), objective, False
         self._least = min(self._least, objective)
+        size = max(problem.scale, abs(self.objective))
+        if self._refuted or self.lower > self.objective + problem.eps ** (2 / 3) * size:
+            self._drop_bounds()
         stationary = not problem.provable and residual <= self.allowance(objective) < math.inf
         if self.proved or stationary:
             self.finished = True
@@ -96,23 +101,24 @@ class Run:
                 self._least <= self.objective + self.allowance(objective) or self.proved
             )
         self.finished |= not math.isfinite(objective)
-        gap = max(self.objective - self.lower, 0.0) if self.lower > -math.inf else None
+        gap = abs(self.objective - self.lower) if self.lower > -math.inf else None
         seconds = time.perf_counter() - self.started
         self.history.append(Record(self.n_iter, seconds, self.objective, gap))
         self._next = self.age + min(1 + int(math.sqrt(self.age) / 1.5), 50)
-        # From the first record, since a first use of torch.optim spends seconds on imports.
-        if self.progress and seconds - self.history[0].seconds > _PROGRESS_DELAY and _is_watched():
-            self._show(gap)
+        if not self.bar.disable:
+            evidence = "" if gap is None else f", gap {gap:.1e}"
+            self.bar.set_postfix_str(f"objective {self.objective:.6g}{evidence}", refresh=False)
+            self.bar.update(self.age - self.bar.n)
 
-    def _show(self, gap: float | None) -> None:
-        if self._bar is None:
-            from tqdm import tqdm
-
-            self._bar = tqdm(desc="solve", total=self.max_iter, initial=self.age, leave=False)
-        evidence = "" if gap is None else f", gap {gap:.1e}"
-        self._bar.set_postfix_str(f"objective {self.objective:.6g}{evidence}", refresh=False)
-        self._bar.update(self.age - self._bar.n)
-
-    def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+    def _drop_bounds(self) -> None:
+        """Go on without a gap, once a bound has exceeded the objective by more than rounding."""
+        if not self._refuted:
+            warnings.warn(
+                f"The lower bound {self.lower:.9g} is above the objective, {self.objective:.9g}, "
+                "so there is no gap. Is a Custom(convex=True) loss not convex, or a penalty's dual "
+                "wrong? If neither is yours, this is a fault in torchortho.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+            self.history = [record._replace(gap=None) for record in self.history]
+        self._refuted, self.lower, self.problem.provable = True, -math.inf, False

@@ -1,0 +1,135 @@
+"""What the two completion estimators share: their parameters, the validation and the last fit."""
+
+import warnings
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.utils import check_random_state
+
+from torchortho._core import checks
+from torchortho.estimators._completion.cut import Triplets, cut
+from torchortho.estimators._completion.entries import Entries
+from torchortho.estimators._completion.observations import Observations, Options, Setting
+from torchortho.estimators._completion.search import Search, Trial, stated_strength
+from torchortho.estimators._completion.shrinkage import Form
+from torchortho.estimators._settings import Penalised, check_device, own_penalty
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import Family, traits_of
+
+
+def _family(penalty: Penalty) -> Family:
+    traits = traits_of(penalty)
+    if traits.family is None or traits.item_axes != 2 or traits.family.mean_weight is not None:
+        raise TypeError(
+            "penalty must be a TraceNorm, SpectralKSupportNorm or SpectralBoxNorm, a Spectral of a "
+            f"KSupportNorm or BoxNorm, or a list of those, with its own forward; got {penalty!r}."
+        )
+    return traits.family
+
+
+@dataclass(eq=False, repr=False)
+class Completer(Penalised):
+    """An estimator that completes a matrix.
+
+    What it learns is kept as arrays, numbers and built-in containers, besides ``penalty_``, so that
+    a pickle outlives changes to the solver.
+    """
+
+    penalty: Any = None
+    alpha: float | str = "auto"
+    _: KW_ONLY
+    max_rank: int | None = None
+    tol: float = 1e-3
+    max_iter: int = 2000
+    validation_fraction: float = 0.1
+    random_state: int | np.random.RandomState | None = 0
+    device: str | torch.device | None = None
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "rank_")
+
+    def _options(self, **own: Any) -> Options:
+        """Check the shared parameters, and join them to a subclass's checked ones."""
+        listed = self.penalty if isinstance(self.penalty, (list, tuple)) else [self.penalty]
+        if not listed:
+            raise ValueError("penalty is an empty list; give at least one penalty, or None.")
+        fraction = checks.number("validation_fraction", self.validation_fraction, strict=True)
+        if fraction >= 1:
+            raise ValueError(f"validation_fraction must be below 1; got {fraction:g}.")
+        penalties = [own_penalty(item) for item in listed]
+        return Options(
+            penalties=penalties,
+            families=[_family(penalty) for penalty in penalties],
+            alpha=checks.auto_or_number("alpha", self.alpha, strict=True),
+            max_rank=None if self.max_rank is None else checks.integer("max_rank", self.max_rank),
+            tol=checks.number("tol", self.tol),
+            max_iter=checks.integer("max_iter", self.max_iter),
+            fraction=fraction,
+            random=check_random_state(self.random_state),
+            device=check_device(self.device),
+            **own,
+        )
+
+    def _complete(self, data: Observations, validation: Entries | None) -> tuple[Trial, Triplets]:
+        """Fit ``data``, record the shared attributes, and return the fit with W after its cut."""
+        options, noise = data.options, data.sides[0].rounding * data.scale * data.scale
+        with torch.no_grad(), torch.autocast(options.device.type, enabled=False):
+            best, path = _validated(data, validation)
+            fit, triplets = best.fit, cut(data, best.fit, best.threshold)
+        refuted = fit.gap < -noise
+        capped = fit.factors.rank == options.max_rank and fit.n_iter < options.max_iter
+        if refuted:
+            warnings.warn(
+                f"The lower bound lies {-fit.gap:.3g} above the objective, {fit.objective:.6g}, so "
+                "there is no gap. This is a fault in torchortho; try a smaller tol.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        elif not (fit.converged or capped):
+            warnings.warn(
+                f"Stopped after {fit.n_iter} iterations with a gap of {fit.gap:.3g} on an "
+                f"objective of {fit.objective:.3g}; raise max_iter or tol.",
+                ConvergenceWarning,
+                stacklevel=3,
+            )
+        self.singular_values_, self.rank_ = triplets.spectrum, len(triplets.spectrum)
+        self.penalty_ = options.penalties[best.candidate]
+        self.alpha_ = None if options.radius else fit.setting.strength
+        self.objective_, self.gap_ = fit.objective, None if refuted else abs(fit.gap)
+        self.converged_, self.n_iter_, self.path_ = fit.converged and not refuted, fit.n_iter, path
+        self._ridges = fit.factors.ridges.numpy()
+        return best, triplets
+
+
+def _validated(data: Observations, validation: Entries | None) -> tuple[Trial, list[Any]]:
+    """Choose what is open on ``validation``, or else on a random part of the data, and fit."""
+    options, entries = data.options, data.entries
+    strength = options.radius or options.alpha
+    forms: list[Form] = ["ball", "ball"] if options.radius else ["plain", "squared"]
+    settings = [
+        Setting(family, forms[family.squared], strength or 1.0, options.bias_alpha)
+        for family in options.families
+    ]
+    settled = strength and len(settings) == 1 and options.threshold is not None
+    if settled or (validation is None and len(entries) < 2):
+        return Trial(0, data.fit(settings[0]), options.threshold or 0.0, np.nan), []
+
+    training = data
+    if validation is None:
+        count = min(max(round(options.fraction * len(entries)), 1), len(entries) - 1)
+        held = options.random.permutation(len(entries)) < count
+        training, validation = (
+            Observations(entries.where(~held), options, data),
+            entries.where(held),
+        )
+    search = Search(training, validation)
+    best = search.best_setting(settings) if strength else search.best_path()
+    start, setting = best.fit, best.fit.setting
+    if setting.form == "squared" and not setting.family.squared:
+        if training is not data:
+            start = data.fit(setting, start, rough=True)
+        setting = replace(setting, form="plain", strength=stated_strength(start))
+    return replace(best, fit=data.fit(setting, start)), search.records
