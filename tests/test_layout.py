@@ -88,7 +88,8 @@ def test_no_part_reads_the_private_members_of_another():
         if node.attr.startswith("_") and not node.attr.startswith("__")
         if family(module) not in owners.get(node.attr, {family(module)})
     }
-    assert foreign == set()
+    # Those are torch's readers of an uncoalesced tensor, whose names two of our classes share.
+    assert foreign == {("_core.arrays", "_indices"), ("_core.arrays", "_values")}
 
 
 def test_nothing_above_the_penalties_tests_a_penaltys_class():

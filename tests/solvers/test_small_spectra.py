@@ -43,7 +43,7 @@ def test_they_agree(penalty, device):
 
 def test_weights_that_are_not_finite_give_nan():
     W = torch.tensor([[1, torch.nan], [0, 1]], dtype=torch.float64)
-    small = SmallSpectra.of(PENALTIES[2], W)
+    small = SmallSpectra.of(traits_of(PENALTIES[2]), W)
     assert small(W) != small(W) and small.dual(W).isnan() and small.prox(W, 1.0).isnan().all()
 
 

@@ -69,18 +69,14 @@ class MultiTask(LinearModel):
         loss: Callable[..., LinearLoss],
     ) -> Iterator[Fold]:
         keys = self._patterns(Y) if tasks is None else np.column_stack([tasks, self._patterns(Y)])
-        owners = np.broadcast_to(
-            np.arange(Y.shape[1]) if tasks is None else tasks[:, None], Y.shape
-        )
-        for train, held in self._splits(
-            X, y, np.unique(keys, axis=0, return_inverse=True)[1].ravel()
-        ):
+        strata = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+        owners = np.indices(Y.shape)[1] if tasks is None else tasks[:, None]
+        for train, held in self._splits(X, y, strata):
             # A task that has no target to train on is not validated either.
             scored = np.isin(owners[held], owners[train][~np.isnan(Y[train])]) & ~np.isnan(Y[held])
             if scored.any():
-                error = functools.partial(
-                    self._error, loss(held, np.where(scored, Y[held], np.nan)), len(held)
-                )
+                held_loss = loss(held, np.where(scored, Y[held], np.nan))
+                error = functools.partial(self._error, held_loss, len(held))
                 yield Fold(loss(train, Y[train]), error, int(scored.sum()))
 
     def _error(self, held: LinearLoss, rows: int, fit: solvers.Solution) -> float:
@@ -116,10 +112,8 @@ class MultiTask(LinearModel):
         intercept = checks.flag("fit_intercept", self.fit_intercept)
 
         def loss(rows: np.ndarray | slice, Y: np.ndarray) -> LinearLoss:
-            design, ids = (
-                as_tensor("X", features[rows]).to(device),
-                None if tasks is None else tasks[rows],
-            )
+            design = as_tensor("X", features[rows]).to(device)
+            ids = None if tasks is None else tasks[rows]
             return self._loss_type(design, Y, tasks=ids, n_tasks=len(names), intercept=intercept)
 
         folds = self._folds(features, targets, Y, tasks, loss)

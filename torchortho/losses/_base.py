@@ -109,9 +109,8 @@ class Loss:
     def __call__(self, W: Tensor | np.ndarray) -> Tensor:
         """Return the loss at W."""
         W = as_weight("W", W)
-        return self._datafit(self._datafit.checked("W", W)).to(
-            torch.promote_types(W.dtype, torch.float32)
-        )
+        value = self._datafit(self._datafit.checked("W", W))
+        return value.to(torch.promote_types(W.dtype, torch.float32))
 
     def __getstate__(self) -> dict[str, Any]:
         return storage.stamped({"arguments": self._datafit.arguments(), "dtype": self.dtype})
