@@ -13,7 +13,8 @@ KINDS = [MultiTaskRegressor, MultiTaskClassifier, HierarchicalClassifier]
 
 @pytest.mark.slow
 @parametrize_with_checks([kind() for kind in KINDS])
-def test_scikit_learns_checks(estimator, check):
+def test_scikit_learns_checks(estimator, check, monkeypatch):
+    monkeypatch.setenv("SCIPY_ARRAY_API", "1")  # Without it, the array API check skips itself.
     check(estimator)
 
 
