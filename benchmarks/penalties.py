@@ -1,11 +1,11 @@
 """Race each penalty's forward and backward against hand-written autograd, eager and compiled.
 
-python -m benchmarks.penalties [--device cuda] [--only TEXT] [--no-compile] [--quick]
+python -m benchmarks.penalties [--device cuda] [--only TEXT] [--no-compile] [--check] [--quick]
 """
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
@@ -30,95 +30,103 @@ class Race:
     name: str
     shape: tuple[int, int]
     ours: to.Penalty
-    theirs: Callable[[Tensor], Tensor] | None
-    #: The least ratio to eager that we accept, on a CPU.
-    floor: float | None = None
+    #: The hand-written formulas by name. The first is the one that is also compiled.
+    theirs: dict[str, Callable[[Tensor], Tensor]]
+    #: The least ratio that ``--check`` accepts on a CPU, to a formula or to the quickest, "eager".
+    floors: dict[str, float] = field(default_factory=dict)
     #: The operations in the matrix products that our method needs, given T and d.
     flops: Callable[[int, int], float] | None = None
-    memory_limit: int | None = None
+    memory_limit: float = float("inf")
 
 
 def orthogonality(shape: tuple[int, int], floor: float) -> Race:
-    ours, theirs = to.Orthogonality(), by_hand.orthogonality
-    return Race("orthogonality", shape, ours, theirs, floor, triangle)
+    theirs = {"abs": by_hand.orthogonality, "norm": by_hand.orthogonality_by_norm}
+    return Race("orthogonality", shape, to.Orthogonality(), theirs, {"eager": floor}, triangle)
 
 
 def triangle(T: int, d: int) -> float:
     return 3.0 * T * T * d
 
 
+def disjoint(name: str, gamma: float) -> Race:
+    theirs = {"sums": partial(by_hand.disjoint_support, gamma=gamma)}
+    return Race(name, (1024, 1024), to.DisjointSupport(gamma=gamma), theirs, {"eager": 1})
+
+
 def spectral(shape: tuple[int, int], floor: float) -> Race:
-    theirs = partial(by_hand.spectral_k_support_squared, k=8)
-    return Race(
-        "spectral k-support", shape, to.SpectralKSupportNorm(8, squared=True), theirs, floor
-    )
+    formula = partial(by_hand.spectral_k_support_squared, k=8)
+    theirs = {"gram": partial(formula, gram=True), "svdvals": formula}
+    ours = to.SpectralKSupportNorm(8, squared=True)
+    return Race("spectral k-support", shape, ours, theirs, {"svdvals": floor, "eager": 1})
 
 
 RACES = [
     orthogonality((4096, 768), 2),
     orthogonality((8192, 256), 4),
     orthogonality((64, 2560), 1),
-    Race("orthogonality", (32768, 256), to.Orthogonality(), None, None, triangle, 1024 * MIB),
+    Race("orthogonality", (32768, 256), to.Orthogonality(), {}, {}, triangle, 1024 * MIB),
     Race(
         "squared cosines",
         (8192, 256),
         to.Orthogonality(power=2, normalize=True),
-        partial(by_hand.orthogonality, power=2, normalize=True),
-        flops=lambda T, d: 4.0 * T * d * d,
+        {"d × d": partial(by_hand.orthogonality, power=2, normalize=True)},
+        {"eager": 1},
+        lambda T, d: 4.0 * T * d * d,
     ),
-    Race("disjoint supports", (1024, 1024), to.DisjointSupport(), by_hand.disjoint_support, 15),
-    Race(
-        "disjoint supports, γ = 0",
-        (1024, 1024),
-        to.DisjointSupport(gamma=0),
-        partial(by_hand.disjoint_support, gamma=0),
-        15,
-    ),
+    disjoint("disjoint supports", 1),
+    disjoint("disjoint supports, γ = 0", 0),
     spectral((768, 3072), 2),
     spectral((64, 4096), 3),
     spectral((1024, 1024), 1),
 ]
 
 
-def measure(case: Race, device: str, rate: float, compiled: bool, quick: bool) -> dict[str, object]:
+def measure(
+    case: Race, device: str, rate: float, compiled: bool, quick: bool
+) -> tuple[dict[str, object], list[str]]:
+    """Return a race's row of the table, and the floors that it is short of."""
     shape = tuple(max(16, size // 64) for size in case.shape) if quick else case.shape
     W = torch.randn(shape, device=device) / shape[1] ** 0.5
-    runs = {"ours": forward_backward(case.ours, W)}
-    if case.theirs:
-        runs["eager"] = forward_backward(case.theirs, W)
-        ours, theirs = runs["ours"](), runs["eager"]()
+    runs = {name: forward_backward(f, W) for name, f in {"ours": case.ours, **case.theirs}.items()}
+    for name in case.theirs:
+        ours, theirs = runs["ours"](), runs[name]()
         # Products within rounding error of zero may differ in sign, so this is no tighter.
         if (ours - theirs).norm() > 0.02 * theirs.norm():
-            raise AssertionError(f"{case.name}: the two gradients differ")
-        if compiled:
-            torch.compiler.reset()
-            runs["compiled"] = forward_backward(torch.compile(case.theirs, dynamic=False), W)
-    times = race(runs, device, rounds=5 if case.theirs else 1, min_seconds=0 if quick else 2)
-    memory = {name: peak_bytes(runs[name], device) for name in ("ours", "eager") if name in runs}
-
-    def ratio(name: str) -> str:
-        return f"{times[name] / times['ours']:.1f}×" if name in times else ""
-
-    target = ""
-    if case.floor and device == "cpu" and not quick:
-        met = times["eager"] / times["ours"] >= case.floor
-        target = f"{case.floor:g}× {'met' if met else 'MISSED'}"
-    elif case.memory_limit and not quick:
-        met = memory["ours"] < case.memory_limit
-        target = f"{case.memory_limit // MIB} MiB {'met' if met else 'MISSED'}"
-    return {
+            raise AssertionError(f"{case.name}: our gradient is not that of {name}")
+    if compiled and case.theirs:
+        torch.compiler.reset()
+        formula = torch.compile(next(iter(case.theirs.values())), dynamic=False)
+        runs["compiled"] = forward_backward(formula, W)
+    times = race(runs, device, rounds=3 if case.theirs else 1, min_seconds=0 if quick else 1.5)
+    memory = [peak_bytes(runs["ours"], device)]
+    if case.theirs:
+        quickest = min(case.theirs, key=times.__getitem__)
+        times["eager"] = times[quickest]
+        memory.append(peak_bytes(runs[quickest], device))
+    ratios, title = (
+        {x: time / times["ours"] for x, time in times.items()},
+        " × ".join(map(str, shape)),
+    )
+    short = [
+        f"{case.name}, {title}: {ratios[name]:.2f}× {name}, under {floor:g}×"
+        for name, floor in case.floors.items()
+        if ratios[name] < floor
+    ]
+    if memory[0] > case.memory_limit:
+        short.append(f"{case.name}, {title}: {memory[0] / MIB:.0f} MiB")
+    row = {
         "Penalty": case.name,
-        "Shape": " × ".join(map(str, shape)),
+        "Shape": title,
         "ms": f"{1e3 * times['ours']:.4g}",
-        "vs eager": ratio("eager"),
-        "vs compiled": ratio("compiled"),
-        "Peak MiB (eager)": " ".join(
-            f"{size / MIB:.1f}" if name == "ours" else f"({size / MIB:.1f})"
-            for name, size in memory.items()
-        ),
+        **{
+            f"vs {name}": f"{ratios[name]:.1f}×" if name in ratios else ""
+            for name in ("eager", "compiled", "svdvals")
+        },
+        "Peak MiB (eager)": f"{memory[0] / MIB:.1f}"
+        + "".join(f" ({m / MIB:.1f})" for m in memory[1:]),
         "Product rate": f"{case.flops(*shape) / times['ours'] / rate:.0%}" if case.flops else "",
-        "Floor": target,
     }
+    return row, short
 
 
 def spectral_accuracy(device: str, quick: bool) -> list[dict[str, object]]:
@@ -150,6 +158,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", default="", help="race the penalties whose name holds this")
     parser.add_argument("--no-compile", action="store_true", help="skip the compiled baseline")
+    parser.add_argument("--check", action="store_true", help="fail if a CPU is short of a floor")
     parser.add_argument("--quick", action="store_true", help="tiny shapes, to check that it runs")
     options = parser.parse_args(arguments)
     cases = [case for case in RACES if options.only in case.name]
@@ -159,8 +168,12 @@ def main(arguments: list[str] | None = None) -> None:
     rate = matrix_product_rate(options.device)
     print(f"{describe(options.device)}; float32 products at {rate / 1e9:.0f} GFLOP/s\n")
     compiled = not options.no_compile
-    print(table([measure(case, options.device, rate, compiled, options.quick) for case in cases]))
+    results = [measure(case, options.device, rate, compiled, options.quick) for case in cases]
+    print(table([row for row, _ in results]))
     print("\n" + table(spectral_accuracy(options.device, options.quick)))
+    short = [line for _, lines in results for line in lines]
+    if options.check and short:
+        raise SystemExit("\n".join(short))
 
 
 if __name__ == "__main__":

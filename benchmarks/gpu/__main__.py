@@ -1,7 +1,7 @@
 """Check every CUDA path against float64, check graph capture, and race hand-written autograd.
 
 The results file is rewritten after every case. The exit status is 1 if a case was wrong, failed or
-did not run; a missed target is reported, and does not change it.
+did not run, or with --check if a race was short of its floor.
 """
 
 import argparse
@@ -26,6 +26,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--quick", action="store_true", help="tiny shapes, to check that it runs")
     add("--tune", action="store_true", help="sweep the kernels' settings instead")
     add("--only", default="", help="run the cases whose name holds this")
+    add("--targets", action="store_true", help="run only the first races, which have targets")
+    add("--check", action="store_true", help="list the floors, and fail if one is not reached")
     add("--no-compile", action="store_true", help="skip the compiled baseline")
     add("--minutes", type=float, default=7.5, help="start nothing, and end everything, after this")
     add("--output", type=Path, help="default: gpu-results.json, or gpu-tuning.json")
@@ -49,9 +51,11 @@ def main(arguments: list[str] | None = None) -> int:
         phase._replace(names=[name for name in phase.names if options.only in name])
         for phase in catalogue.phases(machine, options.tune)
     ]
+    if options.targets:
+        phases = phases[:1]
     if not any(phase.names for phase in phases):
         parser.error(f"no case's name holds {options.only!r}")
-    phases[-1].names.insert(0, "hardware")
+    phases[0].names.insert(0, "hardware")
 
     output = options.output or Path("gpu-tuning.json" if options.tune else "gpu-results.json")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -69,11 +73,12 @@ def main(arguments: list[str] | None = None) -> int:
             output.write_text(json.dumps(results, indent=1, ensure_ascii=False), encoding="utf-8")
             elapsed = time.monotonic() - start
             print(f"{elapsed:4.0f} s  {name}: {report.fault(row) or 'ok'}", file=sys.stderr)
-    print(report.render(rows))
+    print(report.render(rows, options.check))
     if machine.quick:
         print("A quick run checks the code; its times mean nothing.")
     print(f"Results are in {output}.")
-    return int(any(report.fault(row) for row in rows.values()))
+    short = options.check and not all(all(row.get("targets", {}).values()) for row in rows.values())
+    return int(short or any(report.fault(row) for row in rows.values()))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,9 @@ from typing import NamedTuple
 from benchmarks.gpu import checks, races, tune
 from benchmarks.gpu.problems import Case, Machine
 
+#: The sources of the cases that a run takes first, so that even a short one measures them.
+TARGETS = (races.targets,)
+
 
 class Phase(NamedTuple):
     names: list[str]
@@ -17,20 +20,26 @@ class Phase(NamedTuple):
 
 def cases(machine: Machine) -> dict[str, Case]:
     """Return every case."""
-    parts = (checks.cases, checks.heavy_cases, races.cases, tune.cases)
+    parts = (*TARGETS, checks.cases, checks.heavy_cases, races.cases, tune.cases)
     found = {name: case for part in parts for name, case in part(machine).items()}
     return {"hardware": partial(races.hardware, machine), **found}
 
 
 def phases(machine: Machine, tuning: bool) -> list[Phase]:
-    """Return the checks and then the races, or the sweeps. Whatever is timed runs alone."""
+    """Return the targets, the checks and the other races, or the sweeps. Races run alone."""
     if tuning:
         return [Phase(list(tune.cases(machine)), 1, 1.0)]
+    first = [name for part in TARGETS for name in part(machine)]
     light, heavy, timed = (
         list(f(machine)) for f in (checks.cases, checks.heavy_cases, races.cases)
     )
     if machine.quick:
-        return [Phase(light + heavy + timed, 1, 1.0)]
+        return [Phase(first, 1, 1.0), Phase(light + heavy + timed, 1, 1.0)]
     # The light checks spend their time compiling, which several cores can share.
     workers = max(1, min(8, (os.cpu_count() or 1) // 2))
-    return [Phase(light, workers, 0.35), Phase(heavy, 1, 0.5), Phase(timed, 1, 1.0)]
+    return [
+        Phase(first, 1, 1.0),
+        Phase(light, workers, 0.6),
+        Phase(heavy, 1, 0.7),
+        Phase(timed, 1, 1.0),
+    ]

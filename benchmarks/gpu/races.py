@@ -36,6 +36,8 @@ class Race:
     #: The operations in 1.5 Gram products, or in what stands for them, given the shapes.
     flops: Callable[..., float] | None = None
     compile: bool = True
+    #: Other hand-written formulas. "eager" is the quickest of these and ``theirs``.
+    others: dict[str, Function] = field(default_factory=dict)
     #: The least speed-up that we accept, by our contestant and the baseline.
     floors: dict[tuple[str, str], float] = field(default_factory=dict)
     memory_limit: float | None = None
@@ -126,7 +128,7 @@ def _busiest_kernels(run: Callable[[], object]) -> dict[str, float]:
 
 def _contestants(case: Race, machine: Machine) -> dict[str, Function]:
     functions = {name: f for name, f in case.ours.items() if machine.triton or name != "triton"}
-    functions["eager"] = case.theirs
+    functions |= {"by hand": case.theirs, **case.others}
     if case.compile and machine.compiled:
         torch.compiler.reset()
         functions["compiled"] = torch.compile(case.theirs, dynamic=False)
@@ -161,13 +163,16 @@ def measure(case: Race, machine: Machine) -> dict[str, Any]:
     shapes = [tuple(W.shape) for W in weights + frozen]
     # The least traffic reads each weight, and writes each gradient, once.
     traffic = sum(W.nbytes for W in 2 * weights + frozen)
+    formulas = [times[name] for name in ("by hand", *case.others) if name in times]
+    baselines = {x: time for x, time in times.items() if x not in ours}
+    baselines |= {"eager": min(formulas)} if formulas else {}
     contestants = {}
     for name, time in times.items():
         row: dict[str, Any] = {"ms": 1e3 * time}
         if name in replays:
             row["ms as a graph"] = 1e3 * replays[name]
         if name in ours:
-            row |= {f"vs {x}": times[x] / time for x in ("eager", "compiled") if x in times}
+            row |= {f"vs {x}": theirs / time for x, theirs in baselines.items()}
             if name in memory:
                 row["extra GiB"] = memory[name] / GIB
             if case.flops:
@@ -183,7 +188,7 @@ def measure(case: Race, machine: Machine) -> dict[str, Any]:
         met = memory["triton"] < case.memory_limit if "triton" in memory else None
         targets[f"triton under {case.memory_limit / GIB:g} GiB"] = met
     # This guards against racing another formula.
-    agree = all(distance(values[name], exact) < 5e-3 for name in ours)
+    agree = all(distance(values[x], exact) < (2e-2 if x == "polar-fast" else 5e-3) for x in ours)
     return {
         "contestants": contestants,
         "targets": {} if machine.quick else targets,
@@ -214,16 +219,17 @@ def _orthogonality(
 
 
 def _spectral(shape: Shape, k: int, **more: Any) -> Race:
-    methods = ("polar", "auto") if min(shape[-2:]) > 1024 else ("polar", "auto", "gram", "svd")
+    methods = ["polar", "auto", *["polar-fast"] * (k == 1), *["svd"] * (min(shape[-2:]) <= 1024)]
     ours = {x: to.SpectralKSupportNorm(k, squared=k > 1, method=x) for x in methods}
 
-    def theirs(W: Tensor) -> Tensor:
+    def theirs(W: Tensor, gram: bool = True) -> Tensor:
         if k == 1:
-            return by_hand.trace_norm(W)
-        return by_hand.spectral_k_support_squared(W, min(k, *W.shape[-2:]))
+            return by_hand.trace_norm(W, gram)
+        return by_hand.spectral_k_support_squared(W, min(k, *W.shape[-2:]), gram)
 
     name = f"spectral {k}-support" if k > 1 else "trace norm"
-    return Race(f"{name}, {by(shape)}", [shape], "float32", ours, theirs, compile=False, **more)
+    more |= {"compile": False, "others": {"svdvals": partial(theirs, gram=False)}}
+    return Race(f"{name}, {by(shape)}", [shape], "float32", ours, theirs, **more)
 
 
 def _adapters() -> Race:
@@ -247,11 +253,7 @@ def _grouped_routers(experts: int) -> Race:
 
 
 def _factors() -> Race:
-    ours = partial(to.training.product_penalty, to.TraceNorm())
-
-    def theirs(B: Tensor, A: Tensor) -> Tensor:
-        return by_hand.trace_norm(B @ A)
-
+    ours, theirs = partial(to.training.product_penalty, to.TraceNorm()), by_hand.product_trace_norm
     name = "trace norm of B A, 2048 × 16 × 2048"
     return Race(name, [(2048, 16), (16, 2048)], "float32", {"auto": ours}, theirs, compile=False)
 
@@ -269,13 +271,19 @@ def _resnet(quick: bool) -> Race:
     return Race(name, shapes, "tf32", ours, theirs, flops=_triangles, compile=False, graphs=True)
 
 
+def targets(machine: Machine) -> dict[str, Case]:
+    """Return the race that the kernels and the torch back end are judged by."""
+    floors = {("triton", "eager"): 3.0, ("triton", "compiled"): 1.5, ("torch", "eager"): 1.0}
+    others = {"by norm": by_hand.orthogonality_by_norm}
+    case = _orthogonality("products", (16384, 768), "bfloat16", {}, floors=floors, others=others)
+    return {case.name: partial(measure, case, machine)}
+
+
 def cases(machine: Machine) -> dict[str, Case]:
-    """Return the races, those with a target first, so that a run that is cut short has them."""
+    """Return the other races, those with a floor first."""
     cosines, squares = {"normalize": True}, {"power": 2, "gamma": 0.0}
-    kernel_floors = {("triton", "eager"): 3.0, ("triton", "compiled"): 1.5}
-    spectral_floors = {("polar", "eager"): 20.0, ("auto", "eager"): 3.0}
+    spectral_floors = {("polar", "svdvals"): 20.0, ("auto", "svdvals"): 3.0}
     races = [
-        _orthogonality("products", (16384, 768), "bfloat16", {}, floors=kernel_floors),
         _orthogonality(
             "cosines", (65536, 2304), "bfloat16", cosines, memory_limit=4 * GIB, compile=False
         ),

@@ -10,6 +10,7 @@ _RACE_COLUMNS = {
     "ms": "{:.4g}",
     "vs eager": "{:.2f}×",
     "vs compiled": "{:.2f}×",
+    "vs svdvals": "{:.2f}×",
     "ms as a graph": "{:.4g}",
     "extra GiB": "{:.2f}",
     "of matrix rate": "{:.0%}",
@@ -41,8 +42,8 @@ def _races(rows: Rows) -> list[dict[str, str]]:
     ]
 
 
-def render(rows: Rows) -> str:
-    """Return the hardware, the races, the targets, the tuning and every fault."""
+def render(rows: Rows, check: bool = False) -> str:
+    """Return the hardware, the races, with ``check`` their floors, the tuning and every fault."""
     hardware = [
         f"{name}: {value:.4g}" if isinstance(value, float) else f"{name}: {value}"
         for name, value in rows.get("hardware", {}).items()
@@ -52,6 +53,7 @@ def render(rows: Rows) -> str:
         {"Race": name, "Target": target, "Result": _OUTCOMES[met]}
         for name, row in rows.items()
         for target, met in row.get("targets", {}).items()
+        if check
     ]
     tuned = [
         {"Setting": name, "Best": row["best"], "Speed-up": f"{row['speed-up']:.2f}×"}
