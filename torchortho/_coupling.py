@@ -34,7 +34,7 @@ class Coupling(Versioned):
         """Return K as a new tensor, built on ``device`` rather than sent there on every call."""
         gamma, within, between, labels, matrix, _ = self._terms(device, dtype)
         if matrix is not None:
-            return matrix.clone()
+            return matrix.detach().clone()
         K = torch.full((self.size, self.size), within, dtype=dtype, device=device)
         if labels is not None:
             K.masked_fill_(labels[:, None] != labels, between)
@@ -156,7 +156,6 @@ class Dense(_Stored):
         super().__init__()
         self.eps = 2.0**-52
         if isinstance(K, Tensor):
-            _check_constant(K)
             self.eps = torch.finfo(K.dtype).eps if K.is_floating_point() else self.eps
             K = K.to_dense().cpu().to(torch.complex128 if K.is_complex() else torch.float64)
             K = K.numpy() if is_plain(K) else K.tolist()
@@ -206,31 +205,32 @@ class Dense(_Stored):
 
 
 class Unread(Coupling):
-    """A tensor K whose entries cannot be checked without stalling a device or a compiler.
+    """A tensor K that is used as it stands at each call, since it is being learned, or since
+    checking its entries would stall a device or a compiler.
 
     If it is not symmetric and non-negative, the penalty is NaN.
     """
 
     def __init__(self, K: Tensor) -> None:
-        _check_constant(K)
         _check_square(tuple(K.shape))
         self.size, self.matrix = K.shape[0], K
 
+    def __repr__(self) -> str:
+        return f"Coupling({self.size} × {self.size})"
+
+    def least_eigenvalue(self, *, comparison: bool = False) -> float:
+        return Dense(self.matrix.detach()).least_eigenvalue(comparison=comparison)
+
     def _weighs_lengths(self) -> bool:
         return True
+
+    def _weighs_pairs(self) -> bool:
+        return self.size > 1
 
     def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         K = self.matrix.to(device, dtype)
         valid = (K.amin() >= 0) & ((K - K.mT).abs().amax() <= 2.0**-20 * K.amax())
         return DeviceCoupling(matrix=torch.where(valid, (K + K.mT) / 2, torch.nan))
-
-
-def _check_constant(K: Tensor) -> None:
-    if K.requires_grad:
-        raise ValueError(
-            "K is a constant and gets no gradient; pass K.detach(). If this is the weight to "
-            "penalise, build the penalty first and then call it, as in Orthogonality()(W)."
-        )
 
 
 def _check_square(shape: tuple[int, ...]) -> None:

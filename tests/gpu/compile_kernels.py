@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 
 import torchortho as to
 from benchmarks.gpu import checks, problems
@@ -58,17 +59,19 @@ class Compiler:
         return launch
 
 
-def describe(kernel):
+def describe(kernel, capability):
     ptx = kernel.asm["ptx"]
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "kernel.ptx")
         source.write_text(ptx)
         target = re.search(r"\.target (\w+)", ptx)[1]
-        command = [triton.knobs.nvidia.ptxas.path, "-v", f"-arch={target}", source]
+        command = [get_ptxas(capability).path, "-v", f"-arch={target}", source]
         report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     return {
         "kernel": kernel.name,
-        "products": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", ptx))),
+        "products": sorted(
+            set(re.findall(r"\b(?:wgmma\.mma_async|tcgen05\.mma|mma\.sync)[\w.:]+", ptx))
+        ),
         "pipelined": "cp.async" in ptx,
         "spilled": sum(map(int, re.findall(r"(\d+) bytes spill", report.stderr))),
         "registers": int(re.search(r"Used (\d+) registers", report.stderr)[1]),
@@ -98,7 +101,7 @@ def main(capability, *calls):
         known = len(compiled)
         call(*label.split(":"))
         for kernel in list(compiled.values())[known:]:
-            print(json.dumps({"call": label, **describe(kernel)}), flush=True)
+            print(json.dumps({"call": label, **describe(kernel, int(capability))}), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from benchmarks._harness import peak_bytes
 from benchmarks.gpu import checks, problems
 from benchmarks.gpu.problems import PRECISIONS, distance, evaluate
 from tests.penalties.cases import CASES, assert_near, value_and_gradient
-from torchortho._kernels import fused, tuning
+from torchortho._kernels import fused, trial, tuning
 from torchortho._kernels.pairs import Pairs
 
 DEVICE = "cpu" if fused.kernels.INTERPRETED else "cuda"
@@ -247,3 +247,60 @@ def ignore_launch(*grid):
 def test_float64_is_refused():
     with pytest.raises(TypeError, match='float64; use backend="torch"'):
         both()[0](draw(3, 3, dtype=torch.float64))
+
+
+@pytest.fixture
+def auto(monkeypatch):
+    """Have "auto" try the kernels at any size, with no form yet tried. Yield their launches."""
+    shrink(monkeypatch, panel=64)
+    monkeypatch.setattr(to._kernels.tiles, "defers", lambda *_: False)
+    monkeypatch.setattr(trial, "_passed", set())
+    monkeypatch.setattr(trial, "_failed", set())
+    monkeypatch.setattr(to._kernels, "_suits_kernels", trial.passes)
+    with mock.patch.object(fused, "run", wraps=fused.run) as run:
+        yield run
+
+
+def test_auto_tries_each_form_once(auto):
+    W, state = draw(9, 16), torch.get_rng_state()
+    for penalty, launches in [(to.Orthogonality(gamma=g), n) for g, n in [(3, 2), (4, 3), (1, 5)]]:
+        evaluate(penalty, W)
+        assert auto.call_count == launches
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("form", "precision"), list(zip(checks.FORMS, 4 * list(PRECISIONS), strict=False))
+)
+def test_every_form_passes_its_trial(form, precision, auto):
+    assert_right(checks.pairs(form, precision, (70, 21), "auto", DEVICE))
+    assert auto.call_count % 2 == 0 < auto.call_count
+
+
+@pytest.mark.parametrize("fault", ["wrong", "no compiler"])
+def test_auto_falls_back_with_one_warning(fault, auto, monkeypatch):
+    def faulty(total, S, rows, beta, alpha):
+        if fault == "no compiler":
+            raise RuntimeError("Failed to find C compiler")
+        return add_product(total, S, rows, beta, 1.1 * alpha)
+
+    add_product, W = fused.add_product, draw(9, 16)
+    monkeypatch.setattr(fused, "add_product", faulty)
+    with pytest.warns(RuntimeWarning, match="is off by|C compiler") as caught:
+        for gamma in (0, 0, 1):
+            expected = evaluate(to.Orthogonality(gamma=gamma, backend="torch"), W)
+            torch.testing.assert_close(evaluate(to.Orthogonality(gamma=gamma), W), expected)
+    assert len(caught) == auto.call_count == 1
+
+
+def test_no_trial_runs_during_a_capture(auto, monkeypatch):
+    arguments = [draw(1, 9, 16)], Pairs(), (True,)
+    with monkeypatch.context() as capture:
+        capture.setattr(torch.Tensor, "is_cuda", True)
+        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+        assert not trial.passes(*arguments) and not auto.called
+    assert trial.passes(*arguments)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert trial.passes(*arguments) and auto.call_count == 1

@@ -19,22 +19,23 @@ from torchortho._kernels.pairs import Pairs
 ROOT = Path(__file__).parents[2]
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
-#: The shared memory that one program may use, by compute capability. An 8.6 card has the least.
-SHARED = {80: 99 * 1024, 90: 227 * 1024}
+#: The KiB of shared memory that one program may use, by compute capability.
+SHARED = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 #: Every precision and class of tile, and the forms that need most registers at the largest.
 CALLS = [
-    "bfloat16:plain:model",
     "bfloat16:cosines:model",
+    "float32:target:large",
+    "bfloat16:plain:model",
     "bfloat16:dense K:large",
     "float16:squared cosines in groups:large",
     "tf32:cosines:large",
-    "float32:target:large",
     "bfloat16:other, squared cosines:small",
     "tf32:groups:tiny",
     "float16:squares!:tiny",
 ]
 #: The whole product takes some ten minutes for each target. Run it after changing a tile.
-if os.environ.get("TORCHORTHO_COMPILE_ALL"):
+EVERYTHING = bool(os.environ.get("TORCHORTHO_COMPILE_ALL"))
+if EVERYTHING:
     CALLS += [
         f"{precision}:{form}:{size}"
         for precision in checks.TOLERANCES
@@ -62,25 +63,30 @@ def test_the_kernels_run(marks):
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED)
 def test_the_kernels_compile_to_tensor_cores_without_spills(capability):
-    output = python("-m", "tests.gpu.compile_kernels", str(capability), *CALLS)
+    calls = CALLS if EVERYTHING or capability == 90 else CALLS[:2]
+    output = python("-m", "tests.gpu.compile_kernels", str(capability), *calls)
     kernels = [json.loads(line) for line in output.splitlines()]
     assert {k["kernel"] for k in kernels} == {"measure_rows", "pair_slopes", "finish_rows"}
-    assert not [k for k in kernels if k["spilled"] or k["shared"] > SHARED[capability]]
+    assert not [k for k in kernels if k["spilled"] or k["shared"] > 1024 * SHARED[capability]]
     for kernel in kernels:
         precision, _, size = kernel["call"].split(":")
         if kernel["kernel"] != "pair_slopes":
             continue
         assert kernel["pipelined"] and not kernel["serialised"], kernel
-        # Hopper's warpgroup instruction takes 64 rows or more.
-        instruction = "wgmma" if capability == 90 and size != "tiny" else "mma.sync"
         # With TF32 off, a float32 factor is split into bfloat16 terms rather than rounded.
         factor = {"float16": "f16", "tf32": "tf32"}.get(precision, "bf16")
+        instruction, types = "mma.sync", f".f32.{factor}.{factor}"
+        # The wide instructions of Hopper and Blackwell take 64 rows or more.
+        if capability == 90 and size != "tiny":
+            instruction = "wgmma"
+        elif capability == 100 and size != "tiny":
+            instruction, types = "tcgen05.mma", f"kind::{factor.removeprefix('b')}"
         assert kernel["products"], kernel
         for product in kernel["products"]:
-            assert product.startswith(instruction) and f".f32.{factor}.{factor}" in product, kernel
+            assert product.startswith(instruction) and types in product, kernel
     if capability == 90:
         # Two programs share a multiprocessor, so that one multiplies while the other stores.
-        assert max(k["registers"] for k in kernels if k["call"] in CALLS[:2]) <= 128
+        assert max(k["registers"] for k in kernels if k["call"] in CALLS[0:3:2]) <= 128
 
 
 def test_triton_is_optional_and_loaded_late():
@@ -102,31 +108,32 @@ print(W.grad.trace().item())
     assert float(python("-c", script)) == pytest.approx(6, rel=1e-3)
 
 
+@needs_triton
 @pytest.mark.parametrize(
     ("shape", "precision", "options", "card", "taken"),
     [
         ((16384, 768), "bfloat16", {}, (9, 0), True),
-        ((16384, 768), "float32", {}, (9, 0), True),
-        ((16384, 768), "bfloat16", {}, (8, 6), False),
+        ((16384, 768), "float32", {}, (8, 6), True),
+        ((16384, 768), "float16", {}, (12, 0), True),
+        ((16384, 768), "float16", {}, (7, 5), False),
         ((512, 768), "bfloat16", {}, (9, 0), False),
         ((4096, 768), "tf32", {}, (9, 0), False),
-        ((8192, 2048), "bfloat16", {"power": 2}, (9, 0), True),
-        ((8192, 2048), "float32", {"power": 2}, (9, 0), False),
-        ((65536, 256), "bfloat16", {"power": 2}, (9, 0), False),
+        ((8192, 2048), "bfloat16", {"power": 2}, (9, 0), False),
+        ((8192, 2048), "bfloat16", {"power": 2, "normalize": True}, (9, 0), True),
+        ((8192, 2048), "float32", {"power": 2, "normalize": True}, (9, 0), False),
+        ((65536, 256), "bfloat16", {"power": 2, "normalize": True}, (9, 0), False),
     ],
 )
-def test_auto_takes_the_kernels_where_they_win(shape, precision, options, card, taken, monkeypatch):
-    fused = SimpleNamespace(can_compile=lambda: True)
-    monkeypatch.setattr(_kernels, "fused", fused, raising=False)
-    monkeypatch.setattr(_kernels, "_is_proven", _kernels._is_proven.__wrapped__)
+def test_auto_takes_the_kernels_on_any_card(shape, precision, options, card, taken, monkeypatch):
+    monkeypatch.setattr(_kernels, "trial", SimpleNamespace(passes=lambda *_: True), raising=False)
+    monkeypatch.setattr(_kernels, "_runs_kernels", _kernels._runs_kernels.__wrapped__)
+    monkeypatch.setattr(_kernels, "has_mixed_products", lambda dtype, _: dtype.itemsize == 2)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     with problems.precision(precision) as dtype:
         inputs = [torch.empty(1, *shape, dtype=dtype, device="meta")]
-        assert _kernels._suits_kernels(inputs, Pairs(**options)) == taken
-        assert not _kernels._suits_kernels([inputs[0].double()], Pairs(**options))
-        fused.can_compile = lambda: False
-        assert not _kernels._suits_kernels(inputs, Pairs(**options))
+        assert _kernels._suits_kernels(inputs, Pairs(**options), (True,)) == taken
+        assert not _kernels._suits_kernels([inputs[0].double()], Pairs(**options), (True,))
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

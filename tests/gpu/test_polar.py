@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchortho as to
 from benchmarks.gpu.problems import SPECTRA, with_spectrum
@@ -44,7 +45,7 @@ class Calls(TorchDispatchMode):
         self.seen.append((str(func), getattr(args[0], "shape", None) if args else None))
         if func is torch.ops.aten.baddbmm.dtype_out:
             total, A, B, dtype = args
-            assert A.dtype == B.dtype == torch.float16 and total.dtype == dtype == torch.float32
+            assert A.dtype == B.dtype != total.dtype == dtype == torch.float32
             return torch.baddbmm(total, A.float(), B.float(), **kwargs)
         return func(*args, **kwargs)
 
@@ -112,10 +113,51 @@ def test_the_smallest_singular_value_that_is_promised_its_gradient(rows, arithme
     assert (gradient - U @ V).norm() <= 5e-3 * rows**0.5
 
 
-def test_rounding_noise_in_a_low_rank_matrix_is_damped(arithmetic, device):
-    W = torch.randn(128, 4, device=device) @ torch.randn(4, 200, device=device)
-    _, gradient = value_and_gradient(to.TraceNorm(method="polar"), W)
-    assert gradient.norm().item() == pytest.approx(2, rel=0.02)
+def test_rounding_noise_in_a_low_rank_matrix_gets_no_gradient(arithmetic, device):
+    """This noise grows to about 0.1 in every direction, as that of tensor cores does."""
+    W = with_spectrum("rank 4", 128, 200, device)
+    noisy = W + 5e-7 * W.norm() * torch.randn_like(W) / 200**0.5
+    _, gradient = value_and_gradient(to.TraceNorm(method="polar"), noisy)
+    assert (gradient - value_and_gradient(to.TraceNorm(), W)[1]).norm() <= 0.01
+
+
+@pytest.mark.parametrize("name", SPECTRA)
+def test_polar_fast_keeps_its_stated_accuracy(name, arithmetic, device):
+    W = with_spectrum(name, 90, 61, device)
+    U, sigma, Vh = torch.linalg.svd(W.double(), full_matrices=False)
+    reached = sigma >= sigma.pow(4).sum() ** 0.25 / 200
+    value, gradient = value_and_gradient(to.TraceNorm(method="polar-fast"), W)
+    slopes = (U.mT @ gradient.double() @ Vh.mT).diagonal()
+    assert (slopes[reached] - 1).abs().max() <= 0.01
+    assert slopes.min() >= -0.05 and torch.linalg.matrix_norm(gradient, 2) <= 1.01
+    assert 0.99 * sigma[reached].sum() <= value <= 1.01 * sigma.sum()
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_polar_fast_on_batches_with_odd_items(dtype, arithmetic, device):
+    W = torch.randn(5, 21, 50, device=device).to(dtype)
+    W[0], W[1], W[2, 0, 0], W[3] = 0, 1, torch.inf, W[3] * 2.0**100
+    for k in (1, 3):
+        ours, exact = (
+            value_and_gradient(to.SpectralKSupportNorm(k, method=method, reduction="none"), W)
+            for method in ("polar-fast", "auto")
+        )
+        torch.testing.assert_close(ours[0], exact[0], rtol=0.01, atol=0, equal_nan=True)
+        assert not ours[1][0].any() and ours[1][2].isnan().all()
+        assert (ours[1][3:] - exact[1][3:]).norm() <= 0.01 * exact[1][3:].norm()
+
+
+@pytest.mark.parametrize("shape", [(12, 768, 768), (12, 3072, 768), (4, 16, 4096)])
+def test_polar_fast_does_under_half_the_arithmetic(shape):
+    def flops(method):
+        # The counter knows only the out-of-place form.
+        in_place = {torch.ops.aten.baddbmm_: lambda _, a, b, **__: 2 * math.prod(a) * b[2]}
+        with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+            W = torch.empty(shape, device="meta", requires_grad=True)
+            to.TraceNorm(method=method)(W).backward()
+        return counter.get_total_flops()
+
+    assert 0 < flops("polar-fast") <= 0.5 * flops("polar")
 
 
 @pytest.mark.parametrize("W", [torch.eye(24), torch.ones(24, 40), torch.eye(7, 9) + 1])
@@ -158,7 +200,6 @@ def test_the_contract_of_the_exact_methods(case):
     test_values.test_autocast_changes_nothing(case, cpu)
     test_values.test_is_stateless_and_can_be_copied(case, cpu)
     test_transforms.test_func_grad_and_vmap(case, cpu)
-    test_transforms.test_second_derivatives_raise(case, cpu)
     for dtype, scale in [(torch.float32, 2.0**100), (torch.float64, 2.0**900)]:
         test_values.test_zero_has_no_gradient(case, dtype, cpu)
         test_values.test_non_finite_weights_spoil_their_own_item_alone(case, dtype, cpu)
@@ -179,22 +220,25 @@ def test_compile(case, device, compiler):  # noqa: F811
         torch.testing.assert_close(value_and_gradient(compiled, W), expected)
 
 
-def test_the_trace_norm_is_products_alone_and_never_waits(monkeypatch):
+@pytest.mark.parametrize("method", ["polar", "polar-fast"])
+def test_the_trace_norm_is_products_alone_and_never_waits(method, monkeypatch):
     for module in (polar, products):
         monkeypatch.setattr(module, "has_mixed_products", lambda dtype, device: True)
     W = torch.randn(2, 21, 30)
     with Calls() as calls:
-        value, _ = value_and_gradient(to.TraceNorm(squared=True, method="polar"), W)
+        value, _ = value_and_gradient(to.TraceNorm(squared=True, method=method), W)
     names = {name for name, _ in calls.seen}
     assert "aten.baddbmm.dtype_out" in names
-    assert not [name for name in names if "linalg" in name or "scalar_dense" in name]
-    assert_near(value, to.TraceNorm(squared=True)(W), 1e-3)
+    assert not [name for name in names if "._linalg" in name or "scalar_dense" in name]
+    assert_near(value, to.TraceNorm(squared=True)(W), 1e-3 if method == "polar" else 1e-2)
 
 
 def test_k_support_decomposes_only_a_thin_block():
     with Calls() as calls:
         value_and_gradient(to.SpectralKSupportNorm(5, method="polar"), torch.randn(100, 130))
-    assert {min(shape[-2:]) for name, shape in calls.seen if "linalg" in name} == {18}
+    assert {min(shape[-2:]) for name, shape in calls.seen if "_qr" in name or "eigh" in name} == {
+        18
+    }
 
 
 def test_large_shapes_need_no_data():
@@ -229,6 +273,7 @@ class Custom(to.Penalty):
     [
         lambda: to.SpectralBoxNorm(0.1, 1, 2, method="polar"),
         lambda: to.ClusterNorm(0.1, 1, 2, method="polar"),
+        lambda: to.ClusterNorm(0.1, 1, 2, method="polar-fast"),
         lambda: to.Spectral(to.BoxNorm(0.1, 1, 2), method="polar"),
         lambda: to.Spectral(Custom(), method="polar"),
         lambda: to.Spectral(to.KSupportNorm(2), method="polar").set_params(base=Custom()),

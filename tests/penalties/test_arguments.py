@@ -28,7 +28,7 @@ NORM = to.TraceNorm()
         (lambda: to.Orthogonality([[1, -1], [-1, 1]]), ValueError, "non-negative"),
         (lambda: to.Orthogonality([[math.nan]]), ValueError, "finite"),
         (lambda: to.Orthogonality(torch.ones(2, 3)), ValueError, "T × T"),
-        (lambda: to.Orthogonality(torch.eye(2, requires_grad=True)), ValueError, "detach"),
+        (lambda: to.Orthogonality(torch.nn.Linear(3, 2).weight), ValueError, "build the penalty"),
         (lambda: to.Orthogonality(torch.eye(4))(W), ValueError, r"4 × 4 .* 3 rows.*W\.mT"),
         (lambda: to.Orthogonality(power=3), ValueError, "1 or 2"),
         (lambda: to.Orthogonality(gamma=0, target=1), ValueError, "no effect"),

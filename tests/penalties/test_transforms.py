@@ -3,7 +3,7 @@
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.func import grad, hessian, vmap
+from torch.func import grad, vmap
 
 import torchortho as to
 from tests.penalties.cases import FUNCTIONS, assert_near, over, value_and_gradient
@@ -30,18 +30,6 @@ def test_func_grad_and_vmap(case, device):
     assert_near(vmap(grad(case.penalty))(W), gradient, 1e-12)
     assert_near(grad(lambda W: vmap(case.function)(W).sum())(W), gradient, 1e-12)
     assert_near(value_and_gradient(vmap(case.penalty), W)[1], gradient, 1e-12)
-
-
-@over()
-def test_second_derivatives_raise(case, device):
-    W = case.draw(device=device).requires_grad_()
-    (gradient,) = torch.autograd.grad(case.penalty(W) + W.pow(3).sum(), W, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        torch.autograd.grad(gradient.square().sum(), W)
-    with pytest.raises(NotImplementedError, match="first derivatives only"):
-        grad(lambda W: grad(case.penalty)(W).square().sum())(W.detach())
-    with pytest.raises(NotImplementedError, match="jvp"):
-        hessian(case.penalty)(W.detach())
 
 
 @over()

@@ -139,13 +139,6 @@ def test_autocast_vmap_and_meta():
     assert evaluate(function, B.to("meta"), A.to("meta"))[1].shape == B.shape
 
 
-def test_a_second_derivative_raises():
-    B, A = (x.requires_grad_() for x in factors("full"))
-    (gradient,) = torch.autograd.grad(product_penalty(TRACE, B, A), B, create_graph=True)
-    with pytest.raises(NotImplementedError, match="first derivatives"):
-        gradient.sum().backward()
-
-
 def test_bad_arguments():
     B, A = factors("full")
     with pytest.raises(ValueError, match=r"\(\.\.\., m, r\)"):

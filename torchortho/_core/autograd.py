@@ -1,10 +1,12 @@
 """Hand-derived first derivatives that work under autograd, ``torch.func`` and ``torch.compile``.
 
 A gradient kept from the forward pass is a constant to autograd, so a second derivative taken
-through it would be wrong with no warning. Everything here raises instead.
+through it would be wrong with no warning. Each rule therefore has a *twin*: the same function in
+plain operations, which runs only in forward mode or when the gradient is itself differentiated.
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -19,16 +21,18 @@ from torchortho._core.numerics import full_precision, is_plain, widen
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-#: ``rule(needs, *inputs, *constants)`` returns the result, then what its pullback needs.
+#: ``rule(needs, *inputs, *constants)`` returns the results, then what it keeps for later.
 #: ``needs`` says for each input whether its gradient will be wanted.
 Rule = Callable[..., Sequence[Tensor | None]]
-#: ``pullback(upstream, *kept)`` returns one gradient, or None, for each input.
-#: It runs under the caller's autocast, so one that multiplies matrices must switch that off.
+#: ``pullback(upstream, *kept)`` returns one gradient, or None, for each input, given the gradient
+#: of the first result. It runs under the caller's autocast, so a product must switch that off.
 Pullback = Callable[..., Sequence[Tensor | None]]
+#: ``twin(*inputs, *constants, *kept)`` returns the results, of which only the derivatives count.
+Twin = Callable[..., Sequence[Tensor]]
 
-_SECOND_ORDER = (
-    "torchortho provides first derivatives only, and this gradient was differentiated again. "
-    "Detach it, or keep the penalty out of the term whose second derivative you need."
+_OPERATOR_ORDER = (
+    "A prox or projection has first derivatives only, and this gradient was differentiated again. "
+    "Detach it, or keep the operator out of the term whose second derivative you need."
 )
 
 
@@ -57,86 +61,207 @@ def _scaled(gradient: Tensor | None, upstream: Tensor, x: Tensor) -> Tensor | No
     return gradient * factor
 
 
+@dataclasses.dataclass(slots=True)
+class _Recipe:
+    rule: Rule
+    pullback: Pullback | None
+    twin: Twin | str
+    needs: tuple[bool, ...]
+    #: How many results the rule has, and how many constants follow its inputs.
+    results: int
+    constants: int
+
+    def gradients(self, upstream: Tensor, saved: Sequence[Any]) -> Sequence[Tensor | None]:
+        inputs, kept = saved[: len(self.needs)], saved[len(self.needs) + self.constants :]
+        if self.pullback is not None:
+            return self.pullback(upstream, *kept)
+        return [_scaled(g, upstream, x) for g, x in zip(kept, inputs, strict=True)]
+
+    def plain(self, *tensors: Any) -> Sequence[Tensor]:
+        if isinstance(self.twin, str):
+            raise NotImplementedError(self.twin)
+        with full_precision(tensors[0].device):
+            return self.twin(*tensors)
+
+    def plain_gradients(self, upstreams: Sequence[Tensor], tensors: Sequence[Any]) -> list[Tensor]:
+        inputs, rest = tensors[: len(self.needs)], tensors[len(self.needs) :]
+        with full_precision(inputs[0].device):
+            return vjp(lambda *inputs: self.plain(*inputs, *rest), inputs, upstreams)
+
+
 def differentiate(
     rule: Rule,
     *inputs: Tensor,
+    twin: Twin | str,
     constants: Sequence[Tensor | None] = (),
     pullback: Pullback | None = None,
-) -> Tensor:
-    """Evaluate ``rule`` on inputs of one batch shape, and give the result its derivative.
+    results: int = 1,
+) -> Any:
+    """Evaluate ``rule`` on inputs of one batch shape, and give the result its derivatives.
 
     With no ``pullback`` the rule returns one value per item and then each input's gradient. It
-    runs with autocast off and never sees a ``vmap`` wrapper, so it may work in place.
+    runs with autocast off and never sees a ``vmap`` wrapper, so it may work in place. ``twin`` may
+    be a message that says why there is none. With several ``results`` a tuple is returned, and all
+    but the first must have a gradient of zero.
     """
-    enabled = torch.is_grad_enabled()
-    needs = tuple([enabled and x.requires_grad for x in inputs])
-    if torch._C._are_functorch_transforms_active():
-        return _Differentiated.apply(rule, pullback, needs, *inputs, *constants)[0]
-    return _Direct.apply(rule, pullback, needs, *inputs, *constants)
+    if in_forward_mode() and not isinstance(twin, str):
+        # torch would silently drop an outer tangent that passed through a custom `jvp`.
+        recipe = _Recipe(rule, pullback, twin, (True,) * len(inputs), results, len(constants))
+        found = _Differentiated.apply(recipe, *[x.detach() for x in inputs], *constants)
+        plain = recipe.plain(*inputs, *constants, *found[results:])
+        found = [x + (y - y.detach()).to(x.dtype) for x, y in zip(found, plain, strict=False)]
+    else:
+        enabled, transformed = torch.is_grad_enabled(), torch._C._are_functorch_transforms_active()
+        needs = tuple([enabled and _requires_grad(x, transformed) for x in inputs])
+        recipe = _Recipe(rule, pullback, twin, needs, results, len(constants))
+        found = (_Differentiated if transformed else _Direct).apply(recipe, *inputs, *constants)
+    return found[0] if results == 1 else tuple(found[:results])
+
+
+def in_forward_mode() -> bool:
+    """Say whether ``torch.func.jvp``, or a dual level of autograd, is open."""
+    return forward_ad._current_level >= 0
+
+
+def _requires_grad(x: Tensor, transformed: bool) -> bool:
+    """Look inside the wrappers of ``torch.func`` too, each of which speaks for its own level."""
+    while transformed and not x.requires_grad:
+        x, outer = torch.func.debug_unwrap(x, recurse=False), x
+        transformed = x is not outer
+    return x.requires_grad
 
 
 class _Differentiated(torch.autograd.Function):
     @staticmethod
-    def forward(*args: Any) -> tuple[Tensor | None, ...]:
-        rule, _, needs, *tensors = args
+    def forward(recipe: _Recipe, *tensors: Any) -> tuple[Tensor | None, ...]:
         with full_precision(tensors[0].device):
-            result, *kept = rule(needs, *tensors)
+            result, *rest = recipe.rule(recipe.needs, *tensors)
         # Were it a view, autograd would forbid `loss += ...` on it.
-        return result if result is None else result.clone(), *kept
+        return result if result is None else result.detach(), *rest
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        _, ctx.pullback, needs, *tensors = inputs
-        ctx.count = len(needs)
-        ctx.mark_non_differentiable(*[kept for kept in output[1:] if kept is not None])
+        ctx.recipe, kept = inputs[0], output[inputs[0].results :]
+        ctx.mark_non_differentiable(*[x for x in kept if x is not None])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors[: ctx.count], *output[1:])
+        ctx.save_for_backward(*inputs[1:], *kept)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None, *_: object) -> tuple[Tensor | None, ...]:
-        saved, unused = ctx.saved_tensors, (None,) * len(ctx.needs_input_grad)
-        if upstream is None:
-            return unused
-        inputs, kept = saved[: ctx.count], saved[ctx.count :]
-        if ctx.pullback is None:
-            gradients = [_scaled(g, upstream, x) for g, x in zip(kept, inputs, strict=True)]
+    def backward(ctx: Any, *upstreams: Any) -> tuple[Tensor | None, ...]:
+        recipe, saved = ctx.recipe, ctx.saved_tensors
+        if upstreams[0] is None:
+            gradients = [None] * len(recipe.needs)
+        elif in_forward_mode() and not isinstance(recipe.twin, str):
+            gradients = recipe.plain_gradients(upstreams[: recipe.results], saved)
+        elif torch.is_grad_enabled():
+            gradients = _Gradient.apply(recipe, *upstreams[: recipe.results], *saved)
         else:
-            gradients = ctx.pullback(upstream, *kept)
-        if torch.is_grad_enabled():
-            gradients = [
-                g if g is None else not_differentiable(g, _SECOND_ORDER, *inputs) for g in gradients
-            ]
-        return (*unused[:3], *gradients, *unused[3 + ctx.count :])
+            gradients = recipe.gradients(upstreams[0], saved)
+        return None, *gradients, *[None] * recipe.constants
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
-        rule, pullback, needs, *tensors = args
-        count = len(needs)
-        if any(dim is not None for dim in in_dims[3 + count :]):
+    def jvp(ctx: Any, *_: object) -> None:
+        raise NotImplementedError(ctx.recipe.twin)
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], recipe: _Recipe, *tensors: Any) -> Any:
+        count = len(recipe.needs)
+        if any(dim is not None for dim in in_dims[1 + count :]):
             raise NotImplementedError("vmap over K is not supported; loop over the couplings.")
         inputs = [
             x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
-            for x, dim in zip(tensors[:count], in_dims[3:], strict=False)
+            for x, dim in zip(tensors[:count], in_dims[1:], strict=False)
         ]
-        # A vmap wrapper hides that the tensor inside it requires a gradient.
-        enabled = torch.is_grad_enabled()
-        needs = tuple(
-            n or (enabled and x.requires_grad) for n, x in zip(needs, inputs, strict=True)
-        )
-        return _Differentiated.apply(rule, pullback, needs, *inputs, *tensors[count:]), 0
+        return _Differentiated.apply(recipe, *inputs, *tensors[count:]), 0
 
 
 class _Direct(torch.autograd.Function):
     """The same outside ``torch.func``, whose calling convention slows a small penalty down."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> Tensor | None:
-        result, *kept = _Differentiated.forward(*args)
-        ctx.pullback, ctx.count = args[1], len(args[2])
-        ctx.save_for_backward(*args[3 : 3 + ctx.count], *kept)
-        return result
+    def forward(ctx: Any, recipe: _Recipe, *tensors: Any) -> tuple[Tensor | None, ...]:
+        found = _Differentiated.forward(recipe, *tensors)
+        ctx.recipe = recipe
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors, *found[recipe.results :])
+        return found[: recipe.results]
 
     backward = staticmethod(_Differentiated.backward)
+    jvp = staticmethod(_Differentiated.jvp)
+
+
+class _Gradient(torch.autograd.Function):
+    """The hand-derived gradients, given the upstream ones and all that was saved.
+
+    Grad mode is always on under ``torch.func.grad``, so the twin waits for this node's backward.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(recipe: _Recipe, *tensors: Any) -> tuple[Tensor | None, ...]:
+        gradients = recipe.gradients(tensors[0], tensors[recipe.results :])
+        return tuple([g if g is None else g.detach() for g in gradients])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        ctx.recipe = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+
+    @staticmethod
+    def backward(ctx: Any, *directions: Any) -> tuple[Tensor | None, ...]:
+        recipe, saved = ctx.recipe, ctx.saved_tensors
+        varied = recipe.results + len(recipe.needs)
+
+        def gradients(*moving: Tensor) -> list[Tensor]:
+            tensors = [*moving[recipe.results :], *saved[varied:]]
+            return recipe.plain_gradients(moving[: recipe.results], tensors)
+
+        with full_precision(saved[0].device):
+            return None, *vjp(gradients, saved[:varied], directions), *[None] * len(saved[varied:])
+
+    jvp = staticmethod(_Differentiated.jvp)
+
+
+class _Truncated(torch.autograd.Function):
+    """Zeros, whose first ``order`` derivatives are zero too, and whose next one raises."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: Tensor, order: int) -> Tensor:
+        return torch.zeros_like(x)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
+        ctx.order = inputs[1]
+        ctx.save_for_backward(inputs[0])
+        ctx.save_for_forward(inputs[0])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return upstream * _truncated(ctx.saved_tensors[0], ctx.order - 1), None
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
+        # torch hides the outer tangents here, and with them the derivative that must raise.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primal = forward_ad.unpack_dual(ctx.saved_tensors[0]).primal
+            return tangent * _truncated(primal, ctx.order - 1)
+
+
+def _truncated(x: Tensor, order: int) -> Tensor:
+    if order < 0:
+        raise NotImplementedError(
+            "A penalty on singular values has first and second derivatives, and a third was "
+            "asked for. Detach the second, or keep the penalty out of this term."
+        )
+    return _Truncated.apply(x, order)
+
+
+def second_order_only(x: Tensor) -> Tensor:
+    """Return zeros to add to a quadratic model in ``x``, which make its third derivative raise."""
+    return _truncated(x, 2)
 
 
 class _Refuse(torch.autograd.Function):
@@ -168,7 +293,7 @@ class _FirstOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return not_differentiable(gradient, _SECOND_ORDER, *ctx.saved_tensors)
+        return not_differentiable(gradient, _OPERATOR_ORDER, *ctx.saved_tensors)
 
 
 def tracked(*tensors: Tensor) -> bool:
@@ -192,18 +317,52 @@ def first_order(x: Tensor) -> Tensor:
     return _FirstOrder.apply(x) if tracked(x) else x
 
 
-def constant_vjp(
-    function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return ``function(x)`` and ``upstream`` times its Jacobian, both as constants.
+def _same(x: Tensor) -> Tensor:
+    return x
+
+
+def vjp(
+    function: Callable[..., Sequence[Tensor]], inputs: Sequence[Any], upstreams: Sequence[Any]
+) -> list[Any]:
+    """Return ``upstreams`` times the Jacobian of ``function``, differentiably. None stands for 0.
 
     ``torch.func`` refuses to run under the saved-tensor hooks of activation checkpointing and
     offloading, and plain autograd refuses to run under ``torch.func``, so each has its turn.
     """
+    given = [x for x in inputs if x is not None]
+    weights = [u for u in upstreams if u is not None]
+
+    def used(*given: Tensor) -> list[Tensor]:
+        each = iter(given)
+        outputs = function(*[x if x is None else next(each) for x in inputs])
+        return [y.to(u.dtype) for y, u in zip(outputs, upstreams, strict=True) if u is not None]
+
+    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
+        found = torch.func.vjp(used, *given)[1](weights)
+    else:
+        keep = torch.is_grad_enabled()
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
+            # An alias of its own keeps the gradient of one input from passing through another.
+            given = [x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in given]
+            live = [(y, u) for y, u in zip(used(*given), weights, strict=True) if y.requires_grad]
+            if not live:
+                return [x if x is None else torch.zeros_like(x) for x in inputs]
+            outputs, weights = [y for y, _ in live], [u for _, u in live]
+            found = torch.autograd.grad(
+                outputs, given, weights, True, create_graph=keep, materialize_grads=True
+            )
+    gradients = iter(found)
+    return [x if x is None else next(gradients) for x in inputs]
+
+
+def constant_vjp(
+    function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return ``function(x)`` and ``upstream`` times its Jacobian, both as constants."""
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         value, pullback = torch.func.vjp(function, x)[:2]
         return value.detach(), pullback(upstream, create_graph=False)[0].detach()
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
         leaf = x.detach().requires_grad_()
         value = function(leaf)
     if not value.requires_grad:

@@ -32,7 +32,12 @@ def full_precision(device: torch.device) -> contextlib.AbstractContextManager[ob
 
 def nonzero(x: Tensor) -> Tensor:
     """Replace zeros by ones, to make a divisor for a quantity that vanishes with ``x``."""
-    return torch.where(x == 0, 1.0, x)
+    return x.masked_fill(x == 0, 1)
+
+
+def power(x: Tensor, exponent: float) -> Tensor:
+    """Return a power of x ≥ 0 that is 0 at 0, as are all of its derivatives."""
+    return (nonzero(x) ** exponent).masked_fill(x == 0, 0)
 
 
 def peak(x: Tensor, axes: int) -> Tensor:
@@ -42,7 +47,16 @@ def peak(x: Tensor, axes: int) -> Tensor:
     Dividing by it keeps squares and powers within range whatever the item's scale.
     """
     x, dims = x.detach(), tuple(range(-axes, 0))
+    if not x.is_cpu:
+        return nonzero(torch.linalg.vector_norm(x, torch.inf, dims, keepdim=True))
+    # A CPU takes these two reductions several times faster than that one.
     return nonzero(torch.maximum(x.amax(dims, keepdim=True), -x.amin(dims, keepdim=True)))
+
+
+def power_of_two_below(x: Tensor, axes: int) -> Tensor:
+    """Return :func:`peak` rounded down to a power of two, so that dividing rounds nothing."""
+    largest = peak(x, axes).to(accumulator(x.dtype))
+    return (largest / (2 * torch.frexp(largest).mantissa)).to(x.dtype)
 
 
 def widen(per_item: Tensor, axes: int) -> Tensor:

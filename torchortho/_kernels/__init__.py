@@ -4,9 +4,11 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from torchortho._core.numerics import accumulator, full_precision, is_plain
-from torchortho._kernels import tiles, tuning
+from torchortho._core.products import has_mixed_products
+from torchortho._kernels import halves, squares, tiles, tuning
 from torchortho._kernels.pairs import Pairs, Results
 
 BACKENDS = ("auto", "torch", "triton")
@@ -22,6 +24,8 @@ def pair_penalty(
     """
     run = _traced if torch.compiler.is_compiling() else dispatch
     inputs = [W] if V is None else [W, V]
+    if W.ndim == 3:
+        return run(inputs, pairs, backend, needs)
     value, *gradients = run([x.reshape(-1, *x.shape[-2:]) for x in inputs], pairs, backend, needs)
     return value.reshape(W.shape[:-2]), *[
         g if g is None else g.reshape(x.shape) for g, x in zip(gradients, inputs, strict=True)
@@ -30,8 +34,8 @@ def pair_penalty(
 
 def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
     """Run a back end on one or two tensors of shape ``(batch, rows, d)``."""
-    if backend == "torch" or (backend == "auto" and not _suits_kernels(inputs, pairs)):
-        return tiles.pair_penalty(inputs, pairs, needs)
+    if backend == "torch" or (backend == "auto" and not _suits_kernels(inputs, pairs, needs)):
+        return _in_torch(inputs, pairs, needs)
     try:
         from torchortho._kernels import fused
     except ModuleNotFoundError as error:
@@ -45,30 +49,52 @@ def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool
     return fused.pair_penalty(inputs, pairs, needs)
 
 
-def _suits_kernels(inputs: list[Tensor], pairs: Pairs) -> bool:
+def _in_torch(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     W = inputs[0]
-    if not W.is_cuda or W.dtype == torch.float64:
+    if _takes_small_side(inputs, pairs):
+        if not pairs.normalize:
+            return squares.pair_penalty(inputs, pairs, needs)
+        return tiles.cosines(squares.pair_penalty, inputs, pairs, needs)
+    narrow = has_mixed_products(W.dtype, W.device)
+    if narrow and (pairs.normalize or not tiles.is_single(inputs)):
+        return tiles.in_chunks(halves.pair_penalty, inputs, pairs, needs)
+    return tiles.pair_penalty(inputs, pairs, needs)
+
+
+def _takes_small_side(inputs: list[Tensor], pairs: Pairs) -> bool:
+    """Say whether d × d matrices stand in for the Gram matrix."""
+    W = inputs[0]
+    if not squares.applies(inputs, pairs):
         return False
-    kind, (_, rows, width) = tuning.kind(W.dtype), W.shape
-    if W.numel() * inputs[-1].shape[1] < tuning.AUTO_FROM[kind]:
+    # Unit rows are float32, so on that route the cosines of a half type leave the tensor cores.
+    if pairs.normalize and has_mixed_products(W.dtype, W.device):
+        return W.shape[1] > tuning.TALL_COSINES_FROM * W.shape[2]
+    return True
+
+
+def _suits_kernels(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> bool:
+    W = inputs[0]
+    if not W.is_cuda or W.dtype == torch.float64 or _takes_small_side(inputs, pairs):
         return False
-    if tiles.has_tall_squares(inputs, pairs) and (
-        kind != "half" or rows > tuning.TALL_SQUARES_FROM * width
-    ):
+    if W.numel() * inputs[-1].shape[1] < tuning.AUTO_FROM[tuning.kind(W.dtype)]:
         return False
-    return all(map(is_plain, inputs)) and _is_proven(W.device)
+    if not all(map(is_plain, inputs)) or not _runs_kernels(W.device):
+        return False
+    from torchortho._kernels import trial
+
+    return trial.passes(inputs, pairs, needs)
 
 
 @functools.cache
-def _is_proven(device: torch.device) -> bool:
-    """Say whether the kernels are known to win on this card, and can be built for it."""
-    if torch.version.hip or torch.cuda.get_device_capability(device) not in tuning.PROVEN_CARDS:
+def _runs_kernels(device: torch.device) -> bool:
+    """Say whether the card has the tensor cores that the kernels use, and Triton is new enough."""
+    if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
         return False
     try:
-        from torchortho._kernels import fused
-    except (ImportError, AttributeError):  # Triton is absent, or too old to define the kernels.
+        import triton
+    except ImportError:
         return False
-    return fused.can_compile()
+    return TorchVersion(triton.__version__) >= "3.6" and not triton.knobs.runtime.interpret
 
 
 @torch.library.custom_op("torchortho::pair_penalty", mutates_args=())

@@ -9,9 +9,7 @@ import contextlib
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
-from torch.torch_version import TorchVersion
 
 from torchortho._core.numerics import nonzero
 from torchortho._core.products import add_product
@@ -25,7 +23,7 @@ _ALIGNMENT = 16
 _FULL_PRECISION = "ieee" if kernels.INTERPRETED else "bf16x6"
 
 
-class _Plan(NamedTuple):
+class Plan(NamedTuple):
     """How one call is computed."""
 
     pairs: Pairs
@@ -39,6 +37,8 @@ class _Plan(NamedTuple):
     weight: float
     #: Whether the diagonal is weighed like every other entry, and so stays in the tiles.
     whole: bool
+    #: The most rows and columns whose slopes are held at a time.
+    panel: int
 
 
 class _Panel(NamedTuple):
@@ -86,24 +86,17 @@ def check(W: Tensor) -> None:
         )
 
 
-def can_compile() -> bool:
-    """Say whether Triton is new enough, and has the C compiler that it needs to launch kernels."""
-    if kernels.INTERPRETED or TorchVersion(triton.__version__) < "3.6":
-        return False
-    try:
-        triton.runtime.driver.active.get_current_target()
-    except Exception:
-        return False
-    return True
-
-
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
+    if not inputs[0].shape[0]:
+        return tiles.pair_penalty([x.float() for x in inputs], pairs, needs)
+    return run(inputs, plan_for(inputs, pairs), needs)
+
+
+def run(inputs: list[Tensor], plan: Plan, needs: tuple[bool, ...]) -> Results:
+    """Launch the kernels as ``plan`` says."""
     W = inputs[0]
-    if not W.shape[0]:
-        return tiles.pair_penalty(inputs, pairs, needs)
     with _launching_on(W.device):
-        plan = _plan(inputs, pairs)
         own = plan.symmetric and not plan.whole
         panels = _panels(inputs, plan, _blocks(W.shape[1], tuning.ROW_BLOCK[0]) if own else 0)
         last = panels[-1]
@@ -136,9 +129,10 @@ def _blocks(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def _plan(inputs: list[Tensor], pairs: Pairs) -> _Plan:
+def plan_for(inputs: list[Tensor], pairs: Pairs) -> Plan:
+    """Choose how to compute the penalty of one or two ``(batch, rows, d)`` tensors."""
     (items, rows, _), columns = inputs[0].shape, inputs[-1].shape[1]
-    symmetric, uniform = len(inputs) == 1, pairs.labels is None and pairs.matrix is None
+    symmetric, uniform = len(inputs) == 1, pairs.uniform
     if pairs.matrix is not None:
         pairs = pairs._replace(matrix=pairs.matrix.contiguous())
     kind, pieces = tuning.kind(inputs[0].dtype), 0
@@ -147,17 +141,23 @@ def _plan(inputs: list[Tensor], pairs: Pairs) -> _Plan:
         pieces = {"half": 0, "tf32": 2, "ieee": 3}[kind]
     tile = tuning.TILES[kind, tuning.size_class(items, rows, columns)]
     whole = uniform and pairs.gamma == pairs.within and not (pairs.target or pairs.normalize)
-    return _Plan(pairs, symmetric, kind, tile, pieces, pairs.within if uniform else 1.0, whole)
+    weight = pairs.within if uniform else 1.0
+    return Plan(pairs, symmetric, kind, tile, pieces, weight, whole, tuning.PANEL)
 
 
-def _measure(W: Tensor, plan: _Plan, need: bool, shares: Tensor | None) -> _Rows:
+def _is_aligned(W: Tensor) -> bool:
+    return not any(n % _ALIGNMENT for n in (W.shape[2], W.stride(0), W.stride(1)))
+
+
+def _measure(W: Tensor, plan: Plan, need: bool, shares: Tensor | None) -> _Rows:
     """Ready one input. Given ``shares``, find the diagonal's value and slopes as well."""
     pairs, (items, count, width) = plan.pairs, W.shape
-    W = W if W.stride(2) == 1 else W.contiguous()
     padded = _blocks(width, _ALIGNMENT) * _ALIGNMENT
-    aligned = not any(n % _ALIGNMENT for n in (width, W.stride(0), W.stride(1), W.data_ptr()))
+    # The width alone then decides which code Triton compiles, whatever view the caller passed.
+    if W.stride(2) != 1 or W.data_ptr() % 16 or not (W.is_contiguous() or _is_aligned(W)):
+        W = W.clone(memory_format=torch.contiguous_format)
     copy = None
-    if pairs.normalize or plan.kind == "tf32" or not aligned:
+    if pairs.normalize or plan.kind == "tf32" or not _is_aligned(W):
         copy = W.new_empty(items, count, padded)
     terms = plan.pieces if need else 0
     pieces = W.new_empty(terms, items, count, padded, dtype=torch.bfloat16) if terms else None
@@ -184,11 +184,10 @@ def _measure(W: Tensor, plan: _Plan, need: bool, shares: Tensor | None) -> _Rows
     return _Rows(W, factors, (factors,) if pieces is None else pieces.unbind(), scales, extras)
 
 
-def _gains(sides: list[_Rows], plan: _Plan) -> Tensor | None:
+def _gains(sides: list[_Rows], plan: Plan) -> Tensor | None:
     """Return a power of two for each item that brings its slopes just within float16's range."""
     pairs, scales = plan.pairs, sides[0].scales
-    uniform = pairs.labels is None and pairs.matrix is None
-    if sides[0].factors.dtype != torch.float16 or (uniform and pairs.power == 1):
+    if sides[0].factors.dtype != torch.float16 or (pairs.uniform and pairs.power == 1):
         return None
     if pairs.power == 2 and not pairs.normalize:
         bound = scales.amax(1) * sides[-1].scales.amax(1)
@@ -196,7 +195,7 @@ def _gains(sides: list[_Rows], plan: _Plan) -> Tensor | None:
         bound = scales.new_ones(len(scales))
     if pairs.matrix is not None:
         bound *= pairs.matrix.amax()
-    elif not uniform:
+    elif not pairs.uniform:
         bound *= max(pairs.within, pairs.between)
     return (14 - nonzero(bound).log2().ceil()).clamp(-100, 100).exp2()
 
@@ -205,15 +204,15 @@ def _spans(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
 
 
-def _bands(count: int, unit: int) -> list[slice]:
+def _bands(count: int, unit: int, most: int) -> list[slice]:
     """Cut rows into the fewest panels allowed, as even as whole multiples of ``unit`` can be."""
-    return _spans(count, _blocks(_blocks(count, _blocks(count, tuning.PANEL)), unit) * unit)
+    return _spans(count, _blocks(_blocks(count, _blocks(count, most)), unit) * unit)
 
 
-def _panels(inputs: list[Tensor], plan: _Plan, first_share: int) -> list[_Panel]:
+def _panels(inputs: list[Tensor], plan: Plan, first_share: int) -> list[_Panel]:
     """List the panels row by row, the largest first, leaving out those below the diagonal."""
     tile, panels = plan.tile, []
-    bands = [_bands(x.shape[1], tile.columns) for x in inputs]
+    bands = [_bands(x.shape[1], tile.columns, plan.panel) for x in inputs]
     for i, rows in enumerate(bands[0]):
         for columns in bands[-1][i if plan.symmetric else 0 :]:
             symmetric = plan.symmetric and rows == columns
@@ -237,12 +236,12 @@ def _walk(
     shares: Tensor,
     sums: list[Tensor | None],
     gains: Tensor | None,
-    plan: _Plan,
+    plan: Plan,
 ) -> None:
     """Fill ``shares`` with the tiles' values, and ``sums`` with the slopes times the rows."""
     A, B, unit, count = sides[0], sides[-1], plan.tile.columns, shares.shape[0]
     height, width = (_blocks(span.stop, unit) * unit for span in panels[0][:2])
-    batch = min(count, max(1, tuning.PANEL**2 // (height * width)))
+    batch = min(count, max(1, plan.panel**2 // (height * width)))
     wanted = any(total is not None for total in sums)
     store = A.terms[0].new_empty(batch, height, width) if wanted else None
     for items in _spans(count, batch):
@@ -258,9 +257,7 @@ def _walk(
                 _multiply(_cut(sums[-1], items, columns), S.mT, A, items, rows, plan)
 
 
-def _multiply(
-    total: Tensor, S: Tensor, side: _Rows, items: slice, rows: slice, plan: _Plan
-) -> None:
+def _multiply(total: Tensor, S: Tensor, side: _Rows, items: slice, rows: slice, plan: Plan) -> None:
     """Add the slopes times some rows to ``total``. The walk always meets the first rows first."""
     for index, term in enumerate(side.terms):
         beta = 1.0 if index or rows.start else 0.0
@@ -275,7 +272,7 @@ def _slopes(
     shares: Tensor,
     store: Tensor | None,
     gains: Tensor | None,
-    plan: _Plan,
+    plan: Plan,
 ) -> None:
     """Leave one panel's values in ``shares``, and its slopes in ``store``."""
     pairs, tile, shares = plan.pairs, plan.tile, _cut(shares, items)
@@ -308,7 +305,7 @@ def _slopes(
     )
 
 
-def _finish(side: _Rows, total: Tensor, gains: Tensor | None, plan: _Plan) -> Tensor:
+def _finish(side: _Rows, total: Tensor, gains: Tensor | None, plan: Plan) -> Tensor:
     """Return the gradient, which ``total`` already is if the rows have nothing to add to it."""
     W, (items, count, width), pairs = side.weights, side.weights.shape, plan.pairs
     rows, columns, warps = tuning.ROW_BLOCK

@@ -1,5 +1,6 @@
 """The description of a penalty on pairs of rows, as every back end receives it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -24,3 +25,12 @@ class Pairs(NamedTuple):
     between: float = 0.0
     labels: Tensor | None = None
     matrix: Tensor | None = None
+
+    @property
+    def uniform(self) -> bool:
+        """Whether every pair has the weight ``within``."""
+        return self.labels is None and self.matrix is None
+
+
+#: One way to the results for one or two tensors ``(batch, rows, d)``, given which need a gradient.
+Route = Callable[[list[Tensor], Pairs, tuple[bool, ...]], Results]

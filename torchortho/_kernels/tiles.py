@@ -4,11 +4,14 @@ Each tile of the upper triangle gives its share of the value and of two row bloc
 That is 1.5 full matrix products where autograd does 3, and no T × T array.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import NOISE, accumulator, nonzero, peak
-from torchortho._kernels.pairs import Pairs, Results
+from torchortho._core.numerics import NOISE, accumulator, peak
+from torchortho._core.products import add_rounded_product, has_mixed_products, product, wide_product
+from torchortho._kernels.pairs import Pairs, Results, Route
 
 
 def tile_side(device: torch.device) -> int:
@@ -31,52 +34,70 @@ def defers(W: Tensor, pairs: Pairs, backend: str) -> bool:
     )
 
 
-def has_tall_squares(inputs: list[Tensor], pairs: Pairs) -> bool:
-    """Say whether d × d matrices will stand in for the Gram matrix, at a cost of O(T·d²)."""
-    uniform = len(inputs) == 1 and pairs.labels is None and pairs.matrix is None
-    return pairs.power == 2 and uniform and inputs[0].shape[1] > max(2 * inputs[0].shape[2], 256)
+def is_single(inputs: list[Tensor]) -> bool:
+    """Say whether one tile holds an item's whole Gram matrix."""
+    return max(inputs[0].shape[1], inputs[-1].shape[1]) <= tile_side(inputs[0].device)
+
+
+def tiles_of(inputs: list[Tensor]) -> Iterator[tuple[slice, slice]]:
+    """Yield the rows and columns of each tile; for one input, of those in the upper triangle."""
+    side = tile_side(inputs[0].device)
+    for top in range(0, inputs[0].shape[1], side):
+        for left in range(top if len(inputs) == 1 else 0, inputs[-1].shape[1], side):
+            yield slice(top, top + side), slice(left, left + side)
 
 
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
-    dtype = accumulator(inputs[0].dtype)
-    inputs = [x.to(dtype) for x in inputs]
     if pairs.normalize:
-        return _cosines(inputs, pairs, needs)
+        return cosines(_products, inputs, pairs, needs)
     return _products(inputs, pairs, needs)
 
 
-def _cosines(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+def cosines(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+    """Run ``route`` on the unit rows, and carry its gradients back to the rows themselves."""
     units, lengths = [], []
     for x in inputs:
-        scale = peak(x, 1)
+        scale = peak(x, 1).to(accumulator(x.dtype))
         unit = x / scale
-        length = nonzero(torch.linalg.vector_norm(unit, dim=-1, keepdim=True))
+        # The largest entry is now 1, so only a row of zeros is shorter than that.
+        length = torch.linalg.vector_norm(unit, dim=-1, keepdim=True).clamp_min_(1)
         units.append(unit.div_(length))
-        lengths.append(length * scale)
-    value, *gradients = _products(units, pairs._replace(gamma=0.0), needs)
+        lengths.append(length.mul_(scale))
+    value, *gradients = route(units, pairs._replace(gamma=0.0), needs)
     for gradient, unit, length in zip(gradients, units, lengths, strict=True):
         if gradient is not None:
-            along = torch.linalg.vecdot(gradient, unit).unsqueeze(-1)
-            gradient.addcmul_(unit, along, value=-1).div_(length)
+            through_unit_rows(gradient, unit, length)
     return value, *gradients
 
 
+def through_unit_rows(gradient: Tensor, units: Tensor, lengths: Tensor) -> None:
+    """Turn a gradient with respect to unit rows into that for rows of ``lengths``, in place."""
+    along = (gradient * units).sum(-1, keepdim=True)
+    gradient.addcmul_(units, along, value=-1).div_(lengths)
+
+
 def _products(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    W, V = inputs[0], inputs[-1]
-    if has_tall_squares(inputs, pairs):
-        return _tall_squares(W, pairs, needs[0])
-    side = tile_side(W.device)
-    single = max(W.shape[1], V.shape[1]) <= side
+    W = inputs[0]
+    if W.dtype != accumulator(W.dtype) and not has_mixed_products(W.dtype, W.device):
+        inputs = [x.float() for x in inputs]
+    return in_chunks(_single_tile if is_single(inputs) else _walk, inputs, pairs, needs)
+
+
+def in_chunks(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+    """Run ``route`` on as many items at a time as make four full tiles."""
+    W, V, side = inputs[0], inputs[-1], tile_side(inputs[0].device)
     items = 4 * side * side // (min(W.shape[1], side) * min(V.shape[1], side))
-    run = _single_tile if single else _walk
     if W.shape[0] <= items:
-        return run(inputs, pairs, needs)
-    value = W.new_empty(W.shape[0])
-    gradients = [x.new_empty(x.shape) if n else None for x, n in zip(inputs, needs, strict=True)]
+        return route(inputs, pairs, needs)
+    value = W.new_empty(W.shape[0], dtype=accumulator(W.dtype))
+    gradients = [
+        torch.empty_like(x, dtype=value.dtype) if need else None
+        for x, need in zip(inputs, needs, strict=True)
+    ]
     for start in range(0, W.shape[0], items):
         chunk = slice(start, start + items)
-        results = run([x[chunk] for x in inputs], pairs, needs)
+        results = route([x[chunk] for x in inputs], pairs, needs)
         for whole, part in zip([value, *gradients], results, strict=True):
             if whole is not None and part is not None:
                 whole[chunk] = part
@@ -86,34 +107,48 @@ def _products(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Re
 def slopes(inputs: list[Tensor], pairs: Pairs, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
     """Return the value of rows that fit one tile, and the S that makes their gradient S V.
 
-    V is the last input, and ``rows`` is the inputs' place in K. Any batch shape will do.
+    V is the last input, and ``rows`` is the inputs' place in K.
     """
     W, V, cross = inputs[0], inputs[-1], len(inputs) == 2
-    G = W @ V.mT
+    # The product takes in the ½ before the sum, or with power=2 the 2 that the slopes have.
+    factor = 2.0 if pairs.power == 2 else 1.0 if cross else 0.5
+    G = wide_product(W, V.mT, factor)
+    if pairs.power == 1 and cross:
+        S = _denoise((G * reciprocal_lengths(W)).mul_(reciprocal_lengths(V).mT)).sign_()
+    elif pairs.power == 1:
+        squares = G.diagonal(0, 1, 2).unsqueeze(2)
+        if pairs.target:
+            squares = squares.clone()
+            G.diagonal(0, 1, 2).sub_(factor * pairs.target)
+        # (G_ij/G_ii)(G_ji/G_jj) is the squared cosine. A zero row's is NaN, and so not above.
+        # A GPU is spared a launch by the transpose, whose reading is slow on a CPU.
+        S = G / squares
+        S = S.mul_(G / squares.mT) if G.is_cpu else S * S.mT
+        S.gt_((NOISE * torch.finfo(G.dtype).eps) ** 2).copysign_(G)
+    else:
+        if pairs.target:
+            G.diagonal(0, 1, 2).sub_(factor * pairs.target)
+        S = G.clone()
+    weigh(S, pairs, rows, rows, diagonal=not cross)
     if pairs.power == 1:
-        # A zero row gives 0 × ∞ below, and the sign of NaN is 0.
-        left = _reciprocal_lengths(W) if cross else G.diagonal(0, -2, -1).rsqrt().unsqueeze(-1)
-        right = _reciprocal_lengths(V) if cross else left
-    if pairs.target:
-        G.diagonal(0, -2, -1).sub_(pairs.target)
-    S = _denoise((G * left).mul_(right.mT)).sign_() if pairs.power == 1 else G.clone()
-    value = G.mul_(_weigh(S, pairs, rows, rows, diagonal=not cross)).sum((-2, -1))
-    return value if cross else value.mul_(0.5), S if pairs.power == 1 else S.mul_(2)
-
-
-def product(S: Tensor, V: Tensor) -> Tensor:
-    """Return S V in V's order of strides, so that a transposed weight's gradient is not copied."""
-    return S @ V if V.stride(-1) == 1 else (V.mT @ S.mT).mT
+        return G.mul_(S).sum((1, 2)), S
+    return G.mul_(0.25 if cross else 0.125).mul_(S).sum((1, 2)), S
 
 
 def _single_tile(
     inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...], rows: slice = slice(None)
 ) -> Results:
     value, S = slopes(inputs, pairs, rows)
-    own = product(S, inputs[-1]) if needs[0] else None
-    if len(inputs) == 1:
-        return value, own
-    return value, own, product(S.mT, inputs[0]) if needs[1] else None
+    if len(inputs) == 2:
+        W, V = inputs
+        return value, _times(S, V) if needs[0] else None, _times(S.mT, W) if needs[1] else None
+    return value, _times(S, inputs[0]) if needs[0] else None
+
+
+def _times(S: Tensor, V: Tensor) -> Tensor:
+    if S.dtype == V.dtype:
+        return product(S, V)
+    return add_rounded_product(S.new_empty(*S.shape[:2], V.shape[2]), S, V, 0.0)
 
 
 def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
@@ -124,50 +159,55 @@ def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Result
     ⟨W, ∇f⟩ = n·f for a function of degree n.
     """
     W, V, cross = inputs[0], inputs[-1], len(inputs) == 2
-    side, signs = tile_side(W.device), pairs.power == 1
-    scales = [_reciprocal_lengths(x) for x in inputs] if signs else []
+    signs = pairs.power == 1
+    scales = [reciprocal_lengths(x) for x in inputs] if signs else []
     factors = [x * scale for x, scale in zip(inputs, scales, strict=True)] if signs else inputs
     gradients = [torch.zeros_like(x) if n else None for x, n in zip(inputs, needs, strict=True)]
     of_rows, of_columns = gradients[0], gradients[-1]
-    shares = [W.new_zeros(W.shape[0])]
-    strips = [slice(start, start + side) for start in range(0, W.shape[1], side)]
-    for rows in strips:
-        for start in range(0 if cross else rows.stop, V.shape[1], side):
-            columns = slice(start, start + side)
-            S = torch.bmm(factors[0][:, rows], factors[-1][:, columns].mT)
-            if not any(needs):
-                S = _denoise(S).abs_() if signs else S.square_()
-                if signs:
-                    S.div_(scales[0][:, rows]).div_(scales[-1][:, columns].mT)
-                shares.append(_weigh(S, pairs, rows, columns).sum((1, 2)))
-                continue
-            S = _weigh(_denoise(S).sign_() if signs else S, pairs, rows, columns)
-            if of_rows is not None:
-                of_rows[:, rows].baddbmm_(S, V[:, columns], alpha=pairs.power)
-            if of_columns is not None:
-                of_columns[:, columns].baddbmm_(S.mT, W[:, rows], alpha=pairs.power)
+    # One total for each band of rows, since a result kept for every tile would pin the heap
+    # between the tiles that have been freed, and a single total would lose digits.
+    side, diagonal = tile_side(W.device), []
+    shares = W.new_zeros(-(-W.shape[1] // side), W.shape[0])
+    for rows, columns in tiles_of(inputs):
+        if rows == columns and not cross:
+            diagonal.append(rows)
+            continue
+        S = torch.bmm(factors[0][:, rows], factors[-1][:, columns].mT)
+        if not any(needs):
+            S = _denoise(S).abs_() if signs else S.square_()
+            if signs:
+                S.div_(scales[0][:, rows]).div_(scales[-1][:, columns].mT)
+            shares[rows.start // side].add_(weigh(S, pairs, rows, columns).sum((1, 2)))
+            continue
+        S = weigh(_denoise(S).sign_() if signs else S, pairs, rows, columns)
+        if of_rows is not None:
+            of_rows[:, rows].baddbmm_(S, V[:, columns], alpha=pairs.power)
+        if of_columns is not None:
+            of_columns[:, columns].baddbmm_(S.mT, W[:, rows], alpha=pairs.power)
     del factors
     for x, gradient in zip(inputs, gradients, strict=True):
         if gradient is not None:
-            shares.append((x * gradient).sum((1, 2)) / (pairs.power * (1 if cross else 2)))
+            shares[0] = (x * gradient).sum((1, 2)) / (pairs.power * (1 if cross else 2))
             break
-    for rows in [] if cross else strips:
+    for rows in diagonal:
         share, slope = _single_tile([W[:, rows]], pairs, needs, rows)
-        shares.append(share)
+        shares[rows.start // side].add_(share)
         if of_rows is not None and slope is not None:
             of_rows[:, rows].add_(slope)
-    return torch.stack(shares, 1).sum(1), *gradients
+    return shares.sum(0), *gradients
 
 
-def _reciprocal_lengths(x: Tensor) -> Tensor:
-    limits = torch.finfo(x.dtype)
-    # Along a strided axis, `vector_norm` is several times slower than its definition.
-    if x.stride(-1) == 1:
-        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+def reciprocal_lengths(x: Tensor) -> Tensor:
+    """Return one over each row's length, in the accumulator's dtype. It is never infinite."""
+    dtype = accumulator(x.dtype)
+    # Along a strided axis, a CPU's `vector_norm` is several times slower than its definition.
+    if x.stride(-1) == 1 or not x.is_cpu:
+        lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
     else:
-        lengths = x.square().sum(-1, keepdim=True).sqrt_()
+        lengths = x.to(dtype).square().sum(-1, keepdim=True).sqrt_()
     # Where the squares leave the range, the nearest length whose square does not stands in.
-    return lengths.clamp_(limits.tiny**0.5, limits.max**0.5).reciprocal_()
+    limits = torch.finfo(dtype)
+    return lengths.clamp(limits.tiny**0.5, limits.max**0.5).reciprocal_()
 
 
 def _denoise(cosines: Tensor) -> Tensor:
@@ -175,7 +215,7 @@ def _denoise(cosines: Tensor) -> Tensor:
     return torch.hardshrink(cosines, NOISE * torch.finfo(cosines.dtype).eps, out=cosines)
 
 
-def _weigh(S: Tensor, pairs: Pairs, rows: slice, columns: slice, diagonal: bool = False) -> Tensor:
+def weigh(S: Tensor, pairs: Pairs, rows: slice, columns: slice, diagonal: bool = False) -> Tensor:
     """Multiply a tile, in place, by its part of K."""
     if pairs.matrix is not None:
         S.mul_(pairs.matrix[rows, columns])
@@ -192,31 +232,3 @@ def _weigh(S: Tensor, pairs: Pairs, rows: slice, columns: slice, diagonal: bool 
             K.diagonal().fill_(pairs.gamma)
         S.mul_(K)
     return S
-
-
-def _tall_squares(W: Tensor, pairs: Pairs, need: bool) -> Results:
-    """Handle ``power=2`` with T > 2d through d × d matrices, as ‖W Wᵀ‖_F = ‖WᵀW‖_F.
-
-    Taking the diagonal's Σ‖w‖⁴ out of that total cancels every digit when a few long rows
-    dominate, so the d longest go through tiles. Each other row then has d rows at least as long
-    beside it in d dimensions, and its products with them are as large as what is taken out.
-    """
-    d = W.shape[2]
-    squares = torch.linalg.vector_norm(W, dim=-1).square_()
-    longest = squares.topk(d, sorted=False).indices
-    index = longest.unsqueeze(-1).expand(-1, -1, d)
-    heavy, light = W.gather(1, index), W.scatter(1, index, 0.0)
-    value, heavy_gradient = _products([heavy], pairs, (need,))
-    heavy_gram, light_gram = heavy.mT @ heavy, light.mT @ light
-    excess = (squares - pairs.target).scatter_(1, longest, 0.0)
-    squares.scatter_(1, longest, 0.0)
-    products = (light_gram * light_gram.add(heavy_gram, alpha=2)).sum((1, 2))
-    products = (products - squares.square().sum(1)).clamp_min(0)
-    value = value + (pairs.within * products + pairs.gamma * excess.square().sum(1)) / 2
-    if heavy_gradient is None:
-        return value, None
-    gradient = light @ (heavy_gram + light_gram).mul_(2 * pairs.within)
-    own = 2 * (pairs.gamma * excess - pairs.within * squares)
-    gradient.addcmul_(light, own.unsqueeze(-1))
-    heavy_gradient.baddbmm_(heavy, light_gram, alpha=2 * pairs.within)
-    return value, gradient.scatter_(1, index, heavy_gradient)

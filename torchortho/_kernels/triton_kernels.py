@@ -160,7 +160,7 @@ def measure_rows(
                 places += piece_stride
 
 
-@triton.jit(do_not_specialize=["share_stride", "first_share"])
+@triton.jit(do_not_specialize=["share_stride", "first_share", "down", "across"])
 def pair_slopes(
     A,
     a_item_stride,
@@ -243,15 +243,18 @@ def pair_slopes(
     if NORMALIZE or POWER == 1:
         row_scales = tl.load(a_scales + item * a_scale_stride + rows, has_row, 0.0)[:, None]
         scales = tl.load(b_scales + item * b_scale_stride + columns, has_column, 0.0)[None, :]
-    if NORMALIZE:
-        G = G * row_scales * scales
+    # With NORMALIZE the slopes are those with respect to G, which has not been scaled to cosines.
+    size = row_scales * scales if NORMALIZE else tl.full([1, 1], 1.0, tl.float32)
     if POWER == 1:
-        noise = _NOISE if NORMALIZE else row_scales * _NOISE * scales
-        # G's sign bit on the bits of 1.0 is one instruction, where a comparison takes two.
-        signs = (G.to(tl.int32, bitcast=True) & -(1 << 31)) | 0x3F800000
-        slopes = tl.where(tl.abs(G) > noise, signs.to(tl.float32, bitcast=True), 0.0)
+        if NORMALIZE:
+            counts = tl.abs(G) * size > _NOISE
+        else:
+            counts = tl.abs(G) > row_scales * _NOISE * scales
+        # Copying G's sign bit is one instruction, where a comparison takes two.
+        signed = (G.to(tl.int32, bitcast=True) & -(1 << 31)) | size.to(tl.int32, bitcast=True)
+        slopes = tl.where(counts, signed.to(tl.float32, bitcast=True), 0.0)
     else:
-        slopes = G
+        slopes = G * size * size
     if K is not None:
         weights = K + rows.to(tl.int64)[:, None] * k_stride + columns[None, :]
         slopes *= tl.load(weights, has_row[:, None] & has_column[None, :], 0.0)
@@ -270,8 +273,6 @@ def pair_slopes(
     tl.store(shares + item * share_stride + first_share + tile, share)
 
     if S is not None:
-        if NORMALIZE:
-            slopes = slopes * row_scales * scales
         if gains is not None:
             slopes *= tl.load(gains + item)
         slopes = _narrow(slopes, S.dtype.element_ty)

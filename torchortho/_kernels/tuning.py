@@ -1,6 +1,7 @@
 """Every setting that decides how fast the Triton back end runs. None changes what it computes.
 
-They were timed on an H100, by ``python -m benchmarks.gpu --tune``.
+``python -m benchmarks.gpu --tune`` sweeps them. They were chosen on an H100, among the tiles that
+fit the registers and the shared memory of every card from sm_80 to sm_120.
 """
 
 from typing import NamedTuple
@@ -34,7 +35,7 @@ TILES = {
     ("tf32", "large"): Tile(128, 128, 32, 8, 3),
     ("ieee", "tiny"): Tile(16, 16, 32, 2, 3),
     ("ieee", "small"): Tile(64, 64, 32, 4, 3),
-    ("ieee", "large"): Tile(128, 128, 32, 8, 3),
+    ("ieee", "large"): Tile(128, 128, 16, 8, 3),
 }
 
 #: The slopes are held for one panel at a time, of at most this many rows and columns: 512 MiB in
@@ -47,16 +48,13 @@ NARROW_SIGNS_FROM = 1024
 #: The block of a kernel that works row by row: its rows, columns and warps.
 ROW_BLOCK = (4, 256, 4)
 
-#: The compute capabilities on which a committed run shows the kernels right and faster than torch.
-PROVEN_CARDS = {(9, 0)}
-
 #: ``"auto"`` takes the kernels from this many multiplications in the Gram matrices. Below that the
 #: host's time decides, and torch's launches are the cheaper.
 AUTO_FROM = {"half": 2**33, "tf32": 2**35, "ieee": 2**33}
 
-#: The T/d from which torch's d × d route for ``power=2`` should beat the kernels in a half type.
-#: It is estimated from their operations and an H100's rates, not timed.
-TALL_SQUARES_FROM = 16
+#: The T/d from which torch's d × d route, in float32, should beat tensor cores on the squared
+#: cosines of a half type. It is estimated from their operations and an H100's rates, not timed.
+TALL_COSINES_FROM = 16
 
 
 def kind(dtype: torch.dtype) -> str:

@@ -2,27 +2,36 @@
 
 from torch import Tensor
 
+from torchortho._linalg.curvature import Symmetric
 from torchortho._linalg.decomposition import (
     Decomposition,
-    singular_values,
+    of_singular_values,
     spectral_direction,
     spectral_shrink,
 )
+from torchortho._linalg.factors import of_product, root
 from torchortho._linalg.methods import exact_method
 from torchortho._linalg.polar import stand_in_spectrum
 
 __all__ = [
+    "POLAR_METHODS",
     "Decomposition",
+    "Symmetric",
     "exact_method",
-    "singular_values",
+    "of_product",
+    "of_singular_values",
+    "root",
     "spectral_direction",
     "spectral_shrink",
-    "spectrum",
+    "support_norm_of",
 ]
 
+#: The approximate methods, which serve the values of the (k, p)-support norms.
+POLAR_METHODS = ("polar", "polar-fast")
 
-def spectrum(W: Tensor, method: str, k: float) -> Tensor:
-    """Return a vector whose (k, p)-support norms are those of W's singular values."""
-    if method == "polar" and (k == 1 or 2 * k <= min(W.shape[-2:])):
-        return stand_in_spectrum(W, k)
-    return singular_values(W, method)
+
+def support_norm_of(f: Symmetric, W: Tensor, method: str, k: float) -> Tensor:
+    """Return f of the singular values, given that f is a function of a (k, p)-support norm."""
+    if method in POLAR_METHODS and (k == 1 or 2 * k <= min(W.shape[-2:])):
+        return f(stand_in_spectrum(W, k, method == "polar-fast"))
+    return of_singular_values(f, W, method)

@@ -6,21 +6,42 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from torchortho._core.autograd import constant_vjp, differentiate, entry_point, first_order, tracked
-from torchortho._core.numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
+from torchortho._core.autograd import differentiate, entry_point, first_order, tracked
+from torchortho._core.numerics import (
+    NOISE,
+    accumulator,
+    certainly,
+    full_precision,
+    is_plain,
+    nonzero,
+    peak,
+    widest,
+)
+from torchortho._linalg.curvature import (
+    TIE,
+    UNDER_COMPILE,
+    Change,
+    Symmetric,
+    divided_differences,
+    expansion,
+    unless_compiling,
+)
 from torchortho._linalg.methods import exact_method, svd_driver
 
 #: A float64 Gram matrix resolves singular values down to about this share of the largest.
 _GRAM_RESOLUTION = 2e-7
-#: Singular values closer than this share of the largest are equal to a divided difference.
-_TIE = 1e-8
+
+
+def _times(A: Tensor, B: Tensor) -> Tensor:
+    """Return A B. For a plain batch, ``matmul`` would wrap the same product in five views."""
+    return torch.bmm(A, B) if A.ndim == B.ndim == 3 else A @ B
 
 
 def _gram(X: Tensor) -> Tensor:
     """Return the lower triangle of X Xᵀ, which is all that ``eigh`` reads, by blocks of rows."""
     rows, block = X.shape[-2], 128 if X.device.type == "cpu" else 2048
     if rows < 2 * block or torch.compiler.is_compiling():
-        return X @ X.mT
+        return _times(X, X.mT)
     gram = X.new_zeros(*X.shape[:-1], rows)
     for start in range(0, rows, block):
         stop = start + block
@@ -56,14 +77,15 @@ class Decomposition:
             X = torch.linalg.qr(X.mT, mode="r").R.mT
         if self.gram:
             gram = _gram(X)
-            finite = gram.diagonal(dim1=-2, dim2=-1).sum(-1, keepdim=True).isfinite()
-            gram = torch.where(finite.unsqueeze(-1), gram, 0.0)
+            # A multiple of zero is added to σ below, to make it NaN if the item is not finite.
+            poison = gram.diagonal(0, -2, -1).sum(-1, keepdim=True)
+            gram = gram.nan_to_num(0.0, 0.0, 0.0)
             if vectors:
                 squares, left = torch.linalg.eigh(gram)
                 self.left, self.right = left.flip(-1), X
             else:
                 squares = torch.linalg.eigvalsh(gram)
-            sigma = torch.where(finite, squares.flip(-1).clamp_min(0).sqrt(), torch.nan)
+            sigma = squares.flip(-1).clamp_min(0).sqrt().add(poison, alpha=0)
         elif vectors:
             # LAPACK is quicker on the tall orientation. CUDA's default driver is less accurate.
             right, sigma, left = torch.linalg.svd(X.mT, full_matrices=False, driver=svd_driver(X))
@@ -71,14 +93,15 @@ class Decomposition:
         else:
             sigma = torch.linalg.svdvals(X.mT, driver=svd_driver(X))
         if scale is not None:
-            sigma = sigma * scale[..., 0] + 0 * scale[..., 0]
+            sigma = (sigma * scale[..., 0]).add(scale[..., 0], alpha=0)
         self.sigma = sigma
         if vectors and self.implicit and W.dtype == torch.float64:
             self.right = W
 
     def resolved(self) -> Tensor:
         """Return 1 for each singular value above the noise, 0 below it, and NaN for NaN."""
-        return (self.sigma - self.noise * self.sigma[..., :1]).sign().clamp_min(0) + 0 * self.sigma
+        sigma = self.sigma
+        return (sigma > self.noise * sigma[..., :1]).add(sigma, alpha=0)
 
     def compose(self, values: Tensor) -> Tensor:
         """Return U diag(values) Vᵀ."""
@@ -89,41 +112,67 @@ class Decomposition:
 
 def _compose(values: Tensor, left: Tensor, right: Tensor, implicit: bool) -> Tensor:
     scaled = left * values.to(left.dtype).unsqueeze(-2)
-    return (scaled @ left.mT if implicit else scaled) @ right
+    return _times(_times(scaled, left.mT) if implicit else scaled, right)
 
 
 def _singular_values_rule(method: str, needs: tuple[bool], W: Tensor) -> tuple[Tensor, ...]:
+    """Return σ and a zero; keep the unrounded σ, and the gradient's ``divisors`` and factors."""
     parts = Decomposition(W, method, vectors=needs[0])
-    dtype = accumulator(W.dtype)
-    sigma = parts.sigma.to(dtype)
+    dtype, sigma = accumulator(W.dtype), parts.sigma
+    results = sigma.to(dtype), sigma.new_zeros(sigma.shape[:-1], dtype=dtype)
     if not needs[0]:
-        return (sigma,)
+        return results
     if not parts.gram:
-        return sigma, parts.resolved(), parts.left, parts.right
-    # Relative to σ₁, so that no reciprocal leaves the range of a narrow type.
-    top = nonzero(parts.sigma[..., :1])
-    weights = parts.resolved() * top / nonzero(parts.sigma)
+        return *results, sigma, parts.resolved().reciprocal(), parts.left, parts.right
+    divisors = sigma.masked_fill(sigma <= parts.noise * sigma[..., :1], torch.inf)
     # A CPU multiplies float32 in float32. A GPU may use TF32, whose error 1/σ would amplify.
-    dtype = dtype if W.device.type == "cpu" else torch.float64
-    return sigma, weights, parts.left.to(dtype), W.to(dtype) / top.unsqueeze(-1).to(dtype)
+    if not W.is_cpu and W.dtype != torch.float64:
+        return *results, sigma, divisors, parts.left, parts.right
+    top = nonzero(sigma[..., :1])
+    if W.is_cpu and is_plain(top) and certainly(top.log().abs() < 20):
+        return *results, sigma, divisors, parts.left.to(dtype), W.detach().to(dtype)
+    # Relative to σ₁, so that no reciprocal leaves the range of the type.
+    return *results, sigma, divisors / top, parts.left.to(dtype), W / top.unsqueeze(-1).to(dtype)
 
 
 def _singular_values_pullback(
-    gram: bool, upstream: Tensor, weights: Tensor, left: Tensor, right: Tensor
+    gram: bool, upstream: Tensor, _: Tensor, divisors: Tensor, left: Tensor, right: Tensor
 ) -> tuple[Tensor]:
     with full_precision(upstream.device):
-        return (_compose(upstream * weights, left, right, gram),)
+        return (_compose(upstream / divisors, left, right, gram),)
+
+
+def _singular_values_twin(
+    f: Symmetric, gram: bool, W: Tensor, sigma: Tensor, divisors: Tensor, *factors: Tensor
+) -> tuple[Tensor, Tensor]:
+    # These must be the gradient's own vectors, since at a tie another call could choose others.
+    wide, live = widest(W.device), divisors != torch.inf
+    left, right = (x.to(wide) for x in factors)
+    Vh = (left.mT @ right if gram else right) / divisors.unsqueeze(-1)
+    change = W.to(wide) - W.detach()
+    rows, columns = (left * live.unsqueeze(-2)).mT @ change, change @ Vh.mT
+    squares = rows.square().sum(-1) + columns.square().sum(-2)
+    seen = Change(rows @ Vh.mT, squares, change.square().sum((-2, -1)))
+    return expansion(f, sigma.to(wide) * live, seen)
 
 
 @entry_point
-def singular_values(W: Tensor, method: str) -> Tensor:
-    """Return the singular values, descending. Those within the noise of 0 get no gradient."""
+def _singular_values(W: Tensor, method: str, f: Symmetric | None) -> tuple[Tensor, Tensor]:
     method = exact_method(method, W)
+    gram = method == "gram"
     return differentiate(
         functools.partial(_singular_values_rule, method),
         W if W.shape[-2] <= W.shape[-1] else W.mT,
-        pullback=functools.partial(_singular_values_pullback, method == "gram"),
+        pullback=functools.partial(_singular_values_pullback, gram),
+        twin=UNDER_COMPILE if f is None else functools.partial(_singular_values_twin, f, gram),
+        results=2,
     )
+
+
+def of_singular_values(f: Symmetric, W: Tensor, method: str) -> Tensor:
+    """Return f of the descending singular values. Those within the noise of 0 get no gradient."""
+    sigma, zero = _singular_values(W, method, unless_compiling(f))
+    return f(sigma) + zero
 
 
 def spectral_direction(W: Tensor, method: str, function: Callable[[Tensor], Tensor]) -> Tensor:
@@ -170,31 +219,8 @@ def spectral_shrink(
     change = U.mT @ (W - W.detach())
     inside = change @ Vh.mT
     values = apply(sigma + inside.diagonal(dim1=-2, dim2=-1))
-    symmetric, skew, outside = _divided_differences(lambda s: apply(s)[..., :count], sigma)
+    tie = TIE * sigma[..., :1, None]
+    symmetric, skew, outside = divided_differences(lambda s: apply(s)[..., :count], sigma, tie)
     core = (symmetric * (inside + inside.mT) + skew * (inside - inside.mT)) / 2
     rows = (core + torch.diag_embed(values[..., :count])) @ Vh + outside * (change - inside @ Vh)
     return U @ rows, values[..., count:]
-
-
-def _divided_differences(
-    function: Callable[[Tensor], Tensor], sigma: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return (fᵢ − fⱼ)/(σᵢ − σⱼ) and (fᵢ + fⱼ)/(σᵢ + σⱼ) off the diagonal, and fᵢ/σᵢ.
-
-    Where a denominator vanishes, the symmetries of f make its Jacobian J so regular that the same
-    quotient of J u over u is the limit, for any u with distinct positive entries.
-    """
-    count = sigma.shape[-1]
-    probe = torch.linspace(1, 2, count, dtype=sigma.dtype, device=sigma.device).expand_as(sigma)
-    values, response = constant_vjp(function, sigma, probe)
-    tie = _TIE * sigma[..., :1, None]
-
-    def quotient(sign: int) -> Tensor:
-        def combine(x: Tensor) -> Tensor:
-            return x.unsqueeze(-1) + sign * x.unsqueeze(-2) if sign else x.unsqueeze(-1)
-
-        limit = combine(response) / nonzero(combine(probe))
-        return torch.where(combine(sigma).abs() <= tie, limit, combine(values) / combine(sigma))
-
-    off_diagonal = 1 - torch.eye(count, dtype=sigma.dtype, device=sigma.device)
-    return quotient(-1) * off_diagonal, quotient(1) * off_diagonal, quotient(0)

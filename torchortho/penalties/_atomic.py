@@ -1,6 +1,7 @@
 """The atomic norm Ω_O of Vervier et al., on matrices of two rows."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import entry_point
-from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
+from torchortho._core.numerics import NOISE, accumulator, nonzero, power, widen
 from torchortho._coupling import DeviceCoupling
 from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
 from torchortho.penalties._orthogonality import coupled_values
@@ -18,6 +19,8 @@ Weights = tuple[float, float]
 
 
 def _check_weights(weights: Any) -> Weights:
+    if isinstance(weights, Tensor) and weights.requires_grad:
+        raise ValueError("weights get no gradient; detach them, or scale the rows of W by them.")
     pair = weights.tolist() if hasattr(weights, "tolist") else weights
     if not isinstance(pair, (list, tuple)) or len(pair) != 2:
         raise ValueError(f"weights must be two positive numbers, one per row; got {weights!r}.")
@@ -66,9 +69,17 @@ def _dual_formula(G: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
     return total[..., 0, 0] / 2, _scale_rows(sum_and_difference(units) / 2, *inverse)
 
 
+def _dual_square(G: Tensor, weights: Weights) -> Tensor:
+    squares = sum_and_difference(_scale_rows(G, 1 / weights[0], 1 / weights[1])).square().sum(-1)
+    lengths = power(squares, 0.5)
+    counts = lengths > NOISE * torch.finfo(G.dtype).eps * lengths.sum(-1, keepdim=True)
+    return (lengths * counts).sum(-1).square() / 4
+
+
 @entry_point
 def _duals(G: Tensor, weights: Weights) -> Tensor:
-    return differentiable(lambda G: _dual_formula(G, weights), G, 2)
+    square = partial(_dual_square, weights=weights)
+    return differentiable(partial(_dual_formula, weights=weights), square, G, 2, False)
 
 
 def _squared_prox(Z: Tensor, step: Tensor, weights: Weights) -> Tensor:

@@ -8,7 +8,8 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import entry_point
 from torchortho._core.numerics import nonzero, widest
-from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
+from torchortho.penalties._base import reduce
+from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, variational_square
 from torchortho.penalties._prox.sorted_threshold import Ranked, largest
 from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
 from torchortho.penalties._traits import Family, Traits
@@ -51,11 +52,29 @@ def dual_formula(u: Tensor, a: float, b: float, k: float) -> tuple[Tensor, Tenso
     return value[..., 0], slope / nonzero(value)
 
 
+def _norm_square(w: Tensor, a: float, b: float, k: float) -> Tensor:
+    w = w.to(widest(w.device))
+    z = w.detach().abs()
+    ranked = Ranked(z, k)
+    window, width = ranked.proportional(torch.full_like(z[..., :1], a / (b - a)))
+    theta = a + (b - a) * window.fractions(width, ranked.spare)
+    return variational_square(w, theta, window.inside & (z > 0))
+
+
+def _dual_square(u: Tensor, a: float, b: float, k: float) -> Tensor:
+    _, index, weights = largest(u.detach().abs(), k)
+    return a * u.square().sum(-1) + (b - a) * (weights * u.gather(-1, index).square()).sum(-1)
+
+
 @entry_point
-def box_norms(w: Tensor, a: float, b: float, k: float, dual: bool = False) -> Tensor:
-    """Return the box norm, or its dual, of each vector."""
-    formula = dual_formula if dual else _norm_formula
-    return differentiable(lambda w: formula(w, a, b, k), w)
+def box_norms(
+    w: Tensor, a: float, b: float, k: float, dual: bool = False, squared: bool = False
+) -> Tensor:
+    """Return the box norm, or its dual, of each vector; or half the square of that."""
+    formula, square = (dual_formula, _dual_square) if dual else (_norm_formula, _norm_square)
+    return differentiable(
+        lambda w: formula(w, a, b, k), lambda w: square(w, a, b, k), w, 1, squared
+    )
 
 
 def box_path(z: Tensor, a: float, b: float, k: float) -> Path:
@@ -88,7 +107,8 @@ def box_norm(
     w: Tensor, a: float, b: float, k: float, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """The function form of :class:`torchortho.BoxNorm`."""
-    return finish(box_norms(checks.weights("w", w, 1), *check_box(a, b, k)), squared, reduction)
+    w, squared = checks.weights("w", w, 1), checks.flag("squared", squared)
+    return reduce(box_norms(w, *check_box(a, b, k), False, squared), reduction)
 
 
 class BoxNorm(Norm):
@@ -122,6 +142,9 @@ class BoxNorm(Norm):
 
     def _norm(self, W: Tensor) -> Tensor:
         return box_norms(W, *self._box)
+
+    def _values(self, W: Tensor) -> Tensor:
+        return box_norms(W, *self._box, False, bool(self.squared))
 
     def _dual(self, G: Tensor) -> Tensor:
         return box_norms(G, *self._box, True)

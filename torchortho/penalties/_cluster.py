@@ -9,7 +9,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import tracked
 from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
-from torchortho._linalg import exact_method, singular_values, spectral_direction, spectral_shrink
+from torchortho._linalg import exact_method, of_singular_values, spectral_direction, spectral_shrink
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
 from torchortho.penalties._builtin import on_unit_scale
 from torchortho.penalties._conjugates import (
@@ -36,16 +36,17 @@ def _join(centred: Tensor, mean: Tensor) -> Tensor:
     return centred + mean.unsqueeze(-2) / math.sqrt(centred.shape[-2])
 
 
-def _combined(sigma: Tensor, mean: Tensor, box: Box, weight: float, dual: bool) -> Tensor:
-    spread = box_norms(sigma, *box, dual)
+def _combined(spread: Tensor, mean: Tensor, weight: float, dual: bool) -> Tensor:
+    """Return the norm, given the box norm of the centred rows and their mean."""
     if not weight:
         return spread
-    return lengths(torch.stack([spread, lengths(mean) * weight ** (-0.5 if dual else 0.5)], -1))
+    return lengths(torch.cat([spread.unsqueeze(-1), mean * weight ** (-0.5 if dual else 0.5)], -1))
 
 
 def _norms(W: Tensor, box: Box, weight: float, method: str, dual: bool = False) -> Tensor:
     centred, mean = _split(W)
-    return _combined(singular_values(centred, method), mean, box, weight, dual)
+    spread = of_singular_values(lambda sigma: box_norms(sigma, *box, dual), centred, method)
+    return _combined(spread, mean, weight, dual)
 
 
 def cluster_norm(
@@ -165,7 +166,8 @@ class ClusterNorm(Norm):
                 return torch.cat([x, mean / (1 + weight * widen(amount, 1))], -1)
             if not weight:
                 return torch.cat([shrink_box(sigma, amount, goal, *self._box), mean], -1)
-            limit = _combined(sigma.detach(), mean.detach(), self._box, weight, goal == "norm")
+            spread = box_norms(sigma.detach(), *self._box, goal == "norm")
+            limit = _combined(spread, mean.detach(), weight, goal == "norm")
             return follow(trace, z, amount, goal, limit)
 
         centred, mean = _split(W)

@@ -7,33 +7,106 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks
-from torchortho._core.numerics import is_plain
+from torchortho._core.autograd import in_forward_mode, not_differentiable, tracked
+from torchortho._core.numerics import (
+    accumulator,
+    full_precision,
+    is_plain,
+    power,
+    power_of_two_below,
+)
 from torchortho._coupling import Coupling, Dense, DeviceCoupling, Uniform, Unread
 from torchortho.penalties._builtin import Builtin
 
-#: A checked ``K``, or else a checked ``gamma``: a number or ``"convex"``.
-Given = Coupling | float | str
+#: A checked ``K``, or else a checked ``gamma``: a number, ``"convex"`` or a tensor.
+Given = Coupling | float | str | Tensor
 
 
-def check_coupling(K: Any, gamma: float | str | None, *, per_call: bool = False) -> Given:
+def check_coupling(K: Any, gamma: float | str | Tensor | None, *, per_call: bool = False) -> Given:
     """Check ``K`` and ``gamma``. ``per_call`` forbids waiting on a device to do so."""
     if K is None:
         if isinstance(gamma, str):
             if gamma != "convex":
                 raise ValueError(f'gamma must be a number or "convex"; got {gamma!r}.')
             return gamma
+        if isinstance(gamma, Tensor):
+            if gamma.numel() != 1 or gamma.is_complex() or gamma.dtype == torch.bool:
+                raise TypeError(
+                    f"gamma must be one real number, but is a {gamma.dtype} tensor of shape "
+                    f"{tuple(gamma.shape)}. For a diagonal that varies, pass K."
+                )
+            if _is_readable(gamma):
+                checks.number("gamma", gamma.item())
+            return gamma
         return 1.0 if gamma is None else checks.number("gamma", gamma)
     if gamma is not None:
         raise ValueError("Got both K and gamma; put the diagonal into K, or pass gamma alone.")
     if isinstance(K, Coupling):
         return K
-    if per_call and isinstance(K, Tensor) and not (is_plain(K) and K.device == torch.device("cpu")):
+    if isinstance(K, Tensor) and (_varies(K) or (per_call and not _is_readable(K))):
+        if _is_readable(K) or not per_call:
+            try:
+                Dense(K.detach())
+            except ValueError as error:
+                error.add_note(
+                    "If this is the weight to penalise, build the penalty first and then call it, "
+                    "as in Orthogonality()(W)."
+                )
+                raise
         return Unread(K)
     return Dense(K)
 
 
+def _is_readable(x: Tensor) -> bool:
+    return is_plain(x) and x.is_cpu
+
+
+def _varies(x: Tensor) -> bool:
+    return x.requires_grad or tracked(x) or (in_forward_mode() and not is_plain(x))
+
+
+def is_learned(given: Given) -> bool:
+    """Say whether ``gamma`` or ``K`` is a tensor that a derivative may have to reach."""
+    return isinstance(given, Tensor) or (isinstance(given, Unread) and _varies(given.matrix))
+
+
+def learned_values(
+    W: Tensor,
+    given: Given,
+    with_gamma: Callable[[Tensor, float], Tensor],
+    with_matrix: Callable[[Tensor, Tensor], Tensor],
+    root: bool,
+) -> Tensor:
+    """Return each item's penalty, or with ``root`` its norm, under a learned coupling.
+
+    ``with_matrix`` must be differentiable in K. The penalty is linear in gamma, whose factor is
+    the penalty of each row alone. A gamma that has become negative gives NaN, as such a K does.
+    """
+    dtype = accumulator(W.dtype)
+
+    def values(W: Tensor) -> Tensor:
+        if isinstance(given, Tensor):
+            gamma = given.reshape(()).to(W.device, dtype)
+            own = with_gamma(W.unsqueeze(-2), 1.0).sum(-1)
+            return with_gamma(W, 0.0) + torch.where(gamma >= 0, gamma, torch.nan) * own
+        K = resolve(given, W.shape[-2], 1.0)._terms(W.device, dtype).matrix
+        assert K is not None
+        with full_precision(W.device):
+            return with_matrix(W, K)
+
+    return root_of(values, W) if root else values(W)
+
+
+def root_of(penalty: Callable[[Tensor], Tensor], W: Tensor) -> Tensor:
+    """Return Ω, at any scale and in plain operations, given the function ½Ω²."""
+    scale = power_of_two_below(W, 2).to(accumulator(W.dtype))
+    return power(2 * penalty(W / scale), 0.5) * scale[..., 0, 0]
+
+
 def resolve(given: Given, rows: int, convex_gamma: float) -> Coupling:
     """Return the coupling for weights with this many rows."""
+    if isinstance(given, Tensor):
+        return Uniform(rows, checks.number("gamma", given.item()))
     if not isinstance(given, Coupling):
         return Uniform(rows, convex_gamma if isinstance(given, str) else given)
     if given.size != rows:
@@ -52,11 +125,12 @@ def _others(z: Tensor, total: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def couple(z: Tensor, terms: DeviceCoupling) -> Tensor:
-    """Return K z for non-negative z and a K that is dense or, in O(T·d), given by groups."""
+    """Return K z for non-negative z, in O(T·d) unless K is dense."""
     labels = terms.labels
-    if labels is None:
-        assert terms.matrix is not None
+    if terms.matrix is not None:
         return terms.matrix @ z
+    if labels is None:
+        return terms.gamma * z + _others(z, lambda z: z.sum(-2, keepdim=True))
 
     def by_group(z: Tensor) -> Tensor:
         return torch.zeros_like(z).index_add(-2, labels, z)
@@ -73,7 +147,7 @@ class Coupled(Builtin):
     """A penalty ½Ω_K² that weighs each pair of rows by K."""
 
     K: Any
-    gamma: float | str | None
+    gamma: float | str | Tensor | None
     _given: Given
 
     def _coupling(self, T: int) -> Coupling:
@@ -99,6 +173,20 @@ class Coupled(Builtin):
                 "ProxSGD."
             )
         return least * self._factor(T)
+
+    def _operate(
+        self,
+        W: Tensor,
+        name: str,
+        amount: float | Tensor,
+        operator: Callable[[Tensor, Tensor], Tensor],
+    ) -> Tensor:
+        result = super()._operate(W, name, amount, operator)
+        learned = self._given.matrix if isinstance(self._given, Unread) else self._given
+        if not isinstance(learned, Tensor) or not tracked(learned):
+            return result
+        message = "The prox has no derivative in gamma or K; detach them, or learn the step."
+        return result + not_differentiable(result.new_zeros(()), message, learned)
 
     def _describe(self, name: str, value: object) -> str:
         return repr(self._given if name == "K" and value is not None else value)

@@ -1,5 +1,6 @@
 """The disjoint-support penalty ½Ω_K(|W|)² of Vervier et al."""
 
+import contextlib
 from typing import Any
 
 import torch
@@ -15,7 +16,16 @@ from torchortho.penalties._conjugates import (
     Conjugate,
     OfDisjointSupport,
 )
-from torchortho.penalties._coupled import Coupled, Given, check_coupling, couple, resolve
+from torchortho.penalties._coupled import (
+    Coupled,
+    Given,
+    check_coupling,
+    couple,
+    is_learned,
+    learned_values,
+    resolve,
+    root_of,
+)
 from torchortho.penalties._norm import evaluate
 from torchortho.penalties._prox.disjoint import closed_prox, iterative_prox
 from torchortho.penalties._prox.sorted_threshold import magnitudes
@@ -46,21 +56,42 @@ def _uniform(W: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
 
 
 def _exclusive(_: tuple[bool], W: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the value for γ = 1, and the gradient as two factors, which spares a pass over W."""
+    """Return the value for γ = 1, and keep only the columns' totals beside W itself."""
+    total = W.abs().sum(-2, keepdim=True, dtype=accumulator(W.dtype))
+    return total.square().sum((-2, -1)) / 2, W.detach(), total
+
+
+def _signed_totals(upstream: Tensor, W: Tensor, total: Tensor) -> tuple[Tensor]:
+    signs, factor = W.sign(), total * widen(upstream, 2)
+    # Working in place spares an array, but a batched `upstream` refuses it.
+    with contextlib.suppress(RuntimeError):
+        return (signs.mul_(factor),)
+    return (signs * factor,)
+
+
+def _plain(W: Tensor, terms: DeviceCoupling) -> Tensor:
+    """Return the penalty in plain operations. The diagonal's terms have no kink at zero."""
+    W, K = W.to(accumulator(W.dtype)), terms.matrix
+    if K is None:
+        own, terms = terms.gamma * W, terms._replace(gamma=0.0)
+    else:
+        own, terms = K.diagonal().unsqueeze(-1) * W, terms._replace(matrix=K.triu(1) + K.tril(-1))
     z = W.abs()
-    total = z.sum(-2, keepdim=True, dtype=accumulator(W.dtype))
-    return total.square().sum((-2, -1)) / 2, torch.sign(W, out=z), total
-
-
-def _signed_totals(upstream: Tensor, signs: Tensor, total: Tensor) -> tuple[Tensor]:
-    return (signs * (total * widen(upstream, 2)),)
+    return (z * couple(z, terms) + own * W).sum((-2, -1)) / 2
 
 
 @entry_point
 def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
     gamma, within, between, labels, matrix, _ = terms
+
+    def twin(W: Tensor, labels: Any, matrix: Any, *_: Tensor) -> list[Tensor]:
+        terms = DeviceCoupling(gamma, within, between, labels, matrix)
+        return [root_of(lambda W: _plain(W, terms), W) if root else _plain(W, terms)]
+
     if gamma == 1 and labels is None and matrix is None and not root:
-        return differentiate(_exclusive, W, pullback=_signed_totals)
+        return differentiate(
+            _exclusive, W, pullback=_signed_totals, twin=lambda W, *_: twin(W, None, None)
+        )
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any) -> Any:
         def penalty(W: Tensor) -> tuple[Tensor, Tensor]:
@@ -77,10 +108,18 @@ def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
 
         return evaluate(norm, W, 2) if root else penalty(W.to(accumulator(W.dtype)))
 
-    return differentiate(rule, W, constants=(labels, matrix))
+    return differentiate(rule, W, constants=(labels, matrix), twin=twin)
 
 
 def _values(W: Tensor, given: Given, *, root: bool = False) -> Tensor:
+    def with_gamma(W: Tensor, gamma: float) -> Tensor:
+        return _coupled_values(W, tuple(DeviceCoupling(gamma)), False)
+
+    def with_matrix(W: Tensor, K: Tensor) -> Tensor:
+        return _plain(W, DeviceCoupling(matrix=K))
+
+    if is_learned(given):
+        return learned_values(W, given, with_gamma, with_matrix, root)
     terms = resolve(given, W.shape[-2], 1.0)._terms(W.device, accumulator(W.dtype))
     return _coupled_values(W, tuple(terms), root)
 
@@ -103,7 +142,7 @@ def project_abs_bound(W: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def disjoint_support(
-    W: Tensor, K: Any = None, *, gamma: float | str | None = None, reduction: str = "sum"
+    W: Tensor, K: Any = None, *, gamma: float | str | Tensor | None = None, reduction: str = "sum"
 ) -> Tensor:
     """The function form of :class:`torchortho.DisjointSupport`."""
     given = check_coupling(K, gamma, per_call=True)
@@ -128,7 +167,7 @@ class DisjointSupport(Coupled):
     """
 
     def __init__(
-        self, K: Any = None, *, gamma: float | str | None = None, reduction: str = "sum"
+        self, K: Any = None, *, gamma: float | str | Tensor | None = None, reduction: str = "sum"
     ) -> None:
         super().__init__(K=K, gamma=gamma, reduction=reduction)
 

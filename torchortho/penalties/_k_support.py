@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import entry_point
-from torchortho._core.numerics import nonzero
+from torchortho._core.numerics import nonzero, power
+from torchortho.penalties._base import reduce
 from torchortho.penalties._box import shrink_box
-from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, finish
+from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, variational_square
 from torchortho.penalties._prox.k_support import capped_path, power_path, shrink_l1
 from torchortho.penalties._prox.sorted_threshold import largest
 from torchortho.penalties._prox.step_search import follow
@@ -28,11 +29,12 @@ def check_k_support(k: float, p: float) -> tuple[float, float]:
 
 def threshold(z: Tensor, k: float) -> Tensor:
     """Return τ, the least over whole r < k of (the sum of all but the r largest z)/(k − r)."""
-    top, index, _ = largest(z, k)
+    k = min(k, z.shape[-1])
+    count = math.ceil(k)
+    top, index = z.topk(count)
     # Summed from the small end, since a total minus the large entries would cancel.
     tails = z.scatter(-1, index, 0.0).sum(-1, keepdim=True) + top.flip(-1).cumsum(-1)
-    k, count = min(k, z.shape[-1]), top.shape[-1]
-    slots = torch.arange(count, dtype=z.dtype, device=z.device) + (k - (count - 1))
+    slots = torch.linspace(k - (count - 1), k, count, dtype=z.dtype, device=z.device)
     return (tails / slots).amin(-1, keepdim=True)
 
 
@@ -55,8 +57,23 @@ def _norm_formula(w: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
         at_top = (z == top).to(z.dtype)
         slope = torch.where(spread > top, 1 / k, at_top / at_top.sum(-1, keepdim=True))
         return torch.maximum(top, spread)[..., 0], slope * sign
-    value, slope = _power_sum(z, z if k >= w.shape[-1] else z.maximum(threshold(z, k)), p)
-    return value, slope * sign
+    levels = z if k >= w.shape[-1] else z.maximum(threshold(z, k))
+    if p != 2:
+        value, slope = _power_sum(z, levels, p)
+        return value, slope * sign
+    # The largest entry is 1, so only a vector of zeros has a norm below that.
+    value = (z * levels).sum(-1, keepdim=True).sqrt()
+    return value[..., 0], levels * sign / value.clamp_min(1)
+
+
+def _norm_square(w: Tensor, k: float, p: float) -> Tensor:
+    if p in (1, math.inf):
+        return (w * _norm_formula(w.detach(), k, p)[1]).sum(-1).square()
+    z = w.detach().abs()
+    if k >= w.shape[-1]:
+        return variational_square(w, torch.ones_like(z), z < 0, p)
+    theta = z / nonzero(z.maximum(threshold(z, k)))
+    return variational_square(w, theta, theta < 1, p)
 
 
 def _dual_formula(u: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
@@ -69,11 +86,22 @@ def _dual_formula(u: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
     return value, torch.zeros_like(u).scatter(-1, index, slope) * u.sign()
 
 
+def _dual_square(u: Tensor, k: float, p: float) -> Tensor:
+    if p in (1, math.inf):
+        return (u * _dual_formula(u.detach(), k, p)[1]).sum(-1).square()
+    _, index, weights = largest(u.detach().abs(), k)
+    q = p / (p - 1)
+    top = u.gather(-1, index)
+    return power((weights * (top.square() if q == 2 else power(top.abs(), q))).sum(-1), 2 / q)
+
+
 @entry_point
-def k_support_norms(w: Tensor, k: float, p: float, dual: bool = False) -> Tensor:
-    """Return the (k, p)-support norm, or its dual, of each vector."""
-    formula = _dual_formula if dual else _norm_formula
-    return differentiable(lambda w: formula(w, k, p), w)
+def k_support_norms(
+    w: Tensor, k: float, p: float, dual: bool = False, squared: bool = False
+) -> Tensor:
+    """Return the (k, p)-support norm, or its dual, of each vector; or half the square of that."""
+    formula, square = (_dual_formula, _dual_square) if dual else (_norm_formula, _norm_square)
+    return differentiable(lambda w: formula(w, k, p), lambda w: square(w, k, p), w, 1, squared)
 
 
 def lengths(w: Tensor) -> Tensor:
@@ -85,8 +113,8 @@ def k_support_norm(
     w: Tensor, k: float, p: float = 2.0, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """The function form of :class:`torchortho.KSupportNorm`."""
-    norms = k_support_norms(checks.weights("w", w, 1), *check_k_support(k, p))
-    return finish(norms, squared, reduction)
+    w, squared = checks.weights("w", w, 1), checks.flag("squared", squared)
+    return reduce(k_support_norms(w, *check_k_support(k, p), False, squared), reduction)
 
 
 class KSupportNorm(Norm):
@@ -122,6 +150,9 @@ class KSupportNorm(Norm):
 
     def _norm(self, W: Tensor) -> Tensor:
         return k_support_norms(W, *self._kp)
+
+    def _values(self, W: Tensor) -> Tensor:
+        return k_support_norms(W, *self._kp, False, bool(self.squared))
 
     def _dual(self, G: Tensor) -> Tensor:
         return k_support_norms(G, *self._kp, True)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, not_differentiable
-from torchortho._core.numerics import accumulator, peak, widen
+from torchortho._core.numerics import accumulator, nonzero, peak, power, widen
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import Builtin, on_unit_scale
 from torchortho.penalties._conjugates import (
@@ -33,14 +33,48 @@ def evaluate(formula: Formula, x: Tensor, axes: int = 1) -> tuple[Tensor, Tensor
     x = x.to(accumulator(x.dtype))
     scale = peak(x, axes)
     value, gradient = formula(x / scale)
-    poison = 0 * scale
-    value = value.to(x.dtype) * (scale + poison).reshape(value.shape)
-    return value, gradient.to(x.dtype) + poison
+    # Adding 0·scale spreads the NaN over the item.
+    return value.to(x.dtype) * scale.view(value.shape), gradient.to(x.dtype).add(scale, alpha=0)
 
 
-def differentiable(formula: Formula, x: Tensor, axes: int = 1) -> Tensor:
-    """Return the norm of each item, with the gradient that ``formula`` derives."""
-    return differentiate(lambda _, x: evaluate(formula, x, axes), x)
+def differentiable(
+    formula: Formula, square: Callable[[Tensor], Tensor], x: Tensor, axes: int, squared: bool
+) -> Tensor:
+    """Return each item's norm, or half its square, with the gradient that ``formula`` derives.
+
+    ``square`` maps weights of unit scale to the squared norm in plain operations, which give the
+    other derivatives. It holds fixed whatever the gradient holds fixed at a kink.
+    """
+
+    def rule(_: tuple[bool], x: Tensor) -> tuple[Tensor, Tensor]:
+        value, gradient = evaluate(formula, x, axes)
+        if not squared:
+            return value, gradient
+        return value.mul(0.5).mul_(value), gradient.mul_(widen(value, axes))
+
+    def twin(x: Tensor, _: Tensor) -> list[Tensor]:
+        scale = peak(x, axes).to(accumulator(x.dtype))
+        squares = square(x / scale)
+        scale = scale.reshape(squares.shape)
+        return [squares / 2 * scale * scale if squared else power(squares, 0.5) * scale]
+
+    return differentiate(rule, x, twin=twin)
+
+
+def variational_square(w: Tensor, theta: Tensor, free: Tensor, p: float = 2.0) -> Tensor:
+    """Return the square of (Σ |w|^p/θ^(p − 1))^(1/p) near a point whose best θ is ``theta``.
+
+    The ``free`` θ lie inside their bounds, and share their sum in proportion to |w|.
+    """
+    shared = (w.abs() * free).sum(-1, keepdim=True)
+    budget = (theta * free).sum(-1, keepdim=True)
+    entries = torch.cat([w * (~free & (theta > 0)), shared], -1)
+    theta = nonzero(torch.cat([theta, budget], -1))
+    if p == 2:
+        return (entries.square() / theta).sum(-1)
+    levels = entries.abs() / theta
+    top = peak(levels, 1)
+    return top[..., 0].square() * power((theta * power(levels / top, p)).sum(-1), 2 / p)
 
 
 class Norm(Builtin):

@@ -1,5 +1,6 @@
 """The orthogonality penalty ½Ω_K² of Vervier et al., and its relatives in deep learning."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,15 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
-from torchortho._core.numerics import accumulator, full_precision, nonzero, peak, widen
-from torchortho._coupling import Coupling
-from torchortho._kernels import BACKENDS, pair_penalty, tiles
+from torchortho._core.numerics import (
+    accumulator,
+    full_precision,
+    nonzero,
+    power_of_two_below,
+    widen,
+)
+from torchortho._coupling import Coupling, DeviceCoupling
+from torchortho._kernels import BACKENDS, pair_penalty, plain, tiles
 from torchortho._kernels.pairs import Pairs
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import check_warm_start
@@ -18,7 +25,15 @@ from torchortho.penalties._conjugates import (
     OfOrthogonality,
     OfSquaredProducts,
 )
-from torchortho.penalties._coupled import Coupled, Given, check_coupling, resolve
+from torchortho.penalties._coupled import (
+    Coupled,
+    Given,
+    check_coupling,
+    is_learned,
+    learned_values,
+    resolve,
+    root_of,
+)
 from torchortho.penalties._traits import Traits
 
 #: Checked ``power``, ``normalize``, ``target``, ``average`` and ``backend``.
@@ -33,7 +48,8 @@ def _check_options(
     target, normalize = checks.number("target", target), checks.flag("normalize", normalize)
     if target and normalize:
         raise ValueError("target has no effect with normalize=True, which drops the diagonal.")
-    if target and not (given._weighs_lengths() if isinstance(given, Coupling) else given):
+    weighs_lengths = given._weighs_lengths() if isinstance(given, Coupling) else given
+    if target and not isinstance(weighs_lengths, Tensor) and not weighs_lengths:
         raise ValueError("target has no effect when K's diagonal is 0; set gamma above 0.")
     if isinstance(given, str) and (power != 1 or target or normalize):
         raise ValueError('gamma="convex" needs power=1, no target and no normalize; give a number.')
@@ -60,9 +76,15 @@ def _by_blocks(
     return value, gradient
 
 
+def _slopes(pairs: Pairs, _: tuple[bool], W: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    value, S = tiles.slopes([W.reshape(-1, *W.shape[-2:])], pairs)
+    return value.reshape(W.shape[:-2]), S.reshape(*W.shape[:-1], W.shape[-2]), W.detach()
+
+
 def _product(upstream: Tensor, S: Tensor, W: Tensor) -> tuple[Tensor]:
     with full_precision(W.device):
-        return (tiles.product(S * (widen(upstream, 2) if upstream.ndim else upstream), W),)
+        S = S * (widen(upstream, 2) if upstream.ndim else upstream)
+        return (S @ W if W.stride(-1) == 1 else (W.mT @ S.mT).mT,)
 
 
 @entry_point
@@ -71,19 +93,24 @@ def coupled_values(
 ) -> Tensor:
     """Return each item's penalty, or with ``root`` the square root of twice that."""
     gamma, within, between, labels, matrix, blocks = terms
+
+    def twin(W: Tensor, labels: Any, matrix: Any, *_: Tensor) -> list[Tensor]:
+        pairs = Pairs(*form, gamma, within, between, labels, matrix)
+        if not root:
+            return [plain.values([W], pairs)]
+        return [root_of(lambda W: plain.values([W], pairs), W)]
+
     uniform = Pairs(*form, gamma)
     if labels is None and matrix is None and not root and tiles.defers(W, uniform, backend):
-        return differentiate(
-            lambda _, W: (*tiles.slopes([W], uniform), W.detach()), W, pullback=_product
-        )
+        slopes = functools.partial(_slopes, uniform)
+        return differentiate(slopes, W, pullback=_product, twin=lambda W, *_: twin(W, None, None))
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any, *blocks: Tensor) -> Any:
         pairs = Pairs(*form, gamma, within, between, labels, matrix)
         if root:
-            # A power of two, so that the division rounds nothing in any dtype.
-            scale = peak(W, 2).to(accumulator(W.dtype)).log2().floor().exp2()
+            scale = power_of_two_below(W, 2)
             # bfloat16 has float32's range, so it can stay narrow for the tensor cores.
-            W = W / (scale.bfloat16() if W.dtype == torch.bfloat16 else scale)
+            W = W / (scale.float() if W.dtype == torch.float16 else scale)
         if blocks:
             value, gradient = _by_blocks(W, blocks, pairs, backend, needs)
         else:
@@ -93,12 +120,17 @@ def coupled_values(
         value = (2 * value).sqrt()
         return value * scale[..., 0, 0], gradient / widen(nonzero(value), 2) if needs[0] else None
 
-    return differentiate(rule, W, constants=(labels, matrix, *blocks))
+    return differentiate(rule, W, constants=(labels, matrix, *blocks), twin=twin)
 
 
 @entry_point
 def _cross_values(W: Tensor, V: Tensor, form: tuple[int, bool], backend: str) -> Tensor:
-    return differentiate(lambda needs, W, V: pair_penalty(W, V, Pairs(*form), backend, needs), W, V)
+    return differentiate(
+        lambda needs, W, V: pair_penalty(W, V, Pairs(*form), backend, needs),
+        W,
+        V,
+        twin=lambda W, V, *_: [plain.values([W, V], Pairs(*form))],
+    )
 
 
 def _pairs(T: int) -> int:
@@ -108,14 +140,27 @@ def _pairs(T: int) -> int:
 def _own(W: Tensor, given: Given, options: Options, *, root: bool = False) -> Tensor:
     power, normalize, target, average, backend = options
     T = W.shape[-2]
-    terms = resolve(given, T, T - 1.0)._terms(W.device, accumulator(W.dtype))
-    values = coupled_values(W, tuple(terms), (power, normalize, target), backend, root)
+    form = power, normalize, target
+
+    def with_gamma(W: Tensor, gamma: float) -> Tensor:
+        return coupled_values(W, tuple(DeviceCoupling(gamma)), form, backend, False)
+
+    def with_matrix(W: Tensor, K: Tensor) -> Tensor:
+        return plain.values([W], Pairs(*form, matrix=K))
+
+    if is_learned(given):
+        values = learned_values(W, given, with_gamma, with_matrix, root)
+    else:
+        terms = resolve(given, T, T - 1.0)._terms(W.device, accumulator(W.dtype))
+        values = coupled_values(W, tuple(terms), form, backend, root)
     return values / _pairs(T) ** (0.5 if root else 1) if average else values
 
 
 def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     power, normalize, target, average, backend = options
-    V = checks.weights("other", other, 2)
+    # No rows, as the first of a sequence of tasks has, give what one row of zeros does: 0.
+    empty = isinstance(other, Tensor) and other.ndim >= 2 and other.shape[-2] == 0
+    V = checks.weights("other", torch.nn.functional.pad(other, (0, 0, 0, 1)) if empty else other, 2)
     if isinstance(given, Coupling) or target:
         raise ValueError("other= weighs all cross pairs alike, so it takes neither K nor target.")
     sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
@@ -139,7 +184,7 @@ def orthogonality(
     K: Any = None,
     *,
     other: Tensor | None = None,
-    gamma: float | str | None = None,
+    gamma: float | str | Tensor | None = None,
     power: int = 1,
     target: float = 0.0,
     normalize: bool = False,
@@ -193,7 +238,7 @@ class Orthogonality(Coupled):
         self,
         K: Any = None,
         *,
-        gamma: float | str | None = None,
+        gamma: float | str | Tensor | None = None,
         power: int = 1,
         target: float = 0.0,
         normalize: bool = False,

@@ -1,6 +1,7 @@
 """Vector penalties lifted to the singular values of a matrix."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -8,15 +9,22 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import tracked
-from torchortho._linalg import singular_values, spectral_direction, spectral_shrink, spectrum
+from torchortho._linalg import (
+    POLAR_METHODS,
+    Symmetric,
+    of_singular_values,
+    spectral_direction,
+    spectral_shrink,
+    support_norm_of,
+)
 from torchortho.penalties._base import Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
 from torchortho.penalties._builtin import Builtin
-from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norm, lengths
-from torchortho.penalties._norm import Goal, Norm, finish
+from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norms, lengths
+from torchortho.penalties._norm import Goal, Norm
 from torchortho.penalties._traits import Traits, traits_of
 
-METHODS = ("auto", "svd", "gram", "polar")
+METHODS = ("auto", "svd", "gram", *POLAR_METHODS)
 
 #: The k and p of a (k, p)-support norm, or None for any other penalty.
 Support = tuple[float, float] | None
@@ -24,9 +32,9 @@ Support = tuple[float, float] | None
 
 def check_method(method: str, support: Support = None) -> str:
     """Return ``method`` if it names a way to the singular values that serves this penalty."""
-    if checks.choice("method", method, METHODS) == "polar" and support is None:
+    if checks.choice("method", method, METHODS) in POLAR_METHODS and support is None:
         raise ValueError(
-            'method="polar" serves only the trace, k-support and (k, p)-support norms; this '
+            f'method="{method}" serves only the trace, k-support and (k, p)-support norms; this '
             'penalty needs every singular value, so use method="auto", "gram" or "svd".'
         )
     return method
@@ -49,15 +57,14 @@ def _support(base: Penalty) -> Support:
     return check_k_support(family.k, family.p)
 
 
-def _spectrum(W: Tensor, method: str, support: Support = None) -> Tensor:
-    """Return the singular values, or under ``"polar"`` a vector with the same (k, p) norm."""
-    W, method = checks.weights("W", W, 2), check_method(method, support)
+def _lifted(f: Symmetric, W: Tensor, method: str, support: Support = None) -> Tensor:
+    """Return f of the singular values. The polar methods need to know the norm that f is of."""
     if support is None:
-        return singular_values(W, method)
+        return of_singular_values(f, W, method)
     (k, p), side = support, min(W.shape[-2:])
-    if method == "polar" and k > 1 and (side == 1 or (k >= side and p == 2)):
-        return lengths(W.flatten(-2)).unsqueeze(-1)
-    return spectrum(W, method, k)
+    if method in POLAR_METHODS and k > 1 and (side == 1 or (k >= side and p == 2)):
+        return f(lengths(W.flatten(-2)).unsqueeze(-1))
+    return support_norm_of(f, W, method, k)
 
 
 def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
@@ -72,18 +79,31 @@ def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
 
 
 def _base_values(base: Any, sigma: Tensor) -> Tensor:
-    if _support(base) == (1, 1):
-        # The trace norm. On small matrices the general formula's launches would be a third of it.
-        return finish(sigma.sum(-1), base.squared, "none")
+    if type(base) is KSupportNorm and "forward" not in base.__dict__:
+        # The usual base needs no look at its traits, which would cost a tenth of a small call.
+        return _support_values(base._kp, bool(base.squared), sigma)
     if "forward" in traits_of(base).batched:
         return base._values(sigma)
     return sigma.sum(-1) if sigma.numel() == 0 else _each(base, "forward", sigma)
 
 
+def _support_values(support: tuple[float, float], squared: bool, sigma: Tensor) -> Tensor:
+    if support == (1, 1) and not squared:
+        return sigma.sum(-1)
+    return k_support_norms(sigma, *support, False, squared)
+
+
+def _of_base(f: Symmetric, W: Tensor, base: Penalty, method: str) -> Tensor:
+    """Return f of the singular values, where f is the value or the norm of ``base``."""
+    support = _support(base) if method in POLAR_METHODS else None
+    return _lifted(f, W, check_method(method, support), support)
+
+
 def spectral(W: Tensor, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> Tensor:
     """The function form of :class:`torchortho.Spectral`."""
     _check_base(base)
-    return reduce(_base_values(base, _spectrum(W, method, _support(base))), reduction)
+    W = checks.weights("W", W, 2)
+    return reduce(_of_base(partial(_base_values, base), W, base, method), reduction)
 
 
 def spectral_k_support_norm(
@@ -96,8 +116,9 @@ def spectral_k_support_norm(
     reduction: str = "sum",
 ) -> Tensor:
     """The function form of :class:`torchortho.SpectralKSupportNorm`."""
-    sigma = _spectrum(W, method, check_k_support(k, p))
-    return k_support_norm(sigma, k, p, squared=squared, reduction=reduction)
+    W, support = checks.weights("W", W, 2), check_k_support(k, p)
+    f = partial(_support_values, support, checks.flag("squared", squared))
+    return reduce(_lifted(f, W, check_method(method, support), support), reduction)
 
 
 def spectral_box_norm(
@@ -111,7 +132,8 @@ def spectral_box_norm(
     reduction: str = "sum",
 ) -> Tensor:
     """The function form of :class:`torchortho.SpectralBoxNorm`."""
-    return box_norm(_spectrum(W, method), a, b, k, squared=squared, reduction=reduction)
+    f = partial(box_norm, a=a, b=b, k=k, squared=squared, reduction="none")
+    return reduce(_lifted(f, checks.weights("W", W, 2), check_method(method)), reduction)
 
 
 def trace_norm(
@@ -134,7 +156,8 @@ class Spectral(Norm):
             and is as accurate as a float32 SVD. ``"auto"`` picks one of them, and the SVD for
             float64 input. ``"polar"``, for a ``KSupportNorm`` base, gets the value within 1e-3 from
             matrix products, and damps the gradient along the smallest singular values. It leaves
-            the operators, and k above half the smaller side, to ``"auto"``.
+            the operators, and k above half the smaller side, to ``"auto"``. ``"polar-fast"`` is
+            five such steps in half precision: a rough gradient, for training only.
 
     >>> Spectral(KSupportNorm(1))(torch.eye(2, dtype=torch.bfloat16))
     tensor(2.)
@@ -187,13 +210,13 @@ class Spectral(Norm):
         return _base_values(self.base, leading)
 
     def _values(self, W: Tensor) -> Tensor:
-        return _base_values(self.base, _spectrum(W, self.method, _support(self.base)))
+        return _of_base(partial(_base_values, self.base), W, self.base, self.method)
 
     def _norm(self, W: Tensor) -> Tensor:
-        return _each(self.base, "norm", _spectrum(W, self.method, _support(self.base)))
+        return _of_base(partial(_each, self.base, "norm"), W, self.base, self.method)
 
     def _dual(self, G: Tensor) -> Tensor:
-        return _each(self.base, "dual", singular_values(G, self.method))
+        return of_singular_values(partial(_each, self.base, "dual"), G, self.method)
 
     def _atom(self, G: Tensor) -> Tensor:
         return spectral_direction(G, self.method, lambda s: -_each(self.base, "lmo", s))

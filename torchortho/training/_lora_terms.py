@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core.numerics import is_plain
-from torchortho.training._product import product_values, root
+from torchortho._linalg import root
+from torchortho.training._product import product_values
 from torchortho.training._terms import Term, stack
 from torchortho.training._weight import Weight
 
