@@ -4,6 +4,7 @@ A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a
 
 - ``Orthogonality`` and ``AtomicNorm`` make rows orthogonal, and ``DisjointSupport`` disjoint.
 - ``TraceNorm``, ``SpectralKSupportNorm`` and ``SpectralBoxNorm`` lower the rank.
+- ``LowRank``, ``KSparse`` and the ``constraints`` reach a rank or another structure that you name.
 - ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
 - ``optim`` holds proximal and other optimizers, and ``solve`` fits one of the ``losses``.
 - ``estimators`` holds multitask models and matrix completion for scikit-learn.
@@ -12,12 +13,13 @@ A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from torchortho import couplings, functional
+from torchortho import constraints, couplings, functional
 from torchortho.penalties._atomic import AtomicNorm
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._box import BoxNorm
 from torchortho.penalties._cluster import ClusterNorm
 from torchortho.penalties._disjoint import DisjointSupport
+from torchortho.penalties._k_sparse import KSparse, LowRank
 from torchortho.penalties._k_support import KSupportNorm
 from torchortho.penalties._orthogonality import Orthogonality
 from torchortho.penalties._spectral import (
@@ -35,7 +37,9 @@ __all__ = [
     "BoxNorm",
     "ClusterNorm",
     "DisjointSupport",
+    "KSparse",
     "KSupportNorm",
+    "LowRank",
     "Orthogonality",
     "Penalty",
     "Regularizer",
@@ -45,6 +49,7 @@ __all__ = [
     "SpectralKSupportNorm",
     "TraceNorm",
     "as_matrix",
+    "constraints",
     "couplings",
     "functional",
     "solve",

@@ -4,6 +4,7 @@ from torchortho.penalties._atomic import atomic_norm
 from torchortho.penalties._box import box_norm
 from torchortho.penalties._cluster import cluster_norm
 from torchortho.penalties._disjoint import disjoint_support, project_abs_bound
+from torchortho.penalties._k_sparse import k_sparse, low_rank
 from torchortho.penalties._k_support import k_support_norm
 from torchortho.penalties._orthogonality import orthogonality
 from torchortho.penalties._spectral import (
@@ -18,7 +19,9 @@ __all__ = [
     "box_norm",
     "cluster_norm",
     "disjoint_support",
+    "k_sparse",
     "k_support_norm",
+    "low_rank",
     "orthogonality",
     "project_abs_bound",
     "spectral",

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchortho import DisjointSupport, KSupportNorm, Orthogonality, Penalty, TraceNorm, optim
-from torchortho.optim import _prox_step
+from torchortho.optim._prox_step import ProxStep
 
 both = pytest.mark.parametrize("kind", [optim.ProxSGD, optim.ProxAdam])
 
@@ -49,6 +49,7 @@ def test_a_users_penalty_on_a_batch(kind):
 @both
 @pytest.mark.parametrize("scale", [0.0, 1.0])
 @pytest.mark.parametrize("noise", [pytest.param(0.0, marks=pytest.mark.slow), 0.3])
+@pytest.mark.filterwarnings("ignore:The prox has set all")
 def test_an_optimum_at_zero_is_reached_and_held(kind, scale, noise, device):
     target = torch.randn(4, 6, device=device)
     W = scale * torch.randn(4, 6, device=device)
@@ -93,9 +94,11 @@ def test_small_steps_survive_half_precision(kind, dtype, device):
 
 
 def carried_step(penalty, W, gradient, state, rate=0.05):
-    gradient = gradient + _prox_step.subgradient(penalty, lambda: W, 0.3, state)
-    after = (W - rate * gradient).to(W.dtype)
-    return _prox_step.prox(penalty, W, after, _prox_step.length(penalty, gradient), 0.3, state)
+    step = ProxStep(penalty, W.shape)
+    step.start(state, W, 0.3, rate)
+    gradient = gradient + 0.3 * state["subgradient"]
+    step.open(state, W.clone(), step.length(gradient))
+    return step.close(state, (W - rate * gradient).to(W.dtype), 0.3, rate)
 
 
 @pytest.mark.parametrize("penalty", [TraceNorm(), Orthogonality(gamma=0), DisjointSupport()])

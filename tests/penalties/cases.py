@@ -29,6 +29,10 @@ class Case:
     differentiable_prox: bool = True
 
     @property
+    def has_norm(self):
+        return bool(self.operators) and not isinstance(self.penalty, (to.KSparse, to.LowRank))
+
+    @property
     def axes(self):
         return len(self.shape)
 
@@ -70,6 +74,8 @@ FUNCTIONS = {
     to.SpectralKSupportNorm: functional.spectral_k_support_norm,
     to.SpectralBoxNorm: functional.spectral_box_norm,
     to.TraceNorm: functional.trace_norm,
+    to.KSparse: functional.k_sparse,
+    to.LowRank: functional.low_rank,
     to.ClusterNorm: functional.cluster_norm,
 }
 
@@ -208,6 +214,8 @@ CASES = [
     cluster("cluster", 0.0),
     cluster("cluster-mean", 0.5, shape=(D, T)),
     cluster("cluster-mean-squared", 2.0, squared=True),
+    Case("k-sparse", to.KSparse(3), lambda w: ref.k_sparse(w, 3), (D,), 2, "prox"),
+    Case("low-rank", to.LowRank(2), lambda W: ref.low_rank(W, 2), (T, D), 2, "prox"),
 ]
 
 

@@ -82,3 +82,13 @@ def cluster(W, a, b, k, mean_weight=0.0):
     mean = W.mean(0)
     squares = spectral(W - mean, box, a, b, k) ** 2 + mean_weight * len(W) * mean.square().sum()
     return squares.sqrt()
+
+
+def k_sparse(w, k):
+    return (k_support(w, k) ** 2 - w.square().sum()) / 2
+
+
+def low_rank(W, k):
+    """A matrix that has rank k but for the rounding of float32 has rank k."""
+    sigma = torch.linalg.svdvals(W)
+    return k_sparse(sigma, k) * (sigma[k] > 1e-6 * sigma[0])

@@ -93,7 +93,7 @@ def test_finite_at_ties_and_zeros_and_alike_in_float32(case, device):
 
 
 @pytest.mark.slow
-@over(lambda case: case.operators)
+@over(lambda case: case.has_norm)
 def test_norms_and_duals(case, device):
     W = case.draw(device=device)
     assert_curves_as_its_gradient_does(case.penalty.norm, W)

@@ -37,7 +37,7 @@ def test_func_grad_and_vmap(case, device):
 def test_nothing_is_read_on_the_host(case, dtype):
     def run():
         W = torch.empty(3, *case.shape, device="meta", dtype=dtype, requires_grad=True)
-        value = case.penalty(W) + (case.penalty.norm(W).sum() if case.operators else 0)
+        value = case.penalty(W) + (case.penalty.norm(W).sum() if case.has_norm else 0)
         value.backward()
         assert (value.device.type, W.grad.shape, W.grad.dtype) == ("meta", W.shape, dtype)
 

@@ -53,7 +53,7 @@ def test_batches_and_reductions(case, device):
     assert value == 0 and gradient.shape == W[:0].shape
 
 
-@over(lambda case: case.operators)
+@over(lambda case: case.has_norm)
 def test_norm_is_the_unsquared_value(case, device):
     W = case.draw(3, device=device)
 
@@ -91,7 +91,7 @@ def test_zero_has_no_gradient(case, dtype, device):
     value, gradient = value_and_gradient(case.penalty, W)
     assert value.item() == pytest.approx(case.reference(W.cpu().double()).item())
     assert not gradient.any()
-    if case.operators:
+    if case.has_norm:
         value, gradient = value_and_gradient(case.penalty.norm, W)
         assert value == 0 and not gradient.any()
 
@@ -112,7 +112,7 @@ def test_scales(case, dtype, device):
     assert checked >= 4
 
 
-@over(lambda case: case.operators or case.degree == 0)
+@over(lambda case: case.has_norm or case.degree == 0)
 @pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 2.0**100), (torch.float64, 2.0**900)])
 def test_norms_and_cosines_survive_scales_whose_squares_do_not(case, dtype, scale, device):
     W = case.draw(device=device, dtype=dtype)
@@ -154,7 +154,7 @@ def test_non_finite_weights_spoil_their_own_item_alone(case, dtype, device):
     assert not values[:3].isfinite().any()
     assert not gradients[:3].flatten(1).isfinite().all(1).any()
     torch.testing.assert_close((values[3], gradients[3]), (clean[0][3], clean[1][3]))
-    if case.operators:
+    if case.has_norm:
         assert case.penalty.norm(W).isfinite().tolist() == [False, False, False, True]
 
 

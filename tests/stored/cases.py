@@ -18,6 +18,7 @@ from torchortho import (
     Orthogonality,
     Regularizer,
     TraceNorm,
+    constraints,
     couplings,
     estimators,
     losses,
@@ -66,6 +67,14 @@ PENALTIES = {
     "SpectralBoxNorm": lambda: torchortho.SpectralBoxNorm(0.1, 2, 1.5, squared=True),
     "TraceNorm": lambda: TraceNorm(method="svd"),
     "ClusterNorm": lambda: torchortho.ClusterNorm(0.1, 2, 1, mean_weight=0.5),
+    "KSparse": lambda: torchortho.KSparse(2),
+    "LowRank": lambda: torchortho.LowRank(1, method="svd"),
+}
+CONSTRAINTS = {
+    "Orthonormal": lambda: constraints.Orthonormal(2.0),
+    "SpectralBound": lambda: constraints.SpectralBound(0.5),
+    "Rank": lambda: constraints.Rank(keep=0.6),
+    "Ball": lambda: constraints.Ball(KSupportNorm(2), 0.7),
 }
 
 
@@ -84,6 +93,10 @@ def observe_penalty(penalty):
     if penalty.reduction == "sum":
         seen["callback key"] = callback_key(Regularizer(nn.Linear(5, len(W)), penalty), "grad")
     return seen
+
+
+def observe_constraint(constraint):
+    return {"projection": constraint.prox(values(3, 5), 1.0), **constraint.get_params()}
 
 
 def observe_coupling(coupling):
@@ -153,6 +166,7 @@ def observe_loss(loss, **options):
 #: For each pickled object, the function that makes it and the one that observes it.
 OBJECTS = {
     **{name: (make, observe_penalty) for name, make in PENALTIES.items()},
+    **{name: (make, observe_constraint) for name, make in CONSTRAINTS.items()},
     **{name: (make, observe_coupling) for name, make in COUPLINGS.items()},
     **{name: (make, observe_loss) for name, make in LOSSES.items()},
     "LeastSquares": (
@@ -259,6 +273,8 @@ RUNS = {
     "Regularizer-grad": partial(regularizer_run, "grad", TraceNorm(), every=2, alpha=warm_up),
     "Regularizer-prox": partial(regularizer_run, "prox", TraceNorm(), every=2),
     "Regularizer-prox-warm": partial(regularizer_run, "prox", Orthogonality(gamma=0)),
+    "Regularizer-prox-cycle": partial(regularizer_run, "prox", Orthogonality(gamma=0), every=2),
+    "Regularizer-constraint": partial(regularizer_run, "prox", constraints.Orthonormal()),
     "Regularizer-layers": layers_run,
     "Regularizer-decoupled": partial(regularizer_run, "decoupled", KSupportNorm(1), torch.bfloat16),
 }

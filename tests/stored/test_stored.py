@@ -33,7 +33,38 @@ def agrees(found, expected):
     return found == expected
 
 
-@pytest.mark.parametrize(("path", "expected"), FIXTURES)
+#: These hold the state of a prox step that took other strides. They are tested by where they lead.
+OTHER_STRIDES = [
+    FOLDERS[0] / f"{name}.pt"
+    for name in (
+        "ProxAdam",
+        "ProxAdam-bfloat16",
+        "ProxSGD",
+        "Regularizer-layers",
+        "Regularizer-prox",
+        "Regularizer-prox-warm",
+    )
+]
+
+
+@pytest.mark.parametrize("path", OTHER_STRIDES, ids=lambda path: path.stem)
+def test_a_prox_of_the_first_release_loads_whole_and_goes_on_to_the_optimum(path):
+    saved, parts, fresh = torch.load(path), *(cases.RUNS[path.stem]() for _ in "ab")
+    for key, state in saved.items():
+        parts[key].load_state_dict(state)
+    found, expected = (dict(state["state"]) for state in (parts[key].state_dict(), saved[key]))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    for run in (parts, fresh):
+        cases.train(run, 250)
+    close = 2e-2 if "bfloat16" in path.stem else 1e-4
+    torch.testing.assert_close(
+        *(run["model"].state_dict() for run in (parts, fresh)), atol=close, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "expected"), [each for each in FIXTURES if each.values[0] not in OTHER_STRIDES]
+)
 def test_it_opens_and_gives_the_recorded_values(path, expected):
     found = observe(path)
     assert {k: found.get(k) for k, v in expected.items() if not agrees(found, {k: v})} == {}
@@ -49,7 +80,7 @@ def test_the_recorded_values_depend_on_the_state(path, expected):
 def test_the_current_format_has_a_fixture_for_every_class():
     stored = {name.rpartition(".")[0] for name in recorded(FOLDERS[-1])}
     assert stored == {*cases.OBJECTS, *cases.RUNS}, "Run python -m tests.stored.write."
-    modules = torchortho.optim, torchortho.estimators, torchortho.losses
+    modules = torchortho.constraints, torchortho.optim, torchortho.estimators, torchortho.losses
     classes = {name for module in modules for name in module.__all__} - {"Loss"}
     for name in torchortho.__all__:
         kind = getattr(torchortho, name)

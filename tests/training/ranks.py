@@ -1,4 +1,4 @@
-"""The program of each of two gloo ranks: it runs every case and saves how each ended."""
+"""The program of each gloo rank: it runs every case and saves how each ended."""
 
 import functools
 import importlib.util
@@ -14,11 +14,14 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.training.common import (
     MODES,
+    Ridge,
     adam,
     assert_same,
     momentum,
@@ -28,7 +31,7 @@ from tests.training.common import (
     train,
     warm_up,
 )
-from torchortho import Orthogonality, Regularizer, TraceNorm
+from torchortho import Orthogonality, Regularizer, TraceNorm, constraints
 
 
 def fsdp(model, **options):
@@ -164,6 +167,90 @@ def fsdp_resumes_on_any_number_of_ranks(mode, dtype):
         assert_same(model, resumed, 1e-12)
 
 
+def arithmetic(optimizer):
+    with FlopCounterMode(display=False) as counter:
+        optimizer.step()
+    return counter.get_total_flops()
+
+
+def divides_the_work(wrapper, mode, name):
+    """Each rank does about half the arithmetic, and all end with the weights of one process."""
+    penalty = DIVIDED[name]
+
+    def start(wrap, group):
+        torch.manual_seed(0)
+        sizes = [7, 7, 7, 7, 7, 7, 3]
+        model = nn.Sequential(*map(nn.Linear, sizes, sizes[1:])).double()
+        model = wrap(model)
+        optimizer, reg = momentum(model.parameters()), Regularizer(model, penalty, alpha=0.02)
+        reg.attach(optimizer, mode, every=2, ramp=3, process_group=group)
+        return model, optimizer, reg
+
+    group = dist.group.WORLD if wrapper == "ddp" else None
+    (model, optimizer, reg), (one, alone, whole) = (
+        start(WRAPPERS[wrapper], group),
+        start(lambda m: m, None),
+    )
+    run(model, optimizer, 5), train(one, alone, 5)
+    assert 0 < arithmetic(optimizer) <= 0.6 * arithmetic(alone)
+    run(model, optimizer, 1), train(one, alone, 1)
+    reg.finish(), whole.finish()
+    assert_same(model, one, 1e-9)
+    assert reg.report().scalars() == pytest.approx(whole.report().scalars(), abs=1e-7)
+    if wrapper == "ddp":
+        mine = nn.utils.parameters_to_vector(model.parameters()).detach()
+        dist.all_gather(both := [torch.empty_like(mine) for _ in "ab"], mine)
+        assert torch.equal(*both)
+
+
+def a_users_error_reaches_every_rank():
+    class Faulty(Ridge):
+        def prox(self, W, step, *, state=None):
+            if W.any() and len(W) == 3:
+                raise ArithmeticError("only the owner saw this")
+            return super().prox(W, step)
+
+    model = DistributedDataParallel(network())
+    optimizer = momentum(model.parameters())
+    Regularizer(model, Faulty()).attach(optimizer, "prox", process_group=dist.group.WORLD)
+    with pytest.raises(ArithmeticError, match="only the owner"):
+        run(model, optimizer, 1)
+
+
+def slices_are_refused():
+    model = network(seed=dist.get_rank())
+    optimizer = momentum(model.parameters())
+    Regularizer(model, TraceNorm()).attach(optimizer, process_group=dist.group.WORLD)
+    with pytest.raises(ValueError, match=r"different values of 0\.weight"):
+        run(model, optimizer, 1)
+    assert_same(model, network(seed=dist.get_rank()), 0)
+    model[2]._hf_tp_plan, model[2]._hf_device_mesh = "colwise", init_device_mesh("cpu", (2,))
+    with pytest.raises(ValueError, match=r"2\.weight is one rank's slice"):
+        Regularizer(model, TraceNorm())
+
+
+def on_a_mesh_of_two_axes(kind, mode):
+    """Four ranks: replicas of shards, or shards of a tensor-parallel model."""
+    mesh, model = init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner")), wide()
+    if kind == "tensor":
+        parallelize_module(model, mesh["inner"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+        mesh = mesh["outer"]
+    results = []
+    for each in (fully_shard(model, mesh=mesh), wide()):
+        optimizer = momentum(each.parameters(), foreach=False)
+        reg = Regularizer(each, Orthogonality(gamma=0), alpha=0.02, layout="wide")
+        reg.attach(optimizer, mode)
+        results.append(train(each, optimizer, 4))
+        reg.finish()
+    assert_same(*results, 1e-9)
+
+
+def wide():
+    torch.manual_seed(0)
+    sizes = [(7, 8), (8, 7), (7, 7), (7, 7), (7, 3)]
+    return nn.Sequential(*[m for size in sizes for m in (nn.Linear(*size), nn.Tanh())]).double()
+
+
 def hugging_face_trainer(mode):
     import transformers
 
@@ -182,12 +269,27 @@ def cases(function, *settings):
     }
 
 
+DIVIDED = {
+    "orthogonality": Orthogonality(gamma=0),
+    "trace": TraceNorm(),
+    "orthonormal": constraints.Orthonormal(),
+    "bound": constraints.SpectralBound(0.5),
+    "rank": constraints.Rank(2),
+    "ball": constraints.Ball(TraceNorm(), 1.0),
+}
 EVERY_MODE = [(mode,) for mode in MODES]
 CASES = {
     **cases(
         equals_one_process,
         *((w, mode, early) for w in WRAPPERS for mode in [*MODES, "loss"] for early in (0, 1)),
     ),
+    **cases(
+        divides_the_work,
+        *((w, mode, "orthogonality") for w in WRAPPERS for mode in ("grad", "decoupled")),
+        *((w, "prox", name) for w in WRAPPERS for name in DIVIDED),
+    ),
+    **cases(a_users_error_reaches_every_rank),
+    **cases(slices_are_refused),
     **cases(ddp_with_reentrant_checkpointing, *EVERY_MODE),
     **cases(calibrates_and_reports, ("ddp",), ("fsdp",)),
     **cases(fsdp_with_a_loss_scaler, *EVERY_MODE),
@@ -200,15 +302,20 @@ CASES = {
 }
 if all(map(importlib.util.find_spec, ["transformers", "accelerate"])):
     CASES |= cases(hugging_face_trainer, *EVERY_MODE)
+#: The cases for each number of ranks.
+BY_SIZE = {
+    2: CASES,
+    4: cases(on_a_mesh_of_two_axes, *((k, m) for k in ("hybrid", "tensor") for m in MODES[:2])),
+}
 
 if __name__ == "__main__":
-    FOLDER, rank = Path(sys.argv[1]), int(sys.argv[2])
+    FOLDER, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     torch.set_num_threads(1)
-    store = dist.FileStore(str(FOLDER / "store"), 2)
+    store = dist.FileStore(str(FOLDER / "store"), size)
     dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(minutes=5)
+        "gloo", store=store, rank=rank, world_size=size, timeout=timedelta(minutes=2)
     )
-    for name, case in CASES.items():
+    for name, case in BY_SIZE[size].items():
         try:
             case()
             outcome = "passed"

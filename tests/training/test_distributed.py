@@ -1,4 +1,4 @@
-"""DDP and FSDP2 on two gloo ranks. The cases are in ranks.py, and share one pair of processes."""
+"""DDP and FSDP2 on gloo ranks. The cases are in ranks.py, and share their processes."""
 
 import os
 import subprocess
@@ -14,8 +14,9 @@ if not (dist.is_available() and dist.is_gloo_available()):
 pytestmark = pytest.mark.slow
 
 
-def test_two_ranks_end_with_the_weights_of_one_process(tmp_path):
-    from tests.training.ranks import CASES
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_ranks_end_with_the_weights_of_one_process(size, tmp_path):
+    from tests.training.ranks import BY_SIZE
 
     def launch(rank):
         settings = {
@@ -25,19 +26,19 @@ def test_two_ranks_end_with_the_weights_of_one_process(tmp_path):
             "OMP_NUM_THREADS": "1",
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
-            "WORLD_SIZE": "2",
-            "LOCAL_WORLD_SIZE": "2",
+            "WORLD_SIZE": str(size),
+            "LOCAL_WORLD_SIZE": str(size),
         }
         with (tmp_path / f"log.{rank}").open("w") as log:
             return subprocess.Popen(
-                [sys.executable, "-m", "tests.training.ranks", str(tmp_path), str(rank)],
+                [sys.executable, "-m", "tests.training.ranks", str(tmp_path), str(rank), str(size)],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | settings,
                 stdout=log,
                 stderr=log,
             )
 
-    ranks = [launch(0), launch(1)]
+    ranks = [launch(rank) for rank in range(size)]
     try:
         codes = [process.wait(timeout=900) for process in ranks]
     finally:
@@ -46,8 +47,8 @@ def test_two_ranks_end_with_the_weights_of_one_process(tmp_path):
             process.wait()
     outcomes = {
         path.name: path.read_text() if path.exists() else "did not run"
-        for path in (tmp_path / f"{name}.{rank}" for name in CASES for rank in (0, 1))
+        for path in (tmp_path / f"{name}.{rank}" for name in BY_SIZE[size] for rank in range(size))
     }
     failures = [f"{name}: {text}" for name, text in outcomes.items() if text != "passed"]
     assert not failures, "\n".join([*failures, (tmp_path / "log.0").read_text()[-3000:]])
-    assert codes == [0, 0]
+    assert codes == [0] * size

@@ -1,5 +1,8 @@
 """Matrix products of half-precision factors, summed in float32 and never rounded back."""
 
+import contextlib
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -10,6 +13,19 @@ def tf32_allowed() -> bool:
     """Say whether torch lets CUDA round the factors of a float32 product to TF32."""
     # Reading `allow_tf32` raises once the newer setting has been used. This reflects both.
     return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@contextlib.contextmanager
+def tf32_off() -> Iterator[None]:
+    """Keep CUDA from rounding the factors of float32 products, within the block."""
+    allowed, settings = tf32_allowed(), torch.backends.cuda.matmul
+    if allowed:
+        settings.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        if allowed:
+            settings.fp32_precision = "tf32"
 
 
 def has_mixed_products(dtype: torch.dtype, device: torch.device) -> bool:

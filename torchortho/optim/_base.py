@@ -67,6 +67,8 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         """Raise if the group's penalty cannot serve this optimizer on such rows."""
+        if (traits := traits_of(group[self._object])).soft_penalty:
+            raise ValueError(traits.no_gradient())
         with torch.no_grad():
             group[self._object](torch.zeros_like(rows))
 
@@ -132,8 +134,14 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
         That tensor is ``param`` itself, or the float32 master of a half-precision parameter.
         """
+        return self._master(param), self._gradient(param)
+
+    @staticmethod
+    def _gradient(param: Tensor) -> Tensor:
         assert param.grad is not None
-        gradient = working(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+        return working(param.grad.to_dense() if param.grad.is_sparse else param.grad)
+
+    def _master(self, param: Tensor) -> Tensor:
         weight = working(param)
         if weight is not param:
             state = self.state[param]
@@ -141,7 +149,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                 # Entries that were changed from outside since the last step take precedence.
                 weight = state["master"].where(state["master"].to(param.dtype) == param, weight)
             state["master"] = weight
-        return weight, gradient
+        return weight
 
     @staticmethod
     def _write(param: Tensor, weight: Tensor) -> None:
@@ -215,7 +223,7 @@ def _loaded(name: str, value: Any, param: Tensor) -> Any:
     """Return a copy of a saved entry, on the device and in the precision that ``param`` needs."""
     if not isinstance(value, Tensor) or name == "step":
         return copy.deepcopy(value)
-    return adapted(name, value, param).clone()
+    return adapted(name, value, param.device, param.dtype).clone()
 
 
 def _plain(value: Any) -> Any:

@@ -4,17 +4,11 @@ import torch
 from torch import Tensor
 
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
 
 
 def working(tensor: Tensor) -> Tensor:
     """Return ``tensor`` in float32 if it is in half precision, and otherwise itself."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
-
-
-def item_axes(penalty: Penalty, rows: Tensor) -> int:
-    """Return how many trailing axes of ``rows`` make one batch item."""
-    return min(traits_of(penalty).item_axes, rows.ndim)
 
 
 def value_and_gradient(

@@ -1,197 +1,317 @@
 """A proximal step that minimises loss + alpha·penalty behind any optimizer.
 
 A plain prox after Adam or momentum has the wrong fixed points. Here U, a subgradient of
-alpha·penalty, joins the gradient before the optimizer's step, and afterwards
+alpha·penalty, joins the gradient in each of the optimizer's steps. After a cycle of one or more,
 
-    Z = W + sU,    W = prox(Z, s·alpha),    U = (Z − W)/s.
+    Z = prox(W + sU, s·alpha),    U ← U + (W − Z)/max(s, h),    W ← Z.
 
-At a fixed point ∇loss + U = 0, whatever the preconditioner and whatever s > 0. Across a kink of
-the penalty U is a running mean of −∇loss over s/rate steps, where the rate is the length of the
-optimizer's step over that of its gradient. A long window therefore holds zeros, rank and
-orthogonality against gradient noise, while too long a one slows the movement along them. The
-window grows from one step, as the mean of all gradients so far would: at full length from the
-start, it would hold a zero-initialised layer at zero while the rest of the network shrinks away.
+At a fixed point ∇loss + U = 0, whatever the preconditioner. The rate h is the distance that a cycle
+covers over the length of its first gradient; s = h is plain proximal gradient.
 
-The functions take rows ``(..., T, d)`` and a flat dict of tensors, which starts empty and belongs
-to the caller. Batch items are independent, and only the penalty's own prox may wait for a device.
+- Across a kink of the penalty, U is a running mean of −∇loss over s/h cycles. So s is a window
+  times h, which holds zeros and rank against gradient noise. The window grows from 1, as the mean
+  of all gradients so far would, or it would hold a zero-initialised layer at zero.
+- A long sU slows the movement along the structure, and for a non-convex penalty it makes another
+  point the prox. So s is limited, and where that takes it below h, dividing by h keeps U stable.
+- In a cycle of several steps, W can stray far from a non-convex structure where the loss is flat.
+  The caller adds alpha·spring·(W − origin) to the gradient, which makes the method ADMM.
+
+For orthogonal and orthonormal rows U is M W, and the state holds M; see ``_prox.multipliers``.
+
+The methods take rows ``(..., T, d)`` and a flat dict, which starts empty and belongs to the caller.
+Its tensors are updated in place, so that a CUDA graph can hold them. Batch items are independent.
 """
 
-import sys
-import traceback
-import warnings
-from collections.abc import Callable
-from typing import Any
+import functools
+import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import certainly
-from torchortho.optim._penalty import item_axes, value_and_gradient, working
+from torchortho._core.numerics import accumulator, certainly, full_precision, widest
+from torchortho.optim._penalty import value_and_gradient, working
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._prox.multipliers import spectral_radius, times
 from torchortho.penalties._traits import traits_of
 
-Entries = dict[str, Tensor]
+Entries = dict[str, Any]
 
-_WINDOW = 100.0  # s is at most this many times the optimizer's rate.
-_DECAY = 0.9  # Of the two running means whose ratio is that rate.
-_REACH = 0.1  # sU is at most this share of W's length, or of the distance covered in a window.
+_WINDOW = 100.0  # In steps. Noise grows as the root of a cycle's length, so it is divided by that.
+_NEWEST = 0.1  # The newest cycle's weight in the two running means whose ratio is the rate.
+_REACH = 0.1  # sU is at most about this share of W's length.
 WARM = "warm_start."  # Marks the entries that belong to the penalty's own prox.
+_MULTIPLIERS = WARM + "multipliers"
 
 
-def adapted(name: str, value: Any, weight: Tensor) -> Any:
-    """Return an entry of a state on the device, and in the precision, that ``weight`` needs."""
+def adapted(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Return an entry of a state as a weight of that device and dtype needs it."""
     if not isinstance(value, Tensor):
         return value
-    dtype = value.dtype if WARM in name else torch.promote_types(weight.dtype, torch.float32)
-    return value.to(weight.device, dtype)
+    exact = WARM in name and (value.dtype != torch.float64 or widest(device) == torch.float64)
+    return value.to(device, value.dtype if exact else accumulator(dtype))
 
 
-def check(penalty: Penalty, rows: Tensor) -> None:
-    """Raise now, before any weight has moved, if ``penalty`` has no prox for such rows."""
-    shape = rows.shape[rows.ndim - item_axes(penalty, rows) :]
-    if not rows.is_meta:
-        probe = torch.zeros(shape, dtype=rows.dtype, device=rows.device)
-        with torch.no_grad():
-            traits_of(penalty).prox(working(probe), 1.0)
-    if traits_of(penalty).pairs == "products" and shape[-2] > shape[-1]:
-        warnings.warn(
-            f"{shape[-2]} rows of length {shape[-1]} cannot all be orthogonal, so the prox of "
-            "Orthogonality may shrink some of them to zero. To penalise the columns instead, add "
-            "'.T' to the layout, as in layout='linear.T' or layout='conv.T'.",
-            stacklevel=_callers_level(),
+class _Cycle(NamedTuple):
+    """Numbers for each item, with the item's axes kept. Steps include the factor alpha."""
+
+    moved: Tensor
+    #: h, the step of plain proximal gradient, and that of one step of SGD at the learning rate.
+    plain: Tensor
+    nominal: float | Tensor
+    window: Tensor
+    finite: Tensor
+    #: Whether the item is finite, and the rate at which the optimizer moves it is known.
+    usable: Tensor
+
+    @property
+    def single(self) -> Tensor:
+        """A step no longer than that of plain proximal gradient after one step of the optimizer."""
+        return self.plain.clamp_max(self.nominal)
+
+
+class ProxStep:
+    """The step for one penalty, on rows of one shape, once in ``every`` steps of the optimizer."""
+
+    def __init__(self, penalty: Penalty, shape: tuple[int, ...], every: int = 1) -> None:
+        self.traits, self.shape, self.every, self.closes = traits_of(penalty), shape, every, 0
+        self.item = tuple(shape[-self.traits.item_axes :])
+        self.axes = tuple(range(-len(self.item), 0))
+        self.constrains = self.traits.soft_penalty is not None
+        self.multipliers = self.traits.multipliers and self.traits.multipliers(self.item)
+        #: The Newton rounds that the last call of `close` took; None if it needed an exact prox.
+        self.rounds: int | None = None
+
+    @functools.cached_property
+    def _convex(self) -> bool:
+        return self.traits.is_convex(self.item[0])
+
+    def length(self, rows: Tensor) -> Tensor:
+        """Return the Euclidean length of each batch item, keeping the item's axes."""
+        return torch.linalg.vector_norm(
+            rows, dim=self.axes, keepdim=True, dtype=accumulator(rows.dtype)
         )
 
+    def is_started(self, state: Entries) -> bool:
+        """Say whether `start` has nothing to do."""
+        return "subgradient" in state and (not self.multipliers or _MULTIPLIERS in state)
 
-def _callers_level() -> int:
-    """Return the ``stacklevel`` of the first frame outside this library and torch."""
-    for level, (frame, _) in enumerate(traceback.walk_stack(sys._getframe(1)), 1):
-        if not frame.f_globals.get("__name__", "").startswith(("torchortho.", "torch.")):
-            return level
-    return 1
+    @torch.no_grad()
+    def start(self, state: Entries, rows: Tensor, alpha: float, lr: float | Tensor) -> None:
+        """Give a new state its ``"subgradient"``, which is U/alpha so that alpha may change.
+
+        It starts as the penalty's gradient, or else Adam's rate on a nearly flat loss would be so
+        high that the first prox wiped W out. It is shortened if a cycle of SGD along it would go
+        further than sU may. The multipliers of pairs of rows start at 0 instead: at a large
+        alpha they would swell Adam's second moment, and stall W for thousands of steps.
+        """
+        if self.is_started(state):
+            return
+        rows = working(rows)
+        gradient, M = torch.zeros_like(rows), None
+        if self.multipliers:
+            M = self.multipliers.start(self._flat(rows))
+            gradient.copy_(self._flat(times(M, self._flat(rows))).reshape(rows.shape))
+        elif not self.constrains:
+            gradient.copy_(value_and_gradient(self.traits.penalty, rows, flat=True)[1])
+        gradient.nan_to_num_(0.0, 0.0, 0.0)
+        travel = self.length(gradient) * (self.every * lr * alpha)
+        share = (_REACH * self.length(rows) / travel).nan_to_num_(1.0).clamp_max_(1)
+        state.setdefault("subgradient", gradient.mul_(share))
+        if M is not None:
+            state[_MULTIPLIERS] = M.reshape(rows.shape[:-2] + M.shape[1:])
+
+    def open(self, state: Entries, origin: Tensor, gradient_length: Tensor) -> None:
+        """Begin a cycle at a copy of the rows, given the `length` of their gradient with U."""
+        state["origin"], state["gradient_length"] = origin, gradient_length
+
+    @torch.no_grad()
+    def close(
+        self,
+        state: Entries,
+        rows: Tensor,
+        alpha: float | Tensor,
+        lr: float | Tensor,
+        *,
+        slack: float = 0.0,
+        rounds: int | None = None,
+        final: bool = False,
+    ) -> Tensor:
+        """End the cycle, and return the rows that replace these, which are left as they were.
+
+        An item that the optimizer made non-finite keeps its value and its state, and so does one
+        that it left alone, unless the penalty is a constraint.
+
+        Args:
+            slack: For a constraint, the share of its first distance that an item may keep.
+            rounds: A fixed number of Newton rounds, with which nothing is read from the device.
+            final: Settle the structure to rounding. There need be no open cycle.
+        """
+        self.closes += 1
+        W = working(rows)
+        origin = state.pop("origin", W)
+        move = W - origin
+        if "remainder" in state:
+            W = W + state["remainder"]
+        cycle = self._measure(state, move, alpha, lr, final)
+        with full_precision(W.device):
+            if self.multipliers and not slack:
+                result = self._by_multipliers(state, W, move, cycle, rounds, final)
+            else:
+                result = self._by_prox(state, W, origin, cycle, slack)
+        applied = cycle.finite if self.constrains else cycle.usable
+        rounded = result.to(rows.dtype)
+        if rounded.dtype != result.dtype:
+            lost = _select(applied, result - rounded, state.get("remainder", 0.0))
+            _store(state, "remainder", lost)
+        else:  # One from a half-precision run has now been added, and must not be added again.
+            state.pop("remainder", None)
+        rounded = _select(applied, rounded, rows)
+        _store(state, "size", self.length(rounded).where(applied, state.get("size", -1.0)))
+        if final or not (slack or self.multipliers):
+            state.pop("unsettled", None)
+        else:
+            state.setdefault("unsettled", torch.ones_like(cycle.moved))
+        return rounded
+
+    def is_pending(self, state: Entries, rows: Tensor) -> bool:
+        """Say whether the rows may have changed since a prox that left them exact."""
+        if "size" not in state or "origin" in state or "unsettled" in state:
+            return self.constrains or "subgradient" in state
+        allowed = 4 * torch.finfo(state["size"].dtype).eps * state["size"]
+        return bool(((self.length(rows) - state["size"]).abs() > allowed).any())
+
+    def _measure(
+        self, state: Entries, move: Tensor, alpha: float | Tensor, lr: float | Tensor, final: bool
+    ) -> _Cycle:
+        moved = self.length(move)
+        for key in ("mean_step", "mean_gradient", "window"):
+            if key not in state:
+                state[key] = torch.zeros_like(moved)
+        gradient_length = state.pop("gradient_length", moved)
+        # 1 if both lengths are positive and finite, and otherwise 0.
+        seen = (moved / gradient_length).nan_to_num_(0.0, 0.0).sign_()
+        newest, window = _NEWEST * seen, state["window"].add_(seen)
+        rate = state["mean_step"].lerp_(moved.nan_to_num(0.0, 0.0), newest)
+        rate = rate / state["mean_gradient"].lerp_(gradient_length.nan_to_num(0.0, 0.0), newest)
+        # Until there has been a gradient there is no rate, and the learning rate stands in.
+        rate = rate.where(window > 0, lr) if isinstance(lr, Tensor) else rate.nan_to_num_(lr)
+        window = window.clamp_max_(_WINDOW / math.sqrt(self.every)).clamp_min(1)
+        finite = moved < torch.inf
+        usable = finite if final else seen.logical_or(gradient_length == 0).logical_and_(finite)
+        return _Cycle(moved, rate.mul_(alpha), lr * alpha, window, finite, usable)
+
+    def _by_prox(
+        self, state: Entries, W: Tensor, origin: Tensor, cycle: _Cycle, slack: float
+    ) -> Tensor:
+        subgradient, size = state["subgradient"], self.length(W)
+        force = self.length(subgradient)
+        if self._convex:
+            # At an optimum of 0, a share of W's length vanishes and would leave W hovering. The
+            # distance covered in a window lets it land, after which there is nothing to slow.
+            reach = torch.addcmul(size, cycle.moved, cycle.window).div_(self.length(origin).sign_())
+            reach, least = reach.mul_(_REACH), cycle.plain
+        else:
+            reach, least = cycle.moved.add(size, alpha=_REACH), cycle.single
+        limit = reach.div_(force)
+        if self.traits.safe_step:
+            limit.clamp_min_(self.traits.safe_step)
+        step = (cycle.plain * cycle.window).fmin(limit).maximum(least)
+        if self.every > 1 and not self._convex:
+            _store(state, "spring", step.reciprocal().nan_to_num_(0.0, 0.0))
+        shifted = torch.addcmul(W, step, subgradient)
+        result = self._prox(state, shifted, step, cycle.usable)
+        if slack:
+            result = self._loosened(state, shifted, result, slack)
+        change = W - result
+        changed = self.length(change)
+        # At a minute alpha the change is rounding noise, which a later, larger alpha would magnify.
+        resolved = torch.addcmul(changed, step, force) > 8 * torch.finfo(W.dtype).eps * size
+        gain = _gain(cycle, changed, step.maximum(cycle.plain)).mul_(resolved)
+        subgradient.addcmul_(change.nan_to_num_(0.0, 0.0, 0.0), gain)
+        return result
+
+    def _prox(self, state: Entries, rows: Tensor, step: Tensor, usable: Tensor) -> Tensor:
+        """Return the prox, and keep its warm start for the items that are ``usable``."""
+        batch = rows.shape[: -len(self.item)]
+        warm = {
+            key.removeprefix(WARM): value.clone() if isinstance(value, Tensor) else value
+            for key, value in state.items()
+            if key.startswith(WARM)
+        }
+        if "prox" not in self.traits.batched:  # A user's prox may refuse NaN, or a step of 0.
+            rows, step = _select(usable, rows, 0.0), step.where(usable, 1.0)
+        result = self.traits.prox(rows, step.reshape(batch), warm)
+        for key, new in warm.items():
+            old: Any = state.get(WARM + key)
+            alike = isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape
+            if alike and new.shape[: len(batch)] == batch:
+                new = new.where(usable.reshape(batch + (1,) * (new.ndim - len(batch))), old)
+            state[WARM + key] = new
+        return result
+
+    def _loosened(self, state: Entries, rows: Tensor, projected: Tensor, slack: float) -> Tensor:
+        """Project onto the points within a distance of the set, relative to the projection."""
+        distance = (self.length(rows - projected) / self.length(projected)).nan_to_num_(0.0, 0.0)
+        first = state.setdefault("first_distance", distance)
+        return projected.lerp(rows, (slack * first / distance).nan_to_num_(0.0).clamp_max_(1))
+
+    def _flat(self, rows: Tensor) -> Tensor:
+        """Return the rows with one batch axis, and with the multipliers' side first."""
+        rows = rows.reshape(-1, *rows.shape[-2:])
+        return rows.mT if self.multipliers and self.multipliers.transposed else rows
+
+    def _by_multipliers(
+        self,
+        state: Entries,
+        W: Tensor,
+        move: Tensor,
+        cycle: _Cycle,
+        rounds: int | None,
+        final: bool,
+    ) -> Tensor:
+        assert self.multipliers
+        M = state[_MULTIPLIERS] = state[_MULTIPLIERS].to(W.dtype).contiguous()
+        M = M.view(-1, *M.shape[-2:])
+        curvature = spectral_radius(M).view_as(cycle.plain)
+        step = (cycle.plain * cycle.window).fmin(curvature.reciprocal()).maximum(cycle.plain)
+        # The optimizer was given M W at the cycle's origin. An implicit step would have been
+        # shorter by (I + h·M)⁻¹, for which `share` stands where no spring has done so.
+        unopposed = (curvature - state["spring"]).clamp_min_(0) if "spring" in state else curvature
+        share = (
+            (unopposed * (cycle.plain if self.every > 1 else cycle.single)).add_(1).reciprocal_()
+        )
+        if self.every > 1:
+            _store(state, "spring", curvature.minimum(cycle.single.reciprocal()))
+        flat, step = self._flat(torch.addcmul(W, move, share - 1, out=move)), step * share
+        flat, correction, changed, self.rounds = self.multipliers.restore(
+            flat, M, step.reshape(-1, 1, 1), rounds, final
+        )
+        gain = _gain(cycle, changed.view_as(step), step)
+        M.addcmul_(correction.nan_to_num_(0.0, 0.0, 0.0), gain.reshape(-1, 1, 1))
+        result, renewed = (self._flat(x).reshape(W.shape) for x in (flat, times(M, flat)))
+        torch.where(cycle.usable, renewed, state["subgradient"], out=state["subgradient"])
+        return result
 
 
-def length(penalty: Penalty, rows: Tensor) -> Tensor:
-    """Return the Euclidean length of each batch item, keeping the item's axes."""
-    axes = tuple(range(-item_axes(penalty, rows), 0))
-    return torch.linalg.vector_norm(working(rows), dim=axes, keepdim=True)
+def _gain(cycle: _Cycle, changed: Tensor, step: Tensor) -> Tensor:
+    """Return the factor with which a prox's change of W goes into the subgradient.
 
-
-@torch.no_grad()
-def subgradient(
-    penalty: Penalty, rows: Callable[[], Tensor], alpha: float, state: Entries
-) -> Tensor:
-    """Return U, to be added to the gradient before the step; calling it twice does no harm.
-
-    The state holds U/alpha, so U stays a subgradient when alpha changes. It starts as the
-    penalty's own gradient at ``rows()``, which is not called again: from 0 it would never move a
-    weight whose loss is already flat, and the first prox would apply a whole window's shrinkage
-    at once.
+    From a point and a subgradient that match, a convex prox undoes no more than the optimizer did.
+    The excess, as in a first projection, tells how far off W was and not how the loss pulls.
     """
-    if alpha == 0:
-        return torch.zeros_like(working(rows()))
-    if "subgradient" not in state:
-        gradient = value_and_gradient(penalty, working(rows()), flat=True)[1]
-        state["subgradient"] = gradient.nan_to_num(0.0, 0.0, 0.0)
-    return alpha * state["subgradient"]
+    share = (2 * cycle.moved / changed).clamp_max_(1)
+    return share.mul_(cycle.usable).div_(step).nan_to_num_(0.0, 0.0)
 
 
-@torch.no_grad()
-def prox(
-    penalty: Penalty,
-    before: Tensor,
-    after: Tensor,
-    gradient_length: Tensor,
-    alpha: float,
-    state: Entries,
-    every: int = 1,
-) -> Tensor:
-    """Return the rows that replace ``after``, to which the optimizer has just moved ``before``.
-
-    ``gradient_length`` is the :func:`length` of the unscaled gradient, U included. An item that
-    the step left alone, or made non-finite, keeps its value and its state. For half-precision rows
-    the state also keeps what rounding the result lost. ``every`` counts the steps since the last
-    prox, all with U in their gradient; s grows with it, or their drift would make U diverge.
-    """
-    if alpha == 0:
-        state.clear()
-        return after
-    carried = subgradient(penalty, lambda: before, alpha, state)
-    weight = working(after)
-    moved = length(penalty, weight - before)
-    if "remainder" in state:
-        weight = weight + state["remainder"]
-
-    zero = torch.zeros_like(moved)
-    old_step, old_gradient = state.get("mean_step", zero), state.get("mean_gradient", zero)
-    mean_step = old_step.lerp(moved, 1 - _DECAY)
-    mean_gradient = old_gradient.lerp(gradient_length, 1 - _DECAY)
-    size, force = length(penalty, weight), length(penalty, carried)
-    old_window = state.get("window", zero)
-    window = (old_window + 1).clamp_max(_WINDOW)
-    s = window * mean_step / mean_gradient
-    s = every * torch.fmin(s, _reach(penalty, before, size, moved * window) / force)
-    step = s * alpha
-    usable = (moved > 0) & (step > 0) & (step + moved + mean_gradient).isfinite()
-
-    step = step.where(usable, 1.0)
-    shifted = _select(usable, carried.mul_(s).add_(weight), zero)
-    result, warm = _apply(penalty, shifted, step, state)
-    shrinkage = shifted - result
-    shrunk = length(penalty, shrinkage)
-    usable &= shrunk.isfinite()
-    # At a minute alpha the shrinkage is rounding noise, which a later, larger alpha would magnify.
-    resolved = torch.maximum(shrunk, s * force) > 8 * torch.finfo(size.dtype).eps * size
-
-    state["subgradient"] = _select(usable & resolved, shrinkage.div_(step), state["subgradient"])
-    state["window"] = window.where(usable, old_window)
-    state["mean_step"] = mean_step.where(usable, old_step)
-    state["mean_gradient"] = mean_gradient.where(usable, old_gradient)
-    _keep_warm_start(state, warm, usable.reshape(after.shape[: -item_axes(penalty, after)]))
-    rounded = result.to(after.dtype)
-    if rounded.dtype != result.dtype:
-        state["remainder"] = _select(usable, result - rounded, state.get("remainder", zero))
-    else:  # One from a half-precision run has now been added, and must not be added again.
-        state.pop("remainder", None)
-    return _select(usable, rounded, after)
-
-
-def _select(mask: Tensor, new: Tensor, old: Tensor) -> Tensor:
+def _select(mask: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
     """Return ``new.where(mask, old)``, skipping the slow pass where a look at the mask is free."""
     on_host = mask.device.type == "cpu" and not torch.compiler.is_compiling()
     return new if on_host and certainly(mask) else new.where(mask, old)
 
 
-def _reach(penalty: Penalty, before: Tensor, size: Tensor, travel: Tensor) -> Tensor:
-    """Return the greatest length that sU may have, when W has the length ``size``."""
-    if traits_of(penalty).pairs == "magnitudes":
-        # Any limit makes it lose its zeros as the learning rate decays.
-        return torch.full_like(size, torch.inf)
-    reach = _REACH * size
-    if traits_of(penalty).pairs == "products":
-        return reach
-    # A norm's optimum can be 0 itself, where a share of W's length vanishes and would leave W
-    # hovering. The limit in steps lets W land there, and once it has there is nothing to protect.
-    reach = torch.maximum(reach, _REACH * travel)
-    return reach.where(length(penalty, before) > 0, torch.inf)
-
-
-def _apply(penalty: Penalty, rows: Tensor, step: Tensor, state: Entries) -> tuple[Tensor, Entries]:
-    """Return the prox, with one step per batch item, and the warm start that it left."""
-    batch = rows.shape[: -item_axes(penalty, rows)]
-    step = step.reshape(batch)
-    warm = {
-        key.removeprefix(WARM): value.clone() if isinstance(value, Tensor) else value
-        for key, value in state.items()
-        if key.startswith(WARM)
-    }
-    return traits_of(penalty).prox(rows, step, warm), warm
-
-
-def _keep_warm_start(state: Entries, warm: Entries, usable: Tensor) -> None:
-    """Store ``warm``, except for the batch items whose step was not ``usable``."""
-    for key, new in warm.items():
-        old = state.get(WARM + key)
-        alike = isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape
-        if old is not None and alike and new.shape[: usable.ndim] == usable.shape:
-            new = new.where(usable.reshape(usable.shape + (1,) * (new.ndim - usable.ndim)), old)
-        state[WARM + key] = new
+def _store(state: Entries, key: str, value: Tensor) -> None:
+    if key in state:
+        state[key].copy_(value)
+    else:
+        state[key] = value

@@ -1,5 +1,6 @@
 """SGD and Adam with an exact proximal step."""
 
+import functools
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from torch.optim.sgd import sgd
 
 from torchortho._core import checks
 from torchortho._core.layouts import Layout, as_matrix, from_matrix
-from torchortho.optim import _prox_step
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
+from torchortho.optim._prox_checks import ZeroWatch, check_prox
+from torchortho.optim._prox_step import Entries, ProxStep
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import settings_of, traits_of
 
 _PROX = "prox."  # Marks the carried subgradient's entries in a parameter's state.
+# These only spare `finish` a second prox. Distributed checkpointing would miss them in old states.
+_UNSAVED = ("size", "unsettled")
 
 
 class _Proximal(PenalizedOptimizer):
@@ -26,7 +31,20 @@ class _Proximal(PenalizedOptimizer):
         raise NotImplementedError
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
-        _prox_step.check(group["penalty"], rows)
+        check_prox(group["penalty"], rows, f"A parameter of shape {tuple(rows.shape)}")
+
+    def _check_settings(self, group: Group) -> None:
+        free = group["alpha"] is None and _constrains(group["penalty"])
+        super()._check_settings({**group, "alpha": 1.0} if free else group)
+
+    @functools.cached_property
+    def _zeros(self) -> ZeroWatch:
+        return ZeroWatch()
+
+    @functools.cached_property
+    def _prepared(self) -> dict[Tensor, tuple[list[Any], ProxStep, Entries]]:
+        """For each parameter: the settings that its step was made for, and its unsaved entries."""
+        return {}
 
     def _forget(self, state: dict[str, Any]) -> None:
         for key in [key for key in state if key.startswith(_PROX)]:
@@ -47,27 +65,57 @@ class _Proximal(PenalizedOptimizer):
                     self._write(param, weight)
         return loss
 
-    def _penalized_step(self, group: Group, param: Tensor) -> None:
-        penalty, alpha, layout = group["penalty"], float(group["alpha"]), group["layout"]
-        weight, gradient = self._read(param)
-        state = self.state[param]
-        keys = [key for key in state if key.startswith(_PROX)]
-        carried = {key.removeprefix(_PROX): state[key] for key in keys}
+    @torch.no_grad()
+    def finish(self) -> None:
+        """Make the structure exact to rounding. Training may go on; a second call changes nothing.
 
-        before = as_matrix(weight, layout).clone()
-        pull = _prox_step.subgradient(penalty, lambda: before, alpha, carried)
-        gradient = gradient + from_matrix(pull, weight.shape, layout)
-        gradient_length = _prox_step.length(penalty, as_matrix(gradient, layout))
-        self._update(group, [weight], [gradient], [state])
-        after = as_matrix(weight, layout)
-        rows = _prox_step.prox(penalty, before, after, gradient_length, alpha, carried)
-        if rows is not after:
+        A step leaves orthogonal and orthonormal rows within about 1e-6, and all else exact.
+        """
+        for group, _ in self._begin(None)[1]:
+            for param in group["params"] if group["penalty"] is not None else []:
+                if (_constrains(group["penalty"]) and param.requires_grad) or self.state.get(param):
+                    self._penalized_step(group, param, final=True)
+
+    def _penalized_step(self, group: Group, param: Tensor, final: bool = False) -> None:
+        penalty, layout, lr = group["penalty"], group["layout"], group["lr"]
+        weight, state = self._master(param), self.state[param]
+        rows = as_matrix(weight, layout)
+        settings = [penalty, *settings_of(penalty)]
+        made_for, step, unsaved = self._prepared.get(param, ([], None, {}))
+        if step is None or step.shape != rows.shape or [*map(id, made_for)] != [*map(id, settings)]:
+            step, unsaved = ProxStep(penalty, rows.shape), {}
+        alpha = 1.0 if step.constrains else float(group["alpha"])
+        lr = lr.to(weight.device).reshape(()) if isinstance(lr, Tensor) else lr
+        own = {k.removeprefix(_PROX): v for k, v in state.items() if k.startswith(_PROX)}
+        own = {**own, **{k: v.to(weight.device) for k, v in unsaved.items()}} if alpha else {}
+        name = [f"a parameter of shape {tuple(param.shape)}"]
+        closes = alpha and (not final or step.is_pending(own, rows))
+        if closes and not step.is_started(own):
+            step.start(own, rows, alpha, lr)
+            self._zeros.see(name, step.length(rows), key=param)
+        if not final:
+            gradient = self._gradient(param)
+            if alpha:
+                pull = from_matrix(own["subgradient"], weight.shape, layout)
+                gradient = gradient.add(pull, alpha=alpha)
+                step.open(own, rows.clone(), step.length(as_matrix(gradient, layout)))
+            self._update(group, [weight], [gradient], [state])
+        if closes:
+            rows = step.close(own, as_matrix(weight, layout), alpha, lr, final=final)
             weight.copy_(from_matrix(rows, weight.shape, layout))
         self._write(param, weight)
+        self._forget(state)
+        unsaved = {key: own.pop(key) for key in _UNSAVED if key in own}
+        state.update({_PROX + key: value for key, value in own.items()})
+        self._prepared[param] = settings, step, unsaved
+        # Looking waits for the device, so on a GPU it is done in one step of 32.
+        looks = final or weight.is_cpu or step.closes % 32 == 0
+        if looks and "size" in unsaved and param.numel() > 1:  # One number may be passing 0.
+            self._zeros.see(name, unsaved["size"], final, key=param)
 
-        for key in keys:
-            del state[key]
-        state.update({_PROX + key: value for key, value in carried.items()})
+
+def _constrains(penalty: object) -> bool:
+    return isinstance(penalty, Penalty) and traits_of(penalty).soft_penalty is not None
 
 
 class ProxSGD(_Proximal):

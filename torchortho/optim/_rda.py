@@ -13,7 +13,7 @@ from torchortho._core.layouts import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._penalty import value_and_gradient
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._traits import settings_of, traits_of
 
 
 class RDA(PenalizedOptimizer):
@@ -70,7 +70,7 @@ class RDA(PenalizedOptimizer):
                 f"target and no normalize, and with its own forward; got {penalty!r}. Use ProxSGD "
                 "or Subgradient for that."
             )
-        key, settings = (penalty, rows.shape[-2]), list(vars(penalty).values())
+        key, settings = (penalty, rows.shape[-2]), settings_of(penalty)
         known = self._moduli.get(key)
         if known is None or not all(map(operator.is_, known[0], settings)):
             known = self._moduli[key] = settings, traits.strong_convexity(rows.shape[-2])

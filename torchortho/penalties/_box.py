@@ -25,7 +25,7 @@ def check_box(a: float, b: float, k: float) -> Box:
     return a, b, checks.number("k", k, 1, finite=False)
 
 
-def _theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
+def box_theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
     """Return θ = clip(β|z| − step, a, b), with β such that Σθ meets its budget."""
     window, width = ranked.proportional((a + step) / (b - a))
     theta = window.fractions(width, ranked.spare)
@@ -83,7 +83,7 @@ def box_path(z: Tensor, a: float, b: float, k: float) -> Path:
 
     def point(s: Tensor) -> Point:
         step = step_at(s)
-        theta = _theta(ranked, step, a, b)
+        theta = box_theta(ranked, step, a, b)
         slope = z / (theta + step)
         x = theta * slope
         squares = (x * slope).sum(-1, keepdim=True).clamp_min(torch.finfo(z.dtype).tiny)
@@ -96,7 +96,7 @@ def shrink_box(z: Tensor, amount: Tensor, goal: Goal, a: float, b: float, k: flo
     """Return a prox or the projection of the box norm."""
     if goal == "squared":
         step = amount.unsqueeze(-1)
-        theta = _theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
+        theta = box_theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
         total = theta + step
         return z * torch.where(total == 0, 1.0, theta / nonzero(total))
     limit = box_norms(z.detach(), a, b, k, goal == "norm")

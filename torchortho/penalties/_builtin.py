@@ -47,7 +47,7 @@ class Builtin(Versioned, Penalty):
 
     def _configure(self, **changes: Any) -> None:
         settings = {name: changes.pop(name, self.__dict__.get(name)) for name in self._settings}
-        checks.choice("reduction", settings["reduction"], REDUCTIONS)
+        checks.choice("reduction", settings.get("reduction", "sum"), REDUCTIONS)
         derived = self._derive(**{k: v for k, v in settings.items() if k != "reduction"})
         self.__dict__.update(settings, **derived, _derived=tuple(derived))
         super()._configure(**changes)

@@ -1,6 +1,7 @@
 """The disjoint-support penalty ½Ω_K(|W|)² of Vervier et al."""
 
 import contextlib
+import math
 from typing import Any
 
 import torch
@@ -187,7 +188,14 @@ class DisjointSupport(Coupled):
             strong_convexity=lambda T: self._least_eigenvalue(T, comparison=False),
             pairs="magnitudes",
             coupling=self._matrix,
+            safe_step=self._safe_step,
         )
+
+    @property
+    def _safe_step(self) -> float:
+        """Half the step from which the prox of a uniform K is no longer a convex problem."""
+        gamma = self._given if isinstance(self._given, float) else 0.0
+        return math.inf if gamma >= 1 or isinstance(self._given, str) else 0.5 / (1 - gamma)
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
         if W.ndim != 2:

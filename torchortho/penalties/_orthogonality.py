@@ -1,6 +1,7 @@
 """The orthogonality penalty ½Ω_K² of Vervier et al., and its relatives in deep learning."""
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -34,7 +35,10 @@ from torchortho.penalties._coupled import (
     resolve,
     root_of,
 )
+from torchortho.penalties._prox.multipliers import OrthogonalRows
 from torchortho.penalties._traits import Traits
+
+_MOST_DUAL_ENTRIES = 2**26
 
 #: Checked ``power``, ``normalize``, ``target``, ``average`` and ``backend``.
 Options = tuple[int, bool, float, bool, str]
@@ -179,6 +183,28 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     return values / (W.shape[-2] * V.shape[-2]) if average else values
 
 
+def _prox_advice(shape: tuple[int, ...]) -> str | None:
+    """Return a warning for more rows than columns, and raise if the dual would dwarf the weight."""
+    T, d = shape[-2:]
+    remedy = (
+        "To penalise the columns instead, pass layout='wide' to a Regularizer, or add '.T' to the "
+        "layout, as in layout='linear.T'."
+    )
+    entries = math.prod(shape[:-1]) * T
+    if 4 * d < T and entries > _MOST_DUAL_ENTRIES:
+        raise ValueError(
+            f"The prox of Orthogonality on {T} rows of length {d} needs several {T} × {T} arrays "
+            f"of {8 * entries / 1e9:.1f} GB each, and so many rows cannot all be orthogonal. "
+            f"{remedy} To spread the rows out, use the penalty by its gradient."
+        )
+    if d >= T:
+        return None
+    return (
+        f"{T} rows of length {d} cannot all be orthogonal, so the prox of Orthogonality is slow, "
+        f"and may shrink some of them to zero. {remedy}"
+    )
+
+
 def orthogonality(
     W: Tensor,
     K: Any = None,
@@ -282,7 +308,12 @@ class Orthogonality(Coupled):
             strong_convexity=lambda T: self._least_eigenvalue(T, comparison=True),
             pairs="products",
             coupling=self._matrix,
+            multipliers=self._multipliers,
+            prox_advice=_prox_advice,
         )
+
+    def _multipliers(self, shape: tuple[int, ...]) -> OrthogonalRows | None:
+        return OrthogonalRows(self._matrix, self.prox) if shape[0] <= shape[1] else None
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
         if W.ndim != 2 or self.normalize or (self.power == 1 and self.target):
@@ -329,6 +360,7 @@ class Orthogonality(Coupled):
         check_warm_start(state)
         T = self._checked("W", W).shape[-2]
         coupling = self._coupling(T)
+        _prox_advice(tuple(W.shape))
 
         def solve(Z: Tensor, step: Tensor) -> Tensor:
             with torch.no_grad():

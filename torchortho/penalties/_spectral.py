@@ -198,6 +198,7 @@ class Spectral(Norm):
         return stated._replace(
             missing=base.missing,
             squared=base.squared,
+            safe_step=base.safe_step,
             conjugate=None if base.conjugate is None else self._conjugate,
             family=None if base.family is None else base.family._replace(method=self.method),
             of_spectrum=self._of_spectrum,
@@ -223,17 +224,21 @@ class Spectral(Norm):
 
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         operator = "project" if goal == "ball" else "prox"
+        base = traits_of(self.base)
+        is_trace = goal == "norm" and "prox" in base.batched and _support(self.base) == (1, 1)
 
         def shrink(sigma: Tensor) -> Tensor:
+            if is_trace:  # The base would spend twenty times the operations on checks and scaling.
+                return (sigma - amount.unsqueeze(-1)).clamp_min(0)
             return _each(self.base, operator, sigma, amount)
 
         return spectral_shrink(W, self.method, shrink, differentiable=tracked(amount))[0]
 
 
-class _Named(Spectral):
+class NamedSpectral(Spectral):
     """A ``Spectral`` whose base follows from its own settings."""
 
-    _base_class: type[Norm] = KSupportNorm
+    _base_class: type[Builtin] = KSupportNorm
 
     def __init__(self, **settings: Any) -> None:
         Norm.__init__(self, **settings)
@@ -244,7 +249,7 @@ class _Named(Spectral):
         return {"base": base, **super()._derive(base=base, method=method)}
 
 
-class SpectralKSupportNorm(_Named):
+class SpectralKSupportNorm(NamedSpectral):
     """The (k, p)-support norm of the singular values: the tightest convex proxy for rank ≤ k.
 
     ``k=1`` is the trace norm, and k at or above the smaller side is the Schatten p-norm. See
@@ -269,7 +274,7 @@ class SpectralKSupportNorm(_Named):
         super().__init__(k=k, p=p, squared=squared, method=method, reduction=reduction)
 
 
-class SpectralBoxNorm(_Named):
+class SpectralBoxNorm(NamedSpectral):
     """The box norm of the singular values. See :class:`BoxNorm` and :class:`Spectral`."""
 
     _base_class = BoxNorm
@@ -290,7 +295,7 @@ class SpectralBoxNorm(_Named):
         super().__init__(a=a, b=b, k=k, squared=squared, method=method, reduction=reduction)
 
 
-class TraceNorm(_Named):
+class TraceNorm(NamedSpectral):
     """The sum of the singular values, also called the nuclear norm. See :class:`Spectral`.
 
     >>> TraceNorm().prox(torch.diag(torch.tensor([2.0, 0.25])), 0.5).diagonal()

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from torchortho.penalties._base import Penalty, WarmStart
 from torchortho.penalties._conjugates import Conjugate, of_users_norm
+from torchortho.penalties._prox.multipliers import Multipliers
 
 _OPERATORS = ("prox", "norm", "dual", "lmo", "project", "is_convex")
 
@@ -60,6 +61,23 @@ class Traits(NamedTuple):
     family: Family | None = None
     #: Given each item's leading singular values and its smaller side, the items' penalties.
     of_spectrum: Callable[[Tensor, int], Tensor] | None = None
+
+    #: For a constraint: the penalty to suggest for use by gradient, and each item's distance.
+    soft_penalty: str | None = None
+    distance: Callable[[Tensor], Tensor] | None = None
+    #: A step up to which the prox is a convex problem, and in training need not be shortened.
+    safe_step: float = 0.0
+    #: Given an item's shape, what replaces the prox in training by matrix products, if anything.
+    multipliers: Callable[[tuple[int, ...]], Multipliers | None] | None = None
+    #: Given the shape of a weight's rows: raises if the prox cannot serve, or returns any advice.
+    prox_advice: Callable[[tuple[int, ...]], str | None] | None = None
+
+    def no_gradient(self) -> str:
+        """Return the message for a constraint that is used by its gradient."""
+        return (
+            f"{type(self.penalty).__name__} is a constraint, and has no gradient. Attach it with "
+            f'mode="prox", or give it to ProxAdam; or else use the penalty {self.soft_penalty}.'
+        )
 
     def has(self, operator: str) -> bool:
         """Say whether ``operator``, such as ``"prox"`` or ``"dual"``, can be used."""
@@ -118,7 +136,15 @@ def traits_of(penalty: Penalty) -> Traits:
             batched.append(name)
     if stated.squared is None and "dual" not in missing:
         stated = stated._replace(conjugate=functools.partial(of_users_norm, penalty))
+    if "prox" not in batched:  # A user's own prox must be called, not replaced.
+        stated = stated._replace(multipliers=None)
     return stated._replace(batched=tuple(batched), missing=tuple(missing))
+
+
+def settings_of(penalty: Penalty) -> list[Any]:
+    """Return the penalty's attributes, and its base's. One is replaced when a setting changes."""
+    own = [value for name, value in vars(penalty).items() if name != "_derived"]
+    return own + [x for value in own if isinstance(value, Penalty) for x in settings_of(value)]
 
 
 def _definer(penalty: Penalty, name: str) -> type:

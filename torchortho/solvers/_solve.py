@@ -146,7 +146,9 @@ def _copied(warm: Any, device: torch.device) -> Any:
 
 
 def _feasible(problem: Problem, W: Tensor) -> Tensor:
-    """Return W scaled into the ball, if there is one."""
+    """Return W scaled into the ball, or projected onto a constraint's set, if there is one."""
+    if problem.traits.soft_penalty and W.any():
+        return problem.traits.prox(W, 1.0)
     if problem.radius is None or not W.any():
         return W
     norm = problem.traits.operator("norm")(W).max().item()
@@ -195,7 +197,7 @@ def solve(
     Args:
         loss: From ``torchortho.losses``, or a differentiable function of W together with ``init``.
         penalty: Any ``Penalty`` with ``reduction="sum"``.
-        alpha: The penalty's strength.
+        alpha: The penalty's strength. One of ``torchortho.constraints`` needs none.
         radius: In place of ``alpha``: the bound on a norm, or on each row's for a vector norm.
         solver: ``"auto"``; ``"gram"``, ``"admm"``, ``"fista"``, ``"primal-dual"`` or ``"lbfgs"``;
             or the papers' ``"frank-wolfe"``, ``"subgradient"``, ``"projected-subgradient"`` and
@@ -217,6 +219,10 @@ def solve(
     (True, 1.3125, 1)
     """
     datafit = datafit_of(check_terms(loss, penalty, init))
+    if traits_of(penalty).soft_penalty:
+        if radius is not None:
+            raise ValueError(f"{penalty!r} is a constraint already, so it takes no radius.")
+        alpha = alpha or 1.0  # Every strength gives the same problem.
     if (alpha is None) == (radius is None):
         found = "neither" if alpha is None else "both"
         raise ValueError(f"Give alpha to penalise or radius to constrain, but got {found}.")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchortho.penalties._base import Penalty
 from torchortho.training._sharding import fsdp_shards, is_sharded, whole, world_size
-from torchortho.training._terms import Term, batches, differentiate
+from torchortho.training._terms import Term, batches, differentiate, operands, per_parameter
 
 
 def _length(gradients: Iterable[Tensor]) -> float:
@@ -19,8 +19,12 @@ def _length(gradients: Iterable[Tensor]) -> float:
 
 def penalty_gradient_length(penalty: Penalty, terms: Sequence[Term]) -> float:
     """Return ‖∇penalty‖, one batch at a time."""
-    parts = (differentiate(penalty, batch)[1].values() for batch in batches(penalty, terms))
-    return math.hypot(*map(_length, parts))
+
+    def length(batch: Sequence[Term]) -> float:
+        gradients = differentiate(penalty, batch, operands(batch))[1:]
+        return _length(gradient for *_, gradient in per_parameter(batch, gradients))
+
+    return math.hypot(*map(length, batches(penalty, terms)))
 
 
 def loss_gradient_length(loss: Tensor | None, model: nn.Module, terms: Sequence[Term]) -> float:

@@ -3,12 +3,12 @@
 import hashlib
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 from torch.optim import Optimizer
 
 from torchortho._core import checks
-from torchortho.training._modes import MODES
-from torchortho.training._regularizer import Handle, Regularizer
+from torchortho.training._regularizer import MODES, Handle, Regularizer, check_options
 from torchortho.training._terms import Term
 
 # The names under which the callbacks that are attached to each optimizer save their states.
@@ -24,7 +24,15 @@ def _label(term: Term) -> str:
 class Attacher:
     """Keeps a regularizer attached for the length of one training run."""
 
-    def __init__(self, regularizer: Regularizer, mode: str = "grad", *, every: int = 1) -> None:
+    def __init__(
+        self,
+        regularizer: Regularizer,
+        mode: str = "grad",
+        *,
+        every: int = 1,
+        ramp: int = 0,
+        process_group: Any = None,
+    ) -> None:
         if not isinstance(regularizer, Regularizer):
             raise TypeError(
                 f"regularizer must be a Regularizer(model, penalty), but got "
@@ -32,7 +40,7 @@ class Attacher:
             )
         self._regularizer = regularizer
         self._mode = checks.choice("mode", mode, MODES)
-        self._every = checks.integer("every", every)
+        self._options = check_options(every, ramp, process_group)
         self._handle: Handle | None = None
         self._in_use: set[str] = set()
         # Tells this callback's saved state from that of another in the same run.
@@ -55,7 +63,7 @@ class Attacher:
                 f"Two callbacks apply {self._regularizer.penalty!r} to the same weights in one "
                 "mode, so each would overwrite the other's saved state. Merge them into one."
             )
-        self._handle = self._regularizer.attach(optimizer, self._mode, every=self._every)
+        self._handle = self._regularizer.attach(optimizer, self._mode, **self._options._asdict())
         self._in_use = in_use
         in_use.add(self._identity)
 
@@ -66,4 +74,5 @@ class Attacher:
         self._handle = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_handle": None, "_in_use": set()}
+        options = self._options._replace(process_group=None)
+        return {**vars(self), "_handle": None, "_in_use": set(), "_options": options}

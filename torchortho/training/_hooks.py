@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 class Rule(Protocol):
     """What one attached regularizer does around a step."""
 
-    def begin(self, optimizer: Optimizer) -> None:
+    def before_step(self, optimizer: Optimizer) -> None:
         """Prepare for a step, raising any error while the weights are still untouched."""
 
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
@@ -27,7 +27,7 @@ class Rule(Protocol):
     def observe(self, scale: float) -> None:
         """Look at the weights and the complete gradients, just before the step."""
 
-    def finish(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer) -> None:
         """Act on the weights after a step that was really taken."""
 
 
@@ -108,7 +108,7 @@ class Hooks:
         if self._skipped:
             return None
         for rule in self.rules:
-            rule.begin(optimizer)
+            rule.before_step(optimizer)
         # A closure computes the gradients afresh, so the penalty's must be added after each call.
         if kwargs.get("closure") is not None:
             return args, {**kwargs, "closure": self._wrap(optimizer, kwargs["closure"])}
@@ -135,7 +135,7 @@ class Hooks:
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
         if not self._skipped and not _spurious(optimizer):
             for rule in self.rules:
-                rule.finish(optimizer)
+                rule.after_step(optimizer)
 
 
 # The optimizer owns its hooks; nothing here keeps either alive.

@@ -25,7 +25,12 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
             self._resume(args, state.global_step)
         self._attach([kwargs["optimizer"]])
 
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step >= state.max_steps:  # The last evaluation and checkpoint come next.
+            self._regularizer.finish()
+
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._regularizer.finish()
         self._detach()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

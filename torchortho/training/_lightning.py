@@ -32,7 +32,14 @@ class LightningCallback(Attacher, Callback):
             raise ValueError("configure_optimizers returned no optimizer to attach the penalty to.")
         self._attach(trainer.optimizers)
 
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        # The last validation and checkpoint come next.
+        if trainer.global_step >= trainer.max_steps > 0 or (last_epoch and trainer.is_last_batch):
+            self._regularizer.finish()
+
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._regularizer.finish()
         self._detach()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:

@@ -87,14 +87,22 @@ class LoRARegularizer(Regularizer):
                 f"model.set_adapter({adapter!r}) first, or load it with is_trainable=True."
             )
 
-    def attach(self, optimizer: Optimizer, mode: str = "grad", *, every: int = 1) -> Handle:
+    def attach(
+        self,
+        optimizer: Optimizer,
+        mode: str = "grad",
+        *,
+        every: int = 1,
+        ramp: int = 0,
+        process_group: Any = None,
+    ) -> Handle:
         """Apply the penalty in each ``optimizer.step()``, by ``"grad"`` or ``"decoupled"``."""
         if mode == "prox":
             raise ValueError(
                 "A penalty on B A, or against other adapters, has no prox in terms of the "
                 "factors; use mode='grad' or mode='decoupled'."
             )
-        return super().attach(optimizer, mode, every=every)
+        return super().attach(optimizer, mode, every=every, ramp=ramp, process_group=process_group)
 
     @torch.no_grad()
     def report(self, *, tol: float | None = None) -> Report:

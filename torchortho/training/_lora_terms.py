@@ -1,6 +1,5 @@
 """The two summands that LoRA adds: a product of factors, and a factor against earlier ones."""
 
-import math
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 
 from torchortho._core.numerics import is_plain
 from torchortho._linalg import root
+from torchortho.penalties._base import Penalty
 from torchortho.training._product import product_values
 from torchortho.training._terms import Term, stack
 from torchortho.training._weight import Weight
@@ -25,10 +25,11 @@ class Product(Term):
     def scaling(self) -> float:
         return self.layer.scaling[self.adapter]
 
-    @classmethod
-    def total(cls, penalty: Any, terms: Sequence[Any]) -> Tensor:
-        B, A = (stack([term.weights[i].rows() for term in terms]) for i in range(2))
-        return product_values(penalty, B, A, terms[0].scaling).sum()
+    def total(self, penalty: Penalty, *stacks: Tensor) -> Tensor:
+        return product_values(penalty, stacks[0], stacks[1], self.scaling).sum()
+
+    def stamp(self) -> Hashable:
+        return super().stamp(), self.scaling
 
     def key(self) -> Hashable:
         return super().key(), self.scaling
@@ -65,18 +66,25 @@ class Crossed(Term):
     _joined: _Joined | None = None
 
     @classmethod
-    def total(cls, penalty: Any, terms: Sequence[Any]) -> Tensor:
+    def operands(cls, terms: Sequence[Any], repeated: bool) -> list[Tensor]:
         rows = stack([term.weights[0].rows() for term in terms])
-        return penalty(rows, other=_earlier(terms, rows))
+        return [rows, _earlier(terms, rows, repeated)]
+
+    def total(self, penalty: Penalty, *stacks: Tensor) -> Tensor:
+        return penalty(stacks[0], other=stacks[1])
+
+    def variables(self) -> Sequence[Weight]:
+        return self.weights[:1]
+
+    def stamp(self) -> Hashable:
+        # A CUDA graph reads the joined rows, which are out of date once a source is written.
+        earlier = [p for weight in self.weights[1:] for p in weight.parameters()]
+        moving = [p.requires_grad or p.is_inference() for p in earlier]
+        versions = [None if any(moving) else p._version for p in earlier]
+        return super().stamp(), *[p.data_ptr() for p in earlier], *versions
 
     def key(self) -> Hashable:
         return Crossed, self.weights[0].key(), sum([w.shape[-2] for w in self.weights[1:]])
-
-    def entries(self) -> int:
-        return math.prod(self.weights[0].shape)
-
-    def parameters(self) -> list[Tensor]:
-        return [p for p in self.weights[0].parameters() if p.requires_grad]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_joined": None}
@@ -103,7 +111,7 @@ def _frozen(terms: Sequence[Crossed]) -> list[Tensor]:
     return found if plain else []
 
 
-def _earlier(terms: Sequence[Crossed], like: Tensor) -> Tensor:
+def _earlier(terms: Sequence[Crossed], like: Tensor, repeated: bool) -> Tensor:
     """Return the earlier rows, joined again only if one of them has been written or replaced."""
     sources = _frozen(terms) if is_plain(like) else []
     stamp: list[object] = [like.shape, like.device]
@@ -112,7 +120,7 @@ def _earlier(terms: Sequence[Crossed], like: Tensor) -> Tensor:
     if sources and joined is not None and joined.stamp == stamp:
         return joined.rows
     # A report takes the terms one at a time, and should not displace a training step's batches.
-    keep = sources and torch.is_grad_enabled()
+    keep = sources and repeated
     for term in terms if keep else []:
         term._joined = None
     rows = _join(terms, like)

@@ -3,6 +3,7 @@
 # This keeps the aliases' names in the signatures that help() prints.
 from __future__ import annotations
 
+import copy
 import math
 import warnings
 import weakref
@@ -15,10 +16,14 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from torchortho._core import checks, storage
+from torchortho.optim._prox_checks import ZeroWatch
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
 from torchortho.training._hooks import Hooks, listen, unwrap
-from torchortho.training._modes import MODES
+from torchortho.training._modes import Decoupled, Gradient, Mode, Options
+from torchortho.training._proximal import Proximal
+from torchortho.training._ranks import check_group
 from torchortho.training._report import Report, describe
 from torchortho.training._select import Layouts, Selector, select_weights
 from torchortho.training._sharding import fsdp_shards, is_sharded
@@ -27,6 +32,7 @@ from torchortho.training._terms import Term, batches, evaluate
 
 Alpha = float | Callable[[int], float]
 
+MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
 _STATE_KEYS = {"alpha", "steps", "shapes", "state"}
 
 
@@ -111,6 +117,7 @@ class Regularizer:
         self._model, self._penalty = model, penalty
         self._steps = 0
         self._state = StateStore({})
+        self._prox_options, self._zeros = Options(), ZeroWatch()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.alpha = alpha
 
@@ -173,9 +180,17 @@ class Regularizer:
         total = torch.stack([value.to(values[0].device) for value in values]).sum()
         if callable(self._alpha) and torch.compiler.is_compiling():
             return total * self._published.to(total.dtype)
-        return total * self._alpha_now()
+        return total * self._alpha_at(self._steps)
 
-    def attach(self, optimizer: Optimizer, mode: str = "grad", *, every: int = 1) -> Handle:
+    def attach(
+        self,
+        optimizer: Optimizer,
+        mode: str = "grad",
+        *,
+        every: int = 1,
+        ramp: int = 0,
+        process_group: Any = None,
+    ) -> Handle:
         """Apply the penalty in each ``optimizer.step()``, until the handle is removed.
 
         Args:
@@ -185,6 +200,10 @@ class Regularizer:
                 objective, and reaches exact zeros, rank or orthogonality. ``"decoupled"`` takes
                 W −= lr·alpha·∇penalty after the step.
             every: Compute the penalty on every n-th step only, with n times the strength.
+            ramp: Over the regularizer's first n steps, raise alpha evenly from 0, or draw the
+                weights gradually into a constraint's set.
+            process_group: A group whose ranks hold equal weights, as under DDP, and will divide
+                the matrices between them. DTensor weights are divided without it.
         """
         inner = unwrap(optimizer)
         kind = MODES[checks.choice("mode", mode, MODES)]
@@ -193,7 +212,10 @@ class Regularizer:
                 "This Regularizer is attached to that optimizer already, and would count twice; "
                 "call remove() on the first handle."
             )
-        rule = kind(self, inner, checks.integer("every", every))
+        rule = kind(self, check_options(every, ramp, process_group))
+        rule.check(inner)
+        if mode == "prox":
+            self._prox_options = rule.options
         hooks, held = Hooks.of(inner), weakref.ref(inner)
         hooks.rules.append(rule)
         self._optimizers.append(held)
@@ -202,9 +224,20 @@ class Regularizer:
             hooks.remove(rule)
             self._optimizers.remove(held)
             if callable(self._alpha):
-                self._publish(self._alpha_now())
+                self._publish(self._alpha_at(self._steps))
 
         return Handle(undo)
+
+    def finish(self) -> None:
+        """Apply the pending prox in full, so that the structure is exact whichever step was last.
+
+        A constraint holds from here even if its ramp has not ended. Training may go on, and a
+        second call changes nothing. In the other modes there is nothing to do. In a distributed
+        run every rank calls this.
+        """
+        Proximal(self, self._prox_options).finish()
+        # The batches of an attached mode may have been regrouped, so it must plan again.
+        self._state = copy.copy(self._state)
 
     def calibrate(self, loss: Tensor | None = None, ratio: float = 0.1) -> float:
         """Set alpha = ratio · ‖∇loss‖ / ‖∇penalty‖, over the selected weights, and return it.
@@ -214,6 +247,11 @@ class Regularizer:
         distributed run every rank calls this, and all get the same alpha.
         """
         ratio = checks.number("ratio", ratio, strict=True)
+        if traits_of(self._penalty).soft_penalty:
+            raise ValueError(
+                f"{self._penalty!r} is a constraint, on which alpha has no effect; there is "
+                'nothing to calibrate. Attach it with mode="prox".'
+            )
         if callable(self._alpha):
             raise ValueError(
                 "calibrate would replace the schedule. Calibrate first, as in "
@@ -250,10 +288,12 @@ class Regularizer:
         that rounding explains. This costs one SVD a weight. Under FSDP2 every rank calls it.
         """
         tol = None if tol is None else checks.number("tol", tol)
-        return Report(
-            describe(term.name, term.matrix(), evaluate(self._penalty, [term]), tol)
-            for term in self._current_terms()
-        )
+        distance, report = traits_of(self._penalty).distance, Report()
+        for term in self._current_terms():
+            rows = term.matrix()
+            value = evaluate(self._penalty, [term]) if distance is None else distance(rows).norm()
+            report.append(describe(term.name, rows, value, tol))
+        return report
 
     def state_dict(self) -> dict[str, Any]:
         """Return a copy, on the CPU, of alpha, the count of steps and what a mode carries.
@@ -296,7 +336,8 @@ class Regularizer:
 
     def __getstate__(self) -> dict[str, Any]:
         # An optimizer's hooks are not copied with it, so a copy starts detached.
-        return {**vars(self), "_optimizers": []}
+        options = self._prox_options._replace(process_group=None)
+        return {**vars(self), "_optimizers": [], "_prox_options": options}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -317,8 +358,8 @@ class Regularizer:
     def _attached(self) -> bool:
         return any(held() is not None for held in self._optimizers)
 
-    def _alpha_now(self) -> float:
-        return _scheduled(self._alpha, self._steps) if callable(self._alpha) else self._alpha
+    def _alpha_at(self, steps: int) -> float:
+        return _scheduled(self._alpha, steps) if callable(self._alpha) else self._alpha
 
     def _publish(self, alpha: float) -> None:
         """Keep the scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile."""
@@ -338,9 +379,15 @@ class Regularizer:
             self._steps += 1
             # A schedule may end at the last step, so only a use of it beyond there is an error.
             try:
-                self._publish(self._alpha_now())
+                self._publish(self._alpha_at(self._steps))
             except (LookupError, ValueError):
                 self._publish(math.nan)
+
+
+def check_options(every: int, ramp: int | None, process_group: Any) -> Options:
+    """Return the keyword arguments of ``attach``, checked."""
+    ramp = checks.integer("ramp", 0 if ramp is None else ramp, 0)
+    return Options(checks.integer("every", every), ramp, check_group(process_group))
 
 
 def terms_of(regularizer: Regularizer) -> Sequence[Term]:

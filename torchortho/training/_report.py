@@ -26,7 +26,7 @@ class Report(list[dict[str, Any]]):
     ===============  ============================================================================
     ``name``         the weight's name in the unwrapped model
     ``shape``        its shape as rows, ``(..., T, d)``
-    ``value``        its penalty, without alpha
+    ``value``        its penalty, without alpha; for a constraint, its distance from the set
     ``max_cosine``   the largest absolute cosine between two live rows, or 0 if there is no pair
     ``mean_cosine``  the mean of those cosines
     ``rank``         the number of singular values above rounding error; the largest, in a batch

@@ -23,16 +23,24 @@ def world_size() -> int:
 
 def whole(tensor: Any) -> Tensor:
     """Gather a sharded tensor on every rank. Its gradient flows back to the shards."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    # Under CPU offload the shards must first go to the mesh's device, as NCCL takes no others.
+    return tensor.to(tensor.device_mesh.device_type).full_tensor()
 
 
 def shard_like(tensor: Tensor, model: Any) -> Tensor:
     """Keep the part of ``tensor``, which every rank holds, that this rank has of ``model``."""
     if not is_sharded(model):
         return tensor
+    return _distribute(tensor, model, model.placements)
+
+
+def _distribute(tensor: Tensor, model: Any, placements: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
-    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
+    parts = distribute_tensor(tensor, model.device_mesh, placements, src_data_rank=None)
+    return parts.to(model.device)
 
 
 def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
@@ -61,9 +69,11 @@ def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
 
 def spread(tensor: Tensor, model: Any) -> Tensor:
     """Divide the last axis of ``tensor``, which every rank holds, among the ranks of ``model``."""
-    if not is_sharded(model) or tensor.ndim < 2 or tensor.shape[-1] < model.device_mesh.size():
+    if not is_sharded(model) or is_sharded(tensor):
         return tensor
-    from torch.distributed.tensor import Shard, distribute_tensor
+    if tensor.ndim < 2 or tensor.shape[-1] < model.device_mesh.size():
+        return tensor
+    from torch.distributed.tensor import Shard
 
     placements = [p if p.is_replicate() else Shard(tensor.ndim - 1) for p in model.placements]
-    return distribute_tensor(tensor, model.device_mesh, placements, src_data_rank=None)
+    return _distribute(tensor, model, placements)

@@ -1,18 +1,16 @@
 """What the modes carry from one step to the next."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from torchortho.optim._prox_step import adapted
+from torchortho.optim._prox_step import Entries, adapted
 from torchortho.training._sharding import spread, whole
 from torchortho.training._terms import stack, unstack
+from torchortho.training._weight import Weight
 
 Names = tuple[str, ...]
-Entries = dict[str, Any]
 
 
 class StateStore:
@@ -33,10 +31,7 @@ class StateStore:
         }
 
     def regroup(self, batches: Sequence[Names]) -> None:
-        """Stack the entries for these batches, and drop those of all other weights.
-
-        A batch with a weight that has no entries yet starts afresh.
-        """
+        """Stack the entries for these batches, and drop those of all other weights."""
         wanted, loose = set(batches), {}
         for names in [names for names in self.held if names not in wanted]:
             # The weights that now share a batch may have come from several devices.
@@ -47,14 +42,20 @@ class StateStore:
             if shared := [key for key in parts[0] if all(key in part for part in parts)]:
                 self.held[names] = {key: stack([part[key] for part in parts]) for key in shared}
 
-    @contextmanager
-    def lend(self, names: Names, weight: Tensor) -> Iterator[Entries]:
-        """Lend a batch's entries whole; between uses each rank keeps only a part of them."""
+    def read(self, names: Names, weight: Weight) -> Entries:
+        """Return a batch's entries whole, where its weights are computed on."""
+        device, dtype = weight.device(), weight.parameters()[0].dtype
         held = self.held.get(names, {})
-        entries = {key: adapted(key, whole(value), weight) for key, value in held.items()}
-        yield entries
+        entries = {key: adapted(key, whole(value), device, dtype) for key, value in held.items()}
+        if weight.mesh() is None:
+            self.held[names] = entries
+        return entries
+
+    def keep(self, names: Names, weight: Weight, entries: Entries) -> None:
+        """Hold a batch's entries. Under FSDP2 each rank keeps only a part of them."""
+        model = weight.parameters()[0]
         self.held[names] = {
-            key: spread(value, weight) if isinstance(value, Tensor) else value
+            key: spread(value, model) if isinstance(value, Tensor) else value
             for key, value in entries.items()
         }
 

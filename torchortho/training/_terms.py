@@ -1,7 +1,8 @@
 """The summands of a regularizer, and their evaluation in batches of bounded size."""
 
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,12 +10,26 @@ from torch import Tensor
 from torchortho._core.numerics import full_precision
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
+from torchortho.training._sharding import world_size
 from torchortho.training._weight import Weight
 
-# The most entries that are stacked into one batch; a larger weight goes alone, with no copy. A
-# processor gains from batching only while the calls cost more than the copy, a GPU for far longer.
 _CPU_ENTRIES = 2**20
-_DEVICE_ENTRIES = 2**25
+
+
+def batch_entries(device: torch.device) -> int:
+    """Return the most entries to stack into one batch. A larger weight goes alone, with no copy.
+
+    A processor gains from batching only while the calls cost more than the copy. A GPU's batch,
+    with its temporaries, takes a few percent of its memory; but all ranks must form the same ones.
+    """
+    if device.type == "cuda" and world_size() == 1:
+        return _memory(device) // 1024
+    return _CPU_ENTRIES if device.type == "cpu" else 2**25
+
+
+@functools.cache
+def _memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 def stack(matrices: Sequence[Tensor]) -> Tensor:
@@ -40,9 +55,20 @@ class Term:
         self.weights = tuple(weights)
 
     @classmethod
-    def total(cls, penalty: Penalty, terms: Sequence["Term"]) -> Tensor:
-        """Return the differentiable sum of ``terms``, which have one :meth:`key`."""
-        return penalty(stack([term.weights[0].rows() for term in terms]))
+    def operands(cls, terms: Sequence["Term"], repeated: bool) -> list[Tensor]:
+        """Return the stacked rows of terms that have one :meth:`key`, a stack for each weight.
+
+        ``repeated`` says that every step will ask for this same batch.
+        """
+        return [stack([t.weights[i].rows() for t in terms]) for i in range(len(terms[0].weights))]
+
+    def total(self, penalty: Penalty, *stacks: Tensor) -> Tensor:
+        """Return the differentiable sum of the terms, like this one, that gave these operands."""
+        return penalty(*stacks)
+
+    def variables(self) -> Sequence[Weight]:
+        """Return the weights that the term's gradient reaches, which are its first operands."""
+        return self.weights
 
     def matrix(self) -> Tensor:
         """Return the rows ``(..., T, d)`` that a report describes."""
@@ -61,39 +87,60 @@ class Term:
         """Return what the terms of one batch have in common."""
         return type(self).__qualname__, *[weight.key() for weight in self.weights]
 
+    def stamp(self) -> Hashable:
+        """Return what changes when a parameter is replaced, moved, frozen or unfrozen."""
+        leaves = [p for weight in self.variables() for p in weight.parameters()]
+        return tuple([(id(p), p.data_ptr(), p.dtype, p.requires_grad) for p in leaves])
+
     def entries(self) -> int:
         """Count the entries that the term adds to a batch."""
-        return sum([math.prod(weight.shape) for weight in self.weights])
+        return sum([math.prod(weight.shape) for weight in self.variables()])
 
     def parameters(self) -> list[Tensor]:
         """Return the parameters that the term's gradient reaches."""
-        return [p for weight in self.weights for p in weight.parameters() if p.requires_grad]
+        return [p for weight in self.variables() for p in weight.parameters() if p.requires_grad]
 
 
 def batches(
-    penalty: Penalty, terms: Sequence[Term], entries: int | None = None
+    penalty: Penalty,
+    terms: Sequence[Term],
+    entries: int | None = None,
+    kind: Callable[[Term], Hashable] = lambda term: None,
+    ranks: int = 1,
 ) -> list[list[Term]]:
-    """Group like terms into batches of at most ``entries`` entries, the same on every rank."""
+    """Group like terms of one ``kind`` into batches, enough of them for each of ``ranks``.
+
+    ``entries`` replaces the size of a batch on the CPU. Every rank gets the same result.
+    """
     # A user's `forward` may not treat a leading axis as a batch, and would be silently wrong.
     if "forward" not in traits_of(penalty).batched:
         return [[term] for term in terms]
     groups: dict[Hashable, list[Term]] = {}
     for term in terms:
-        groups.setdefault(term.key(), []).append(term)
+        groups.setdefault((term.key(), kind(term)), []).append(term)
     result = []
     for group in groups.values():
-        on_cpu = group[0].weights[0].parameters()[0].device.type == "cpu"
-        limit = entries or (_CPU_ENTRIES if on_cpu else _DEVICE_ENTRIES)
-        count = max(1, limit // group[0].entries())
+        device = group[0].weights[0].device()
+        limit = entries if entries and device.type == "cpu" else batch_entries(device)
+        count = max(1, min(limit // group[0].entries(), len(group) // ranks))
         result += [group[start : start + count] for start in range(0, len(group), count)]
     return result
 
 
-def evaluate(penalty: Penalty, batch: Sequence[Term]) -> Tensor:
+def operands(batch: Sequence[Term]) -> list[Tensor]:
+    """Return a batch's operands for a step, as constants. Under FSDP2 every rank calls this."""
+    with torch.no_grad(), full_precision(batch[0].weights[0].device()):
+        return type(batch[0]).operands(batch, True)
+
+
+def evaluate(
+    penalty: Penalty, batch: Sequence[Term], stacks: Sequence[Tensor] | None = None
+) -> Tensor:
     """Return the sum of a batch's terms, whatever autocast is set to."""
-    with full_precision(batch[0].weights[0].parameters()[0].device):
+    with full_precision(batch[0].weights[0].device()):
         try:
-            value = type(batch[0]).total(penalty, batch)
+            stacks = stacks or type(batch[0]).operands(batch, torch.is_grad_enabled())
+            value = batch[0].total(penalty, *stacks)
         except (ValueError, TypeError) as error:
             error.add_note(f"This arose in the penalty of {batch[0].name}.")
             raise
@@ -105,12 +152,22 @@ def evaluate(penalty: Penalty, batch: Sequence[Term]) -> Tensor:
     return value
 
 
-def differentiate(penalty: Penalty, batch: Sequence[Term]) -> tuple[Tensor, dict[Tensor, Tensor]]:
-    """Return a batch's value, and its gradient for each parameter; ``.grad`` is left alone."""
-    parameters = list(dict.fromkeys(p for term in batch for p in term.parameters()))
+def differentiate(penalty: Penalty, batch: Sequence[Term], stacks: list[Tensor]) -> list[Tensor]:
+    """Return a batch's value, and then its gradient for each variable among its operands."""
+    count = len(batch[0].variables())
+    leaves = [stacked.detach().requires_grad_() for stacked in stacks[:count]]
     with torch.enable_grad():
-        value = evaluate(penalty, batch)
-    if not parameters:
-        return value.detach(), {}
-    gradients = torch.autograd.grad(value, parameters, materialize_grads=True)
-    return value.detach(), dict(zip(parameters, gradients, strict=True))
+        # Views, as the module hooks of torch's profilers fail on a leaf under autograd.grad.
+        value = evaluate(penalty, batch, [*[x.view_as(x) for x in leaves], *stacks[count:]])
+    return [value.detach(), *torch.autograd.grad(value, leaves, materialize_grads=True)]
+
+
+def per_parameter(
+    batch: Sequence[Term], gradients: Sequence[Tensor]
+) -> list[tuple[str, Tensor, Tensor]]:
+    """Turn stacked gradients into a name, a trainable parameter and its gradient, for each."""
+    found = []
+    for term, *parts in zip(batch, *[unstack(g, len(batch)) for g in gradients], strict=True):
+        pairs = [pair for w, p in zip(term.variables(), parts, strict=True) for pair in w.pull(p)]
+        found += [(f"{term.name}:{index}", p, g) for index, (p, g) in enumerate(pairs)]
+    return found

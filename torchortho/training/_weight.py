@@ -12,6 +12,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho._core.numerics import full_precision
+from torchortho.training._ranks import check_whole
 from torchortho.training._sharding import is_sharded, shard_like, whole
 
 
@@ -77,6 +79,7 @@ class Weight:
         self.shard: Tensor | None = None
         self.source = computed_weights(module).get(attribute)
         self.stored_shape: tuple[int, ...] | None = None
+        check_whole(name, module, self.parameters()[0])
         with torch.no_grad():
             self.stored_shape = tuple(self.tensor().shape)
         try:
@@ -128,8 +131,26 @@ class Weight:
         tensor = self.tensor()
         return shard_like(from_matrix(rows, tensor.shape, self.layout), tensor)
 
+    def pull(self, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Return each trainable parameter with its gradient, given the gradient of the rows."""
+        leaves = [p for p in self.parameters() if p.requires_grad]
+        if self.source is None or not leaves:
+            return [(p, self.as_stored(gradient)) for p in leaves]
+        with torch.enable_grad(), full_precision(gradient.device):
+            parts = torch.autograd.grad(self.rows(), leaves, gradient, materialize_grads=True)
+        return list(zip(leaves, parts, strict=True))
+
+    def mesh(self) -> Any:
+        """Return the device mesh over which the weight is sharded, or None."""
+        leaf: Any = self.parameters()[0]
+        return leaf.device_mesh if is_sharded(leaf) else None
+
+    def device(self) -> torch.device:
+        """Return where the whole weight is computed on, which under CPU offload is not its home."""
+        mesh = self.mesh()
+        return self.parameters()[0].device if mesh is None else torch.device(mesh.device_type)
+
     def key(self) -> Hashable:
         """Return what the weights of one batch have in common."""
         leaf = self.parameters()[0]
-        mesh = leaf.device_mesh if is_sharded(leaf) else None  # type: ignore[attr-defined]
-        return self.shape, leaf.dtype, leaf.device, mesh
+        return self.shape, leaf.dtype, leaf.device, self.mesh()

@@ -1,0 +1,67 @@
+"""What a user is told about a prox in training: before it starts, and if it wipes a weight out."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Hashable, Sequence
+
+import torch
+from torch import Tensor
+
+from torchortho.optim._penalty import working
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+
+
+def warn_caller(message: str) -> None:
+    """Warn from the first frame outside this library and torch."""
+    frames = (
+        frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    inside = [name.startswith(("torchortho.", "torch.")) for name in frames]
+    warnings.warn(message, stacklevel=[*inside, False].index(False) + 1)
+
+
+@torch.no_grad()
+def check_prox(penalty: Penalty, rows: Tensor, name: str) -> None:
+    """Raise now, before any weight has moved, if the penalty has no prox that suits such rows."""
+    traits = traits_of(penalty)
+    try:
+        advice = traits.prox_advice and traits.prox_advice(tuple(rows.shape))
+    except ValueError as error:
+        raise ValueError(f"{name}: {error}") from None
+    if traits.has("prox") and "prox" in traits.batched:
+        # The library's own prox takes whatever its value takes, and this costs no arithmetic.
+        penalty(torch.empty_like(rows, device="meta"))
+    elif not rows.is_meta:
+        traits.prox(working(rows.new_zeros(rows.shape[-traits.item_axes :])), 1.0)
+    if advice:
+        warn_caller(advice)
+
+
+class ZeroWatch:
+    """Warns, once for each weight, when a prox has left nothing of it.
+
+    A weight that starts at zero, as LoRA's B does, may stay there until training ends.
+    """
+
+    def __init__(self) -> None:
+        self._alive: set[Hashable] = set()
+        self._told: set[Hashable] = set()
+
+    def see(
+        self, names: Sequence[str], lengths: Tensor, final: bool = False, key: Hashable = None
+    ) -> None:
+        """Look at the lengths of these weights' items. ``key`` parts weights of one name."""
+        if lengths.is_meta:
+            return
+        for name, alive in zip(names, lengths.reshape(len(names), -1).any(1).tolist(), strict=True):
+            if alive:
+                self._alive.add((name, key))
+            elif (final or (name, key) in self._alive) and (name, key) not in self._told:
+                self._told.add((name, key))
+                warn_caller(
+                    f"The prox has set all of {name} to zero, so its layer passes nothing on. "
+                    "Lower alpha (Regularizer.calibrate suggests one), or name the rank that you "
+                    "want with torchortho.constraints.Rank."
+                )
