@@ -4,11 +4,11 @@ import os
 from functools import partial
 from typing import NamedTuple
 
-from benchmarks.gpu import checks, races, tune
+from benchmarks.gpu import checks, models, races, tune
 from benchmarks.gpu.problems import Case, Machine
 
 #: The sources of the cases that a run takes first, so that even a short one measures them.
-TARGETS = (races.targets,)
+TARGETS = (races.targets, models.cases)
 
 
 class Phase(NamedTuple):

@@ -113,8 +113,8 @@ def step(function: Function, weights: list[Tensor], frozen: list[Tensor]) -> Cal
     return run
 
 
-def _busiest_kernels(run: Callable[[], object]) -> dict[str, float]:
-    """Return the milliseconds of the eight kernels that take longest in one call."""
+def busiest_kernels(run: Callable[[], object], count: int = 8) -> dict[str, float]:
+    """Return the milliseconds of the kernels that take longest in one call."""
     try:
         with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as trace:
             run()
@@ -123,7 +123,7 @@ def _busiest_kernels(run: Callable[[], object]) -> dict[str, float]:
         # Shared machines often forbid profiling, and the race's times stand without it.
         return {}
     events = sorted(trace.key_averages(), key=lambda event: -event.self_device_time_total)
-    return {event.key[:100]: event.self_device_time_total / 1e3 for event in events[:8]}
+    return {event.key[:100]: event.self_device_time_total / 1e3 for event in events[:count]}
 
 
 def _contestants(case: Race, machine: Machine) -> dict[str, Function]:
@@ -158,7 +158,7 @@ def measure(case: Race, machine: Machine) -> dict[str, Any]:
         if weights[0].is_cuda:
             memory = {name: peak_bytes(runs[name], machine.device) for name in ours}
             if (case.floors or case.memory_limit) and ours:
-                profiles = _busiest_kernels(runs[ours[0]])
+                profiles = busiest_kernels(runs[ours[0]])
 
     shapes = [tuple(W.shape) for W in weights + frozen]
     # The least traffic reads each weight, and writes each gradient, once.
