@@ -8,6 +8,7 @@ A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a
 - ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
 - ``optim`` holds proximal and other optimizers, and ``solve`` fits one of the ``losses``.
 - ``estimators`` holds multitask models and matrix completion for scikit-learn.
+- ``compression`` turns a model of low rank into a smaller one.
 """
 
 import importlib
@@ -56,7 +57,7 @@ __all__ = [
 ]
 
 # The upper layers load on first use, so that a program pays only for what it touches.
-_LAZY_MODULES = ("estimators", "losses", "optim", "plot", "solvers", "training")
+_LAZY_MODULES = ("compression", "estimators", "losses", "optim", "plot", "solvers", "training")
 _LAZY_NAMES = {
     "AtomicDualSDP": "penalties._sdp",
     "Regularizer": "training",
@@ -66,6 +67,7 @@ _LAZY_NAMES = {
 }
 
 if TYPE_CHECKING:
+    from torchortho import compression as compression
     from torchortho import estimators as estimators
     from torchortho import losses as losses
     from torchortho import optim as optim

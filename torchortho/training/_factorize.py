@@ -4,13 +4,13 @@ import warnings
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchortho._core import checks
-from torchortho._core.layouts import from_matrix
 from torchortho.training._report import numerical_rank
-from torchortho.training._select import CONVOLUTIONS, TRANSPOSED, derives_from, known_layout
+from torchortho.training._select import known_layout
 from torchortho.training._sharding import whole
+from torchortho.training._thin import obstacle, thin_layer
 from torchortho.training._weight import Weight
 
 
@@ -21,11 +21,14 @@ def factorize(
 
     By default they keep the rank that ``Regularizer.report`` shows, so the output is the same to
     rounding. ``layer`` is left as it is; assign the result in its place. The new layers have its
-    dtype, device, mode and ``requires_grad``, but not its hooks.
+    dtype, device, mode and ``requires_grad``, but not its hooks. The pair answers for the layer's
+    ``weight``, ``bias`` and settings. For a whole model, and for one that transformers will save,
+    use :func:`torchortho.compression.compress`.
 
     Args:
-        layer: ``nn.Linear`` or GPT-2's ``Conv1D``, which give two ``nn.Linear``; or a convolution,
-            grouped or transposed too, which gives a narrow one and then a 1 × 1 convolution.
+        layer: ``nn.Linear`` or GPT-2's ``Conv1D``, which give two ``nn.Linear``; a convolution,
+            grouped or transposed too, which gives a narrow one and then a 1 × 1 convolution; or an
+            embedding, which gives a narrow one and then a projection.
         rank: Keep this many singular values (in each group): the best approximation of that rank.
         tol: Or drop the singular values up to ``tol`` times the largest.
 
@@ -34,7 +37,7 @@ def factorize(
     >>> [tuple(part.weight.shape) for part in factorize(layer)]
     [(3, 64), (32, 3)]
     """
-    kind = _kind(layer)
+    _check(layer)
     if rank is not None and tol is not None:
         raise ValueError(f"Got both rank={rank} and tol={tol}; pass one of them, or neither.")
     tol = None if tol is None else checks.number("tol", tol)
@@ -59,55 +62,24 @@ def factorize(
                 stacklevel=2,
             )
     halves = sigma[..., :rank].sqrt()
-    factors = halves.unsqueeze(-1) * Vh[..., :rank, :], U[..., :rank] * halves.unsqueeze(-2)
 
-    thin: Any = _empty_pair(layer, kind, weight.shape, rank)
-    trainable = any(p.requires_grad for p in weight.parameters())
-    for part, factor in zip(thin, factors, strict=True):
-        stored = from_matrix(factor, part.weight.shape, known_layout(part, "weight")[0])
-        part.weight = _parameter(stored.to(rows.dtype).to(rows.device), trainable)
-    bias: Any = layer.bias
+    thin: Any = thin_layer(weight, rank)
+    thin.fill(
+        "weight", U[..., :rank] * halves.unsqueeze(-2), halves.unsqueeze(-1) * Vh[..., :rank, :]
+    )
+    bias = getattr(thin, "bias", None)
     if bias is not None:
-        thin[1].bias = _parameter(whole(bias), bias.requires_grad)
-    return thin.train(layer.training)
+        thin[1].bias = nn.Parameter(whole(bias).detach().clone(), bias.requires_grad)
+    return thin
 
 
-def _parameter(values: Tensor, trainable: bool) -> nn.Parameter:
-    return nn.Parameter(values.detach().clone(memory_format=torch.contiguous_format), trainable)
-
-
-def _kind(layer: object) -> type[nn.Module]:
-    """Return the class of torch whose computation the layer performs."""
+def _check(layer: object) -> None:
     if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params():  # type: ignore[misc]
         raise ValueError("The layer is lazy and has no weight yet; run one forward pass first.")
-    if isinstance(layer, nn.Module) and derives_from(layer, "Conv1D", "transformers"):
-        return nn.Linear
-    for kind in (nn.Linear, *CONVOLUTIONS, *TRANSPOSED):
-        if not isinstance(layer, kind):
-            continue
-        methods = ("forward", "_conv_forward")
-        if any(getattr(type(layer), m, None) is not getattr(kind, m, None) for m in methods):
-            raise TypeError(
-                f"{type(layer).__name__} has a forward pass of its own, which two plain layers "
-                f"would not reproduce; copy its weight into an nn.{kind.__name__} first."
-            )
-        return kind
-    raise TypeError(
-        f"layer must be an nn.Linear, a convolution or GPT-2's Conv1D, but got "
-        f"{type(layer).__module__}.{type(layer).__name__}. Pass a model's layers one at a time, "
-        "and merge a PEFT model's adapters first."
-    )
-
-
-def _empty_pair(layer: Any, kind: Any, shape: tuple[int, ...], rank: int) -> nn.Sequential:
-    """Build the two layers with no values, which leaves the random generator alone."""
-    bare: dict[str, Any] = {"bias": False, "device": "meta"}
-    if kind is nn.Linear:
-        return nn.Sequential(nn.Linear(shape[1], rank, **bare), nn.Linear(rank, shape[0], **bare))
-    names = ["kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"]
-    names += ["output_padding"] if layer.transposed else []
-    width, pointwise = rank * layer.groups, CONVOLUTIONS[len(layer.kernel_size) - 1]
-    return nn.Sequential(
-        kind(layer.in_channels, width, **{name: getattr(layer, name) for name in names}, **bare),
-        pointwise(width, layer.out_channels, 1, groups=layer.groups, **bare),
-    )
+    reason = obstacle(layer) if isinstance(layer, nn.Module) else "is not a module"
+    if reason is not None:
+        raise TypeError(
+            f"{type(layer).__module__}.{type(layer).__name__} {reason}, so two plain layers would "
+            "not reproduce it. Pass plain layers one at a time, or a whole model to "
+            "torchortho.compression.compress; merge a PEFT model's adapters first."
+        )

@@ -13,6 +13,8 @@ from torchortho.training._weight import Weight, computed_weights, parameters_beh
 
 _Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
 Selector = _Single | Sequence[_Single] | None
+#: A module, and the name under which it holds a weight.
+Slot = tuple[nn.Module, str]
 Layouts = Layout | Mapping[Any, Layout]
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
@@ -61,13 +63,27 @@ def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Plac
         yield from places(child, name if hidden else _join(name, key), place.path)
 
 
+def is_fused_experts(module: nn.Module) -> bool:
+    """Say whether this is a stack of transformers' experts, which states how it is stored."""
+    return hasattr(module, "is_transposed") and hasattr(module, "_apply_gate")
+
+
+def _is_router(module: nn.Module) -> bool:
+    """Say whether this is a router of transformers that is not a linear layer, but acts as one."""
+    name = type(module).__name__
+    named = name.lower().endswith("topkrouter") and derives_from(module, name, "transformers")
+    return named and not isinstance(module, nn.Linear)
+
+
 def known_layout(module: nn.Module, attribute: str) -> tuple[Layout, int]:
     """Return the layout and the number of blocks of a layer whose storage is certain."""
     if isinstance(module, nn.MultiheadAttention) and attribute.endswith("_proj_weight"):
         return ("batch", 3) if attribute == "in_proj_weight" else ("linear", 1)
+    if attribute in ("gate_up_proj", "up_proj", "down_proj") and is_fused_experts(module):
+        return ("batch_inputs_first" if module.is_transposed else "batch"), 1
     if attribute != "weight":
         return None, 1
-    if isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear) or _is_router(module):
         return "linear", 1
     if isinstance(module, _EMBEDDINGS):
         return "embedding", 1
@@ -96,6 +112,12 @@ class _Candidate(NamedTuple):
     @property
     def known(self) -> tuple[Layout, int]:
         return known_layout(self.place.module, self.attribute)
+
+    @property
+    def ordinary(self) -> bool:
+        """Say whether its layout is known, and it is neither a stack of experts nor a router."""
+        module = self.place.module
+        return self.known[0] is not None and not (is_fused_experts(module) or _is_router(module))
 
     @property
     def trainable(self) -> bool:
@@ -217,7 +239,7 @@ def _check_adapters(parts: Sequence[_Single], chosen: Sequence[_Candidate]) -> N
 
 def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     embedded = {c.identity for c in candidates if isinstance(c.place.module, _EMBEDDINGS)}
-    chosen = [c for c in candidates if c.known[0] is not None and c.identity not in embedded]
+    chosen = [c for c in candidates if c.ordinary and c.identity not in embedded]
     if not chosen:
         raise ValueError(
             "The model has no linear or convolution weight that is not tied to an embedding. "
@@ -290,23 +312,22 @@ def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, .
 def all_weights(model: nn.Module, layout: Layout) -> list[Weight]:
     """Return a model's weights, frozen or not, each once; those of known layers, if it has any."""
     found = {c.identity: c for c in _candidates(model)}.values()
-    known = [c for c in found if c.known[0] is not None]
+    known = [c for c in found if c.ordinary]
     return [_weight(c, layout) for c in known or found]
 
 
-def select_weights(
-    model: nn.Module, select: Selector, exclude: Selector, layout: Layouts
-) -> list[Weight]:
-    """Return the trainable weights that are selected and not excluded, each once."""
-    wanted, unwanted = parse("select", select), parse("exclude", exclude)
-    candidates = list(_candidates(model))
-    chosen = _default(candidates) if select is None else _selected(wanted, candidates)
-
+def _without(
+    exclude: Selector,
+    model: nn.Module,
+    chosen: Sequence[_Candidate],
+    candidates: Sequence[_Candidate],
+) -> list[_Candidate]:
+    unwanted = parse("exclude", exclude)
     for part in unwanted:
         if is_specific(part) and not (
             _covered([part], candidates) or any(matches(part, place) for place in places(model))
         ):
-            warnings.warn(_no_match("exclude", part, candidates), stacklevel=3)
+            warnings.warn(_no_match("exclude", part, candidates), stacklevel=4)
     excluded = {c.identity for c in _covered(unwanted, candidates)}
     kept = [c for c in chosen if c.identity not in excluded]
     if not kept:
@@ -314,6 +335,33 @@ def select_weights(
             f"exclude={exclude!r} leaves out every selected weight "
             f"({_some([c.name for c in chosen])}); a tied weight goes if any of its names does."
         )
+    return kept
+
+
+def select_ties(model: nn.Module, select: Selector, exclude: Selector) -> list[list[Slot]]:
+    """Return each selected weight, frozen or not, as all the slots that hold it.
+
+    With no selector that is every weight, embeddings and those of unknown layout too.
+    """
+    candidates = list(_candidates(model))
+    chosen = candidates if select is None else _selected(parse("select", select), candidates)
+    kept = {c.identity for c in _without(exclude, model, chosen, candidates)} if chosen else set()
+    ties: dict[tuple[int, ...], dict[Slot, None]] = {}
+    for candidate in candidates:
+        if candidate.identity in kept:
+            slot = candidate.place.module, candidate.attribute
+            ties.setdefault(candidate.identity, {})[slot] = None
+    return [list(slots) for slots in ties.values()]
+
+
+def select_weights(
+    model: nn.Module, select: Selector, exclude: Selector, layout: Layouts
+) -> list[Weight]:
+    """Return the trainable weights that are selected and not excluded, each once."""
+    wanted = parse("select", select)
+    candidates = list(_candidates(model))
+    chosen = _default(candidates) if select is None else _selected(wanted, candidates)
+    kept = _without(exclude, model, chosen, candidates)
 
     given = _layouts(layout, kept)
     unique: dict[tuple[int, ...], _Candidate] = {}

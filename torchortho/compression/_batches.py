@@ -1,0 +1,69 @@
+"""Feeding the user's batches to a model."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Loss = Callable[[Any, Any], Tensor]
+
+
+def moved(batch: Any, model: nn.Module) -> Any:
+    """Return a batch on the model's device, and leave the given one as it is."""
+    if isinstance(batch, Tensor):
+        return batch.to(next(model.parameters()).device)
+    if isinstance(batch, Mapping):
+        result = copy.copy(batch) if isinstance(batch, MutableMapping) else dict(batch)
+        result.update({key: moved(value, model) for key, value in batch.items()})
+        return result
+    if isinstance(batch, (list, tuple)):
+        return getattr(batch, "_make", type(batch))(moved(item, model) for item in batch)
+    return batch
+
+
+def run(model: nn.Module, batch: Any) -> None:
+    """Call the model on a batch. Of a tuple it gets the items that it needs, and not the labels."""
+    if isinstance(batch, Mapping):
+        model(**batch)
+    elif isinstance(batch, (list, tuple)):
+        parameters = inspect.signature(model.forward).parameters.values()
+        needed = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        model(*batch[: max(1, needed)])
+    else:
+        model(batch)
+
+
+def evaluate(loss: Loss, model: nn.Module, batch: Any) -> Tensor:
+    value = loss(model, batch)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(type(value))
+        raise TypeError(f"loss(model, batch) must return a tensor of one number, but got {found}.")
+    return value
+
+
+def real_positions(batch: Any, model: nn.Module) -> list[Tensor]:
+    """Return a mask, False at padding, for each sequence of which a dict batch tells."""
+    if not isinstance(batch, Mapping):
+        return []
+    tensors = {key: v for key, v in batch.items() if isinstance(v, Tensor) and v.ndim == 2}
+    masks = [v != 0 for key, v in tensors.items() if key.endswith("attention_mask")]
+    masks += [v == 0 for key, v in tensors.items() if key.endswith("key_padding_mask")]
+    decodes = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    if decodes and "decoder_attention_mask" not in tensors:
+        if "labels" in tensors:
+            masks.append(tensors["labels"] != -100)
+        elif "decoder_input_ids" in tensors:
+            masks.append(torch.ones_like(tensors["decoder_input_ids"], dtype=torch.bool))
+    return masks
+
+
+def mask_for(positions: tuple[int, ...], masks: list[Tensor]) -> Tensor | None:
+    """Return the flat mask of activations at these positions, or None if no mask fits them.
+
+    When two fit, as a source's and a target's of equal length do, what either keeps is kept.
+    """
+    fitting = [m.flatten() for m in masks if positions in (m.shape, (m.numel(),))]
+    return torch.stack(fitting).any(0) if fitting else None

@@ -1,0 +1,129 @@
+"""A smaller copy of a whole model."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchortho._core import checks
+from torchortho.compression._batches import Loss
+from torchortho.compression._layers import check_whole, find_matrices, stamp, unwrapped
+from torchortho.compression._planner import Planner, Ranks, count
+from torchortho.training._select import Selector
+
+
+def compress(
+    model: nn.Module,
+    select: Selector = None,
+    *,
+    keep: float | None = None,
+    tol: float | None = None,
+    data: Iterable | None = None,
+    loss: Loss | None = None,
+    exclude: Selector = None,
+) -> Any:
+    """Return a copy of the model in which weights are pairs of thin factors, and print a summary.
+
+    With neither ``keep`` nor ``tol`` only rounding errors are dropped, which suits a model trained
+    by a prox or under ``constraints.Rank``. A weight that would not shrink stays dense, and tied
+    weights stay tied. The model itself is left as it is.
+
+    Args:
+        model: Any module. Its linear layers, convolutions, embeddings, attention projections and
+            transformers' fused experts can be cut.
+        select: Which weights, as for a ``Regularizer``; by default all, frozen ones too.
+        keep: The most that the whole model's parameter count may be, as a share.
+        tol: Or drop each weight's singular values up to ``tol`` times its largest; with ``data``,
+            those of its outputs.
+        data: Batches like those that the model will see, which are read once. The cut then keeps
+            what matters to each layer's outputs. A dict is passed as keywords, and its
+            ``attention_mask`` marks the padding; a tuple is the model's inputs, then any labels.
+        loss: ``loss(model, batch)``, a scalar. The cut then keeps what matters to it, and it
+            divides ``keep`` between the layers. It alone reads the batches, which may be anything.
+        exclude: Which weights to leave dense.
+
+    >>> model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 2))
+    >>> model[0].weight = nn.Parameter(torch.randn(32, 3) @ torch.randn(3, 64))
+    >>> small = compress(model)
+    weight    shape   rank  saved
+    0.weight  32x64      3  1,760
+    2.weight   2x32  dense      0
+    2,146 parameters became 386 (18.0%).
+    """
+    keep, tol = _checked_limits(keep, tol)
+    _check_data(data, loss)
+    model = unwrapped(model)
+    check_whole(model)
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta or not parameter.isfinite().all():
+            raise ValueError(f"{name} must hold finite values; load or repair the model first.")
+    matrices, reasons = find_matrices(model, select, exclude)
+    if not matrices:
+        listed = "".join(f" {name}: {why}." for name, why in list(reasons.items())[:3])
+        raise ValueError(
+            "No selected weight can be factored; that takes a linear layer, a convolution, an "
+            f"embedding, an attention projection or fused experts.{listed}"
+        )
+
+    lossless = keep is None and tol is None
+    # Leaving inference mode also switches gradients on, which a loss needs.
+    with torch.inference_mode(False):
+        planner = Planner(model, matrices, keep, tol)
+        plan = planner.from_weights() if data is None or lossless else planner.from_data(data, loss)
+        small = stamp(planner.build(plan))
+    print(_summary(plan.ranks, reasons, count(model), count(small)))
+    if lossless and count(small) == count(model):
+        print(
+            "No weight has a low enough rank to shrink exactly. Pass keep= or tol= to approximate."
+        )
+    return small
+
+
+def _checked_limits(keep: float | None, tol: float | None) -> tuple[float | None, float | None]:
+    if keep is not None and tol is not None:
+        raise ValueError(f"Got both keep={keep} and tol={tol}; pass one of them, or neither.")
+    if keep is not None and checks.number("keep", keep, strict=True) > 1:
+        raise ValueError(f"keep is a share of the parameters, so at most 1; got {keep}.")
+    if tol is not None and checks.number("tol", tol) >= 1:
+        raise ValueError(f"tol is relative to the largest singular value, so below 1; got {tol}.")
+    return None if keep is None else float(keep), None if tol is None else float(tol)
+
+
+def _check_data(data: object, loss: object) -> None:
+    if data is not None and (
+        isinstance(data, (Tensor, Mapping, str)) or not isinstance(data, Iterable)
+    ):
+        raise TypeError(
+            f"data must yield batches, as a list or a DataLoader does, but got a "
+            f"{type(data).__name__}. For one batch pass [batch], or split a tensor with `.split(32)`."
+        )
+    if loss is not None and (
+        not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss"
+    ):
+        raise TypeError(
+            f"loss must be a function of (model, batch), but got a {type(loss).__name__}. For "
+            "example: lambda model, batch: cross_entropy(model(batch[0]), batch[1])."
+        )
+    if loss is not None and data is None:
+        raise ValueError("Got a loss but no data; pass the batches to evaluate it on as data=.")
+
+
+def _summary(ranks: Ranks, reasons: Mapping[str, str], before: int, after: int) -> str:
+    rows = [("weight", "shape", "rank", "saved")]
+    for matrix, rank in ranks.items():
+        saved = max(0, matrix.size - rank * matrix.size_per_rank)
+        name = matrix.names[0] + (" (tied)" if len(matrix.names) > 1 else "")
+        shape = "x".join(map(str, matrix.shape))
+        rows.append((name, shape, str(rank) if saved else "dense", f"{saved:,}"))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in rows
+    ]
+    for reason in dict.fromkeys(reasons.values()):
+        first, *others = (name for name, own in reasons.items() if own == reason)
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"Left alone: {first}{more} ({reason}).")
+    lines.append(f"{before:,} parameters became {after:,} ({after / before:.1%}).")
+    return "\n".join(lines)

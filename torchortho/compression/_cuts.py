@@ -1,0 +1,161 @@
+"""The best cut of a weight to each rank, by the weight alone or by what passes through it.
+
+With W = U Σ Vᵀ, every cut worth making is U P Uᵀ W for a projection P. So all the work is on
+k × k matrices in the basis U, where k is W's shorter side, however large a vocabulary is.
+
+An error ΔW costs about tr(F ΔW C ΔWᵀ), where C is the second moment of the inputs and F that of
+the loss's gradients at the outputs. Let S = Uᵀ W C Wᵀ U and Uᵀ F U = L Lᵀ. The cheapest P of rank
+r is L⁻ᵀ E Eᵀ Lᵀ, where E holds the r leading eigenvectors of Lᵀ S L. With F = I this is the cut of
+SVD-LLM (Wang et al., 2024), reached without inverting C.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchortho._core.numerics import accumulator, full_precision, nonzero
+from torchortho._linalg import Decomposition
+from torchortho.training._report import numerical_rank
+
+#: The rounding error that ``numerical_rank`` allows grows with a matrix's sides. Counting them up
+#: to this length keeps it near 1e-4 of σ₁ in float32, where a vocabulary would take it to 1e-2.
+_LONGEST_SIDE = 1024
+#: The share of S that the weight's own spectrum adds. It orders the directions that no input took.
+_RIDGE = 1e-6
+#: What is added to an embedding's token frequencies, so that tokens which did not occur count too.
+_TOKEN_DAMPING = 0.1
+
+
+class Basis:
+    """A weight's left singular vectors U and its singular values, on its own device."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.dtype, self.shape = rows.dtype, tuple(rows.shape)
+        rows = rows.cpu() if rows.is_mps else rows
+        tall = rows.shape[-2] > rows.shape[-1]
+        exact = rows.dtype == torch.float64
+        parts = Decomposition(rows.mT if tall else rows, "svd" if exact else "gram")
+        self.sigma = parts.sigma
+        if not tall:
+            vectors = parts.left
+        elif exact:
+            vectors = parts.right.mT
+        else:
+            scaled = parts.left * (parts.resolved() / nonzero(parts.sigma)).unsqueeze(-2)
+            vectors = parts.right.mT @ scaled
+        self.vectors = vectors.to(accumulator(rows.dtype))
+
+    def lossless_rank(self) -> int:
+        """Return the rank that holds all but the rounding errors; the largest, in a stack."""
+        sides = tuple(min(side, _LONGEST_SIDE) for side in self.shape[-2:])
+        return max(1, int(numerical_rank(self.sigma, sides, self.dtype).max()))
+
+
+class Moments(NamedTuple):
+    """Sums over the positions at which a weight was used in one way, in the basis U.
+
+    A layer's ``signal`` sums y yᵀ over its outputs, and its ``importance`` g gᵀ over the loss's
+    gradients. A lookup reads W from the other side, so there ``importance`` sums over the rows
+    that were read, and ``signal`` over W g. The sums over gradients are zero without a loss.
+    """
+
+    signal: Tensor
+    importance: Tensor
+    count: Tensor
+    lookup: bool
+
+
+class Cut(NamedTuple):
+    """P at rank r is ``outward[..., :r] @ inward[..., :r, :]``; None stands for the identity."""
+
+    #: What each direction saves, in the order in which they are kept: ``(..., k)``.
+    gains: Tensor
+    outward: Tensor | None = None
+    inward: Tensor | None = None
+
+
+def plain_cut(basis: Basis) -> Cut:
+    """Return the truncated SVD."""
+    return Cut(basis.sigma.square())
+
+
+def weighted_cut(basis: Basis, uses: Sequence[Moments], damping: float | None) -> Cut:
+    """Return the cut that is best for the outputs or, given a ``damping``, for the loss.
+
+    A few batches estimate F poorly, so ``damping`` times its mean eigenvalue is added to it. A
+    weight that is used in two ways, as a tied embedding is, gets the mean of their metrics.
+    """
+    if not uses:
+        plain = plain_cut(basis)
+        return plain if damping is None else Cut(torch.zeros_like(plain.gains))
+    metrics = [_metrics(basis, use, damping) for use in uses]
+    signal, importance = (sum(side[1:], side[0]) for side in zip(*metrics, strict=True))
+    lower = torch.linalg.cholesky(importance)
+    values, vectors = torch.linalg.eigh(lower.mT @ signal @ lower)
+    vectors = vectors.flip(-1)
+    outward = torch.linalg.solve_triangular(lower.mT, vectors, upper=True)
+    inward = vectors.mT @ lower.mT
+    gains = values.flip(-1).clamp_min(0)
+    if damping is not None:
+        shares = [gains]
+        if len(uses) > 1:
+            shares = [_diagonal(inward, S) * _diagonal(outward.mT, F) for S, F in metrics]
+        gains = torch.stack([s * _scale(use, s) for s, use in zip(shares, uses, strict=True)]).sum(
+            0
+        )
+    return Cut(gains, outward.to(basis.vectors.dtype), inward.to(basis.vectors.dtype))
+
+
+def _metrics(basis: Basis, use: Moments, damping: float | None) -> tuple[Tensor, Tensor]:
+    """Return S and Uᵀ F U for one use, each of trace 1. Where nothing was seen, C and F are I."""
+    signal, importance = (m.to(basis.sigma.device).double() for m in use[:2])
+    own = _unit_trace(torch.diag_embed(basis.sigma.square()))
+    uniform = torch.eye(own.shape[-1], dtype=own.dtype, device=own.device) / own.shape[-1]
+    signal, importance = _unit_trace(signal), _unit_trace(importance)
+    if use.lookup:
+        signal = own if damping is None else signal + damping * own
+        importance = importance + (damping or _TOKEN_DAMPING) * uniform
+    else:
+        signal = signal + _RIDGE * own
+        importance = uniform if damping is None else importance + damping * uniform
+    return _unit_trace(signal), _unit_trace(importance)
+
+
+def _scale(use: Moments, like: Tensor) -> Tensor:
+    """Return the factor that turns one use's gains at trace 1 into units of the loss."""
+    signal, importance, count = (x.to(like.device) for x in use[:3])
+    return (_trace(signal).double() * _trace(importance) / nonzero(count)).unsqueeze(-1)
+
+
+def _trace(M: Tensor) -> Tensor:
+    return M.diagonal(dim1=-2, dim2=-1).sum(-1)
+
+
+def _unit_trace(M: Tensor) -> Tensor:
+    return M / nonzero(_trace(M))[..., None, None]
+
+
+def _diagonal(X: Tensor, M: Tensor) -> Tensor:
+    """Return the diagonal of X M Xᵀ."""
+    return ((X @ M) * X).sum(-1)
+
+
+def factors(rows: Tensor, basis: Basis, cut: Cut, rank: int) -> tuple[Tensor, Tensor]:
+    """Return the left and right factor of a cut, balanced as U√Σ and √Σ Vᵀ are."""
+    # On a GPU a float32 product may be rounded to TF32, which would spoil a lossless cut.
+    dtype = basis.vectors.dtype if basis.vectors.device.type == "cpu" else torch.float64
+    U = basis.vectors.to(dtype)
+    with full_precision(U.device):
+        if cut.outward is None or cut.inward is None:
+            left, reader = U[..., :rank], U[..., :rank].mT
+        else:
+            left = U @ cut.outward[..., :rank].to(dtype)
+            reader = cut.inward[..., :rank, :].to(dtype) @ U.mT
+        right = reader @ rows.to(U.device, dtype)
+    right_norms, left_norms = (
+        nonzero(x.norm(dim=-1, keepdim=True, dtype=torch.float64)) for x in (right, left.mT)
+    )
+    balance = (right_norms / left_norms).sqrt().to(dtype)
+    return left * balance.mT, right / balance

@@ -1,0 +1,175 @@
+"""Which weights of a model can be factored, and the surgery that gives them their factors."""
+
+import copy
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from torchortho.compression import _huggingface
+from torchortho.compression._stacks import factor_in_place, holds_stack
+from torchortho.training._select import Selector, Slot, derives_from, known_layout, select_ties
+from torchortho.training._sharding import is_sharded
+from torchortho.training._thin import Factored, obstacle, thin_layer
+from torchortho.training._weight import Weight, computed_weights
+
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+)
+
+
+def join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """One weight, or one stack of them, under all its names. It serves any copy of its model."""
+
+    #: Its keys in the model's state; a tied weight has several.
+    names: tuple[str, ...]
+    #: Its shape as rows, ``(..., T, d)``.
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size_per_rank(self) -> int:
+        """Return the number of parameters that each unit of rank adds to the factors."""
+        return math.prod(self.shape[:-2]) * sum(self.shape[-2:])
+
+    def weights(self, model: nn.Module) -> list[Weight]:
+        """Return it as each of the modules that hold it does."""
+        found: dict[Slot, Weight] = {}
+        for name in self.names:
+            module, attribute = slot = slot_of(model, name)
+            found.setdefault(slot, Weight(name, module, attribute, *known_layout(*slot)))
+        return list(found.values())
+
+
+def slot_of(model: nn.Module, name: str) -> Slot:
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
+
+
+def unwrapped(model: object) -> nn.Module:
+    """Return the model within the wrappers of ``torch.compile`` and data parallelism."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}.")
+    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
+        return unwrapped(model.module)
+    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+
+
+def check_whole(model: nn.Module) -> None:
+    """Refuse a model of which a copy with thin layers would not be a working model."""
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise ValueError("The model has a lazy layer; run one forward pass first.")
+    if any(map(is_sharded, model.parameters())):
+        raise ValueError("The model is sharded; load its full state into an unsharded one first.")
+    if any(derives_from(module, "BaseTunerLayer", "peft") for module in model.modules()):
+        raise ValueError("The model has PEFT adapters; call `merge_and_unload()` first.")
+
+
+def find_matrices(
+    model: nn.Module, select: Selector = None, exclude: Selector = None
+) -> tuple[list[Matrix], dict[str, str]]:
+    """Return the selected weights that factors can replace, and for each other one the reason."""
+    paths: dict[nn.Module, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths.setdefault(module, []).append(path)
+    thin = [module for module in paths if isinstance(module, Factored)]
+    factors = {
+        slot_of(m, name) for m in thin for held in m.factorings.values() for name in held[:2]
+    }
+
+    matrices, reasons = [], {}
+    for slots in select_ties(model, select, exclude):
+        names = tuple(join(path, name) for module, name in slots for path in paths[module])
+        reason = "it is a factor already" if factors.intersection(slots) else _obstacle(slots)
+        if reason is None:
+            shape = Weight(names[0], *slots[0], *known_layout(*slots[0])).shape
+            matrices.append(Matrix(names, shape))
+        else:
+            reasons[names[0]] = reason
+    return matrices, reasons
+
+
+def _obstacle(slots: Sequence[Slot]) -> str | None:
+    for module, attribute in slots:
+        if holds_stack(module) and computed_weights(module):
+            reason: str | None = "computes its weights"
+        elif known_layout(module, attribute)[0] is None:
+            reason = "uses it in an unknown way"
+        else:
+            reason = None if holds_stack(module) else obstacle(module)
+        if reason is not None:
+            return f"{type(module).__name__} {reason}"
+    weight = Weight(slots[0][1], *slots[0], *known_layout(*slots[0]))
+    if sum(leaf.numel() for leaf in weight.parameters()) < math.prod(weight.shape):
+        return "it is computed from fewer parameters already"
+    layouts = {known_layout(*slot)[0] for slot in slots}
+    if len(layouts) > 1 and layouts != {"linear", "embedding"}:
+        return "it is tied between layers that read it differently"
+    return None
+
+
+def copy_sharing(model: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
+    """Copy a model. The ``shared`` parameters are new objects on the same memory."""
+    memo: dict[int, Any] = {id(p): nn.Parameter(p.detach(), p.requires_grad) for p in shared}
+    for module in model.modules():
+        # weight_norm and pruning leave their last result here, which deepcopy would refuse.
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:
+                memo[id(value)] = value.detach().clone()
+    return copy.deepcopy(model, memo)
+
+
+def install(model: nn.Module, ranks: Mapping[Matrix, int]) -> nn.Module:
+    """Give these weights empty factors, in place. Return the model, or its stand-in if it is one."""
+    ties = _huggingface.declared_ties(model)
+    stand_ins: dict[nn.Module, Factored] = {}
+    for matrix, rank in ranks.items():
+        shared: list[nn.Parameter] = []
+        for weight in matrix.weights(model):
+            if holds_stack(weight.module):
+                thin = factor_in_place(weight, rank)
+            else:
+                thin = stand_ins[weight.module] = thin_layer(weight, rank)
+                _carry_hooks(weight.module, thin)
+            names = thin.factorings[weight.attribute][:2]
+            shared = shared or [thin.get_parameter(name) for name in names]
+            for name, factor in zip(names, shared, strict=True):
+                setattr(*slot_of(thin, name), factor)
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in stand_ins:
+                parent._modules[name] = stand_ins[child]
+    model = stand_ins.get(model, model)
+    for owner, declared in ties.items():
+        _huggingface.redeclare_ties(owner, declared)
+    return model
+
+
+def _carry_hooks(layer: nn.Module, thin: nn.Module) -> None:
+    """Copy the forward hooks, less those that compute the dense weight."""
+    computing = list(computed_weights(layer).values())
+    for kind in _HOOKS + _HOOK_OPTIONS:
+        hooks = getattr(layer, kind).items()
+        getattr(thin, kind).update({key: hook for key, hook in hooks if hook not in computing})
+
+
+def stamp(model: nn.Module) -> nn.Module:
+    """Mark what the model will store, so that the dense architecture refuses to load it."""
+    for module in model.modules():
+        if isinstance(module, Factored):
+            module.stamped = True
+    _huggingface.mark_configs(model)
+    return model

@@ -1,0 +1,183 @@
+"""Choosing each weight's rank and cut, and building the model that has them."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from torchortho.compression import _batches, _budget
+from torchortho.compression._cuts import Basis, Cut, factors, plain_cut, weighted_cut
+from torchortho.compression._layers import Matrix, copy_sharing, install, slot_of
+from torchortho.compression._recorder import Recorder
+
+#: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
+DAMPINGS = (1.0, 0.1)
+#: The most batches that are held back, to choose between cuts by their loss.
+HELD_BACK = 8
+
+Cuts = Mapping[Matrix, Cut]
+Ranks = Mapping[Matrix, int]
+
+
+def count(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters())
+
+
+def progress(items: Iterable, description: str) -> Any:
+    """Show a bar, once the loop has run for a second."""
+    return tqdm(items, description, delay=1, leave=False)
+
+
+class Plan(NamedTuple):
+    cuts: Cuts
+    #: The full rank stands for a weight that stays dense.
+    ranks: Ranks
+
+
+class Planner:
+    """Plans for one model under one of ``keep`` and ``tol``, or under neither."""
+
+    def __init__(
+        self, model: nn.Module, matrices: list[Matrix], keep: float | None, tol: float | None
+    ) -> None:
+        self.model, self.tol = model, tol
+        self.fixed = count(model) - sum(matrix.size for matrix in matrices)
+        self.budget = None if keep is None else math.floor(keep * count(model)) - self.fixed
+        least = sum(min(matrix.size_per_rank, matrix.size) for matrix in matrices)
+        if self.budget is not None and self.budget < least:
+            reach = math.ceil(1e4 * (self.fixed + least) / count(model)) / 1e4
+            raise ValueError(
+                f"keep={keep} is out of reach: with every selected weight at rank 1, the model "
+                f"still has {reach} of its parameters, {self.fixed / count(model):.1%} being in "
+                "other weights. Raise keep, which is a share of the whole model, or select more."
+            )
+        self.bases = {m: Basis(self._rows(m)) for m in progress(matrices, "Decomposing")}
+        self.options = {m: _budget.Options(m, b.lossless_rank()) for m, b in self.bases.items()}
+
+    def _rows(self, matrix: Matrix) -> Tensor:
+        return matrix.weights(self.model)[0].rows().detach()
+
+    def from_weights(self) -> Plan:
+        """Truncate each SVD. Of a budget, a weight that is nearly of low rank takes little."""
+        cuts = {matrix: plain_cut(basis) for matrix, basis in self.bases.items()}
+        # The error is the share of a weight's squared norm that is lost. A large weight counts in
+        # proportion to its size, and a small one at least as much as half an average one.
+        mean = np.mean([matrix.size for matrix in cuts])
+        errors = []
+        for matrix, cut in cuts.items():
+            gains = _gains(cut)
+            shares = gains / (gains.sum() or 1.0)
+            errors.append((matrix.size + mean) * _budget.tails(self.options[matrix], shares))
+        return Plan(cuts, self._ranks(cuts, errors))
+
+    def from_data(self, data: Iterable, loss: _batches.Loss | None) -> Plan:
+        """Cut by each layer's outputs or, given a loss, in the way that is best for it."""
+        recorder = Recorder(self.model, self.bases, loss)
+        batches = progress(data, "Reading batches")
+        held = _feed(recorder, batches, HELD_BACK if loss else 0)
+        by_outputs = self._cuts(recorder, None)
+        even = self._ranks(by_outputs, _budget.one_ratio(list(self.options.values())))
+        if loss is None:
+            return Plan(by_outputs, even)
+
+        # The cut by outputs at one ratio comes first, so another must do better to be taken.
+        trials = [(self._loss(Plan(by_outputs, even), loss, held.batches), None, even)]
+        del by_outputs
+        for damping in progress(DAMPINGS, "Comparing cuts"):
+            cuts = self._cuts(recorder, damping)
+            for ranks in self._divisions(cuts, even):
+                trials.append((self._loss(Plan(cuts, ranks), loss, held.batches), damping, ranks))
+        _, damping, ranks = min(trials, key=lambda trial: trial[0])
+        for batch in held.batches if held.unseen else ():
+            recorder.add(batch)
+        return Plan(self._cuts(recorder, damping), ranks)
+
+    def _cuts(self, recorder: Recorder, damping: float | None) -> Cuts:
+        return {m: weighted_cut(b, recorder.moments(m), damping) for m, b in self.bases.items()}
+
+    def _ranks(self, cuts: Cuts, errors: _budget.Curves) -> Ranks:
+        """Return the ranks of least error in the budget, or else those that ``tol`` leaves."""
+        options = list(self.options.values())
+        if self.budget is not None:
+            ranks = _budget.divide(options, errors, self.budget, self.fixed)
+            return dict(zip(self.options, ranks, strict=True))
+        lossless = {matrix: o.lossless for matrix, o in self.options.items()}
+        if self.tol is None:
+            return lossless
+        above = {
+            m: (c.gains > self.tol**2 * c.gains[..., :1]).sum(-1).max() for m, c in cuts.items()
+        }
+        return {
+            m: min(o.rounded(max(1, int(above[m]))), o.lossless) for m, o in self.options.items()
+        }
+
+    def _divisions(self, cuts: Cuts, even: Ranks) -> list[Ranks]:
+        """Return one ratio, the division by estimated loss, and the one halfway between them."""
+        if self.budget is None:
+            return [even]
+        errors = []
+        for matrix, options in self.options.items():
+            gains = _gains(cuts[matrix])
+            # With no gradient to judge a weight by, it keeps its share.
+            pinned = np.where(options.ranks == even[matrix], 0.0, np.inf)
+            errors.append(_budget.tails(options, gains) if gains.any() else pinned)
+        by_loss = self._ranks(cuts, errors)
+        shares = [(o.share(even[m]) + o.share(by_loss[m])) / 2 for m, o in self.options.items()]
+        halfway = self._ranks(cuts, _budget.near(list(self.options.values()), shares))
+        return list({tuple(r.values()): r for r in (even, halfway, by_loss)}.values())
+
+    def _loss(self, plan: Plan, loss: _batches.Loss, batches: list[Any]) -> float:
+        trial = self.build(plan, shared=True).eval().requires_grad_(False)
+        total = sum(
+            _batches.evaluate(loss, trial, _batches.moved(b, trial)).item() for b in batches
+        )
+        return total if math.isfinite(total) else math.inf
+
+    def build(self, plan: Plan, *, shared: bool = False) -> nn.Module:
+        """Return a copy of the model with the plan's cuts; on its other parameters, if ``shared``."""
+        ranks = {m: rank for m, rank in plan.ranks.items() if rank < self.options[m].full}
+        replaced = [p for matrix in ranks for p in matrix.weights(self.model)[0].parameters()]
+        small = install(
+            copy_sharing(self.model, self.model.parameters() if shared else replaced), ranks
+        )
+        for matrix, rank in ranks.items():
+            basis, exact = self.bases[matrix], rank == self.options[matrix].lossless
+            cut = plain_cut(basis) if exact else plan.cuts[matrix]
+            thin, attribute = slot_of(small, matrix.names[0])
+            thin.fill(attribute, *factors(self._rows(matrix), basis, cut, rank))
+        return small
+
+
+def _gains(cut: Cut) -> np.ndarray:
+    """Return what each rank saves in all the matrices of a stack, which share one rank."""
+    return cut.gains.reshape(-1, cut.gains.shape[-1]).sum(0).cpu().numpy()
+
+
+class _Held(NamedTuple):
+    batches: list[Any]
+    #: False if the data were too few to spare any, so that these were recorded as well.
+    unseen: bool
+
+
+def _feed(recorder: Recorder, batches: Iterable, most: int) -> _Held:
+    """Record the batches, less every fourth; of those, up to ``most`` evenly spread are held."""
+    held: list[Any] = []
+    first: list[Any] = []
+    stride = 4
+    for number, batch in enumerate(batches, 1):
+        if number < 4:
+            first.append(batch)
+        if not most or number % stride:
+            recorder.add(batch)
+            continue
+        held.append(batch)
+        if len(held) > most:
+            for released in held[::2]:
+                recorder.add(released)
+            held, stride = held[1::2], 2 * stride
+    if not first:
+        raise ValueError("data yielded no batch. A generator can be read only once.")
+    return _Held(held or first, bool(held))

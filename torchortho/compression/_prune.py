@@ -1,0 +1,150 @@
+"""Removing the units whose weights are all zero."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchortho.training._select import CONVOLUTIONS, TRANSPOSED, known_layout
+from torchortho.training._thin import EMBEDDINGS, obstacle
+from torchortho.training._weight import computed_weights
+
+Activation = Callable[[Tensor], Tensor] | None
+
+
+@torch.no_grad()
+def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tuple[Any, Any]:
+    """Return copies of two layers without the first one's dead units, and with the same outputs.
+
+    A unit is dead if its weights are exactly zero, as the prox of ``DisjointSupport`` leaves them.
+    It still puts out activation(bias), and that constant goes into the following layer's bias.
+
+    Args:
+        layer: A linear layer, GPT-2's ``Conv1D`` or a convolution without groups. Nothing but
+            ``following`` may read its output.
+        following: Likewise. A linear layer after a convolution reads the channels flattened.
+        activation: What lies between them and acts on each number alone, or None. Leave out
+            dropout, and pooling that maps a constant to itself.
+
+    >>> layer, following = nn.Linear(8, 5), nn.Linear(5, 2)
+    >>> layer.weight.data[:3] = 0
+    >>> [tuple(part.weight.shape) for part in prune(layer, following, activation=torch.relu)]
+    [(2, 8), (2, 2)]
+    """
+    first: Any = _checked("layer", layer)
+    second: Any = _checked("following", following)
+    # Each weight is read with the units between the two layers along its first axis.
+    unit_axis, input_axis = int(_inputs_first(first)), int(not _inputs_first(second))
+    rows, reading = first.weight.movedim(unit_axis, 0), second.weight.movedim(input_axis, 0)
+    units, inputs = len(rows), len(reading)
+    flattened = rows.ndim > reading.ndim == 2 and inputs % units == 0
+    if inputs != units and not flattened:
+        raise ValueError(
+            f"layer has {units} units, but following takes {inputs} inputs; pass the layer that "
+            "reads its output."
+        )
+    reading = reading.unflatten(0, (units, -1))
+    bias = rows.new_zeros(units) if first.bias is None else first.bias
+    constants = _activated(activation, bias, rows.ndim - 2)
+
+    dead = ~rows.flatten(1).any(1)
+    if not _has_uniform_response(second) and (stuck := dead & (constants != 0)).any():
+        warnings.warn(
+            f"{int(stuck.sum())} dead units stay: their output is a constant other than 0, whose "
+            "effect varies with position under zero padding or in a transposed convolution, so "
+            "that no bias can replace it.",
+            stacklevel=3,
+        )
+        dead &= ~stuck
+    dead[0] &= not dead.all()  # A convolution needs a channel.
+
+    wide = torch.promote_types(reading.dtype, torch.float32)
+    response = reading[dead].movedim(2, 1).flatten(2).sum(2, dtype=wide)
+    shift = (constants[dead].to(response).unsqueeze(1) * response).sum(0)
+    if second.bias is not None:
+        _assign(second, "bias", second.bias + shift)
+    elif shift.any():
+        second.bias = nn.Parameter(shift.to(reading.dtype), second.weight.requires_grad)
+    _assign(second, "weight", reading[~dead].flatten(0, 1).movedim(0, input_axis))
+    _assign(first, "weight", rows[~dead].movedim(0, unit_axis))
+    if first.bias is not None:
+        _assign(first, "bias", bias[~dead])
+    _resize(first, ("out_features", "out_channels", "nf"), first.weight.shape[unit_axis])
+    _resize(second, ("in_features", "in_channels", "nx"), second.weight.shape[input_axis])
+    return first, second
+
+
+def _checked(name: str, layer: object) -> nn.Module:
+    """Return a copy of a layer whose units can be removed."""
+    if not isinstance(layer, nn.Module) or isinstance(layer, EMBEDDINGS):
+        reason: str | None = "is not one"
+    elif getattr(layer, "groups", 1) != 1:
+        reason = "has groups"
+    elif computed_weights(layer):
+        reason = "computes its weight from other parameters"
+    else:
+        reason = obstacle(layer)
+    if reason is not None:
+        raise TypeError(
+            f"{name} must be a plain linear layer or convolution, but {type(layer).__name__} "
+            f"{reason}."
+        )
+    assert isinstance(layer, nn.Module)
+    if any(
+        nn.parameter.is_lazy(p) or p.is_meta or not p.isfinite().all() for p in layer.parameters()
+    ):
+        raise ValueError(f"{name} must hold finite values; load or repair it first.")
+    return copy.deepcopy(layer)
+
+
+def _inputs_first(layer: nn.Module) -> bool:
+    return isinstance(layer, TRANSPOSED) or known_layout(layer, "weight")[0] == "inputs_first"
+
+
+def _has_uniform_response(layer: nn.Module) -> bool:
+    """Say whether a constant input channel adds the same at every position of the output."""
+    if isinstance(layer, CONVOLUTIONS) and layer.padding_mode == "zeros":
+        if layer.padding == "same":
+            return max(layer.kernel_size) == 1
+        return layer.padding == "valid" or not any(layer.padding)
+    return not isinstance(layer, TRANSPOSED)
+
+
+def _activated(activation: Activation, bias: Tensor, axes: int) -> Tensor:
+    """Return activation(bias), having checked that it treats every number alike and alone."""
+    if activation is None:
+        return bias
+    if not callable(activation) or isinstance(activation, type):
+        raise TypeError(
+            f"activation must be a function such as torch.relu, a module such as nn.GELU(), or "
+            f"None, but got {activation!r}."
+        )
+    if isinstance(activation, nn.Module):
+        activation = copy.deepcopy(activation).eval()
+    advice = (
+        "activation must act on each number alone, and alike, for otherwise removing a unit "
+        "changes the others. Fold a batch norm into the layer first, with "
+        "torch.nn.utils.fusion.fuse_conv_bn_eval or fuse_linear_bn_eval."
+    )
+    values = torch.cat([bias, bias.new_tensor([-1.0, 2.0])])
+    try:
+        together = activation(values.clone().view(1, -1, *[1] * axes)).flatten()
+        alone = activation(values.clone().view(-1, 1, *[1] * axes)).flatten()
+        torch.testing.assert_close(together, alone)
+    except (RuntimeError, ValueError, AssertionError) as error:
+        raise ValueError(advice) from error
+    return together[: len(bias)]
+
+
+def _assign(layer: nn.Module, name: str, values: Tensor) -> None:
+    old = getattr(layer, name)
+    setattr(layer, name, nn.Parameter(values.to(old.dtype).contiguous(), old.requires_grad))
+
+
+def _resize(layer: nn.Module, names: tuple[str, ...], size: int) -> None:
+    for name in names:
+        if hasattr(layer, name):
+            setattr(layer, name, size)

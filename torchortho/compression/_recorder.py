@@ -1,0 +1,212 @@
+"""Second moments of what passes through each weight, summed batch by batch."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchortho._core.numerics import full_precision
+from torchortho.compression import _batches
+from torchortho.compression._cuts import Basis, Moments
+from torchortho.compression._layers import Matrix, copy_sharing
+from torchortho.compression._stacks import dense_multiply, run_experts
+from torchortho.training._select import CONVOLUTIONS, TRANSPOSED, is_fused_experts
+from torchortho.training._thin import EMBEDDINGS
+from torchortho.training._weight import Weight
+
+_ATTENTION_INPUTS = {"q_proj_weight": "query", "k_proj_weight": "key", "v_proj_weight": "value"}
+
+
+class Recorder:
+    """Runs a frozen copy of a model in evaluation mode, and keeps two k × k sums for each weight."""
+
+    def __init__(
+        self, model: nn.Module, bases: Mapping[Matrix, Basis], loss: _batches.Loss | None
+    ) -> None:
+        self.bases, self.loss = bases, loss
+        leaves = [p for matrix in bases for p in matrix.weights(model)[0].parameters()]
+        self.model = copy_sharing(model, leaves).eval().requires_grad_(False)
+        self.sums: dict[Matrix, dict[bool, Moments]] = {matrix: {} for matrix in bases}
+        self.masks: list[Tensor] = []
+        # This zero is added to every watched output. Differentiating by it alone sends a gradient
+        # through all of them, and computes none for a weight.
+        self.anchor = torch.zeros((), device=leaves[0].device, requires_grad=True)
+
+        watched = {(w.module, w.attribute): (m, w) for m in bases for w in m.weights(self.model)}
+        for matrix, weight in watched.values():
+            if isinstance(weight.module, EMBEDDINGS):
+                self._watch_embedding(matrix, weight)
+            elif weight.attribute == "weight":
+                self._watch_layer(matrix, weight.module)
+        for module in self.model.modules():
+            own = {name: found[0] for (holder, name), found in watched.items() if holder is module}
+            if isinstance(module, nn.MultiheadAttention):
+                output = watched.get((module.out_proj, "weight"))
+                self._watch_attention(module, own, output and output[0])
+            elif own and is_fused_experts(module):
+                self._watch_experts(module, own)
+            elif isinstance(module, nn.RNNBase):
+                # cuDNN differentiates a recurrent layer in training mode only.
+                module.train().dropout = 0.0
+
+    def add(self, batch: Any) -> None:
+        """Add one batch to the sums."""
+        batch = _batches.moved(batch, self.model)
+        self.masks = _batches.real_positions(batch, self.model)
+        with _no_fused_attention(), torch.set_grad_enabled(self.loss is not None):
+            if self.loss is None:
+                return _batches.run(self.model, batch)
+            value = _batches.evaluate(self.loss, self.model, batch)
+            if not value.isfinite():
+                raise ValueError(
+                    f"The loss is {value.item()} on a batch of data; it must be finite."
+                )
+            if value.requires_grad:
+                (gradient,) = torch.autograd.grad(value, self.anchor, allow_unused=True)
+            if not value.requires_grad or gradient is None:
+                raise ValueError(
+                    "The loss has no gradient at any selected layer. loss(model, batch) must call "
+                    "the model that it is given, and not detach the result."
+                )
+
+    def moments(self, matrix: Matrix) -> list[Moments]:
+        """Return a weight's sums for each way in which it was used; none, if it was not reached."""
+        uses = list(self.sums[matrix].values())
+        if not all(use.signal.isfinite().all() and use.importance.isfinite().all() for use in uses):
+            raise ValueError(
+                f"The outputs of {matrix.names[0]}, or their gradients, are not finite on the data. "
+                "Check the batches for NaN, and run a float16 model in bfloat16 or float32."
+            )
+        return uses
+
+    def _sums_of(self, matrix: Matrix, lookup: bool) -> Moments:
+        if lookup not in self.sums[matrix]:
+            U = self.bases[matrix].vectors
+            signal = U.new_zeros(*U.shape[:-2], U.shape[-1], U.shape[-1])
+            count = U.new_zeros(U.shape[:-2])
+            self.sums[matrix][lookup] = Moments(signal, signal.clone(), count, lookup)
+        return self.sums[matrix][lookup]
+
+    def _watched(self, output: Tensor, on_gradient: Any) -> Tensor:
+        """Return the output, from which a backward pass will call ``on_gradient``."""
+        if self.loss is not None and torch.is_grad_enabled():
+            output = output + self.anchor.to(output)
+            output.register_hook(on_gradient)
+        return output
+
+    def _record(
+        self, matrix: Matrix, output: Tensor, bias: Any, as_rows: Any, item: Any = ...
+    ) -> Tensor:
+        """Add an output, and later its gradient. ``item`` picks one matrix of a stack."""
+        sums, U = self._sums_of(matrix, lookup=False), self.bases[matrix].vectors[item]
+        rows = as_rows(output.detach() if bias is None else output.detach().to(U.dtype) - bias)
+        sums.count[item] += rows.shape[-2]
+        _add_squares(sums.signal[item], rows, U)
+        return self._watched(output, lambda g: _add_squares(sums.importance[item], as_rows(g), U))
+
+    def _tokens(self, x: Tensor) -> Tensor:
+        """Return ``(..., features)`` as one row for each position that is not padding."""
+        mask = _batches.mask_for(x.shape[:-1], self.masks)
+        rows = x.reshape(-1, x.shape[-1])
+        return rows if mask is None else rows[mask.to(x.device)]
+
+    def _watch_layer(self, matrix: Matrix, layer: Any) -> None:
+        bias, as_rows = layer.bias, self._tokens
+        if isinstance(layer, CONVOLUTIONS + TRANSPOSED):
+            axes = len(layer.kernel_size)
+            bias = None if bias is None else bias.view(-1, *[1] * axes)
+
+            def as_rows(x: Tensor) -> Tensor:
+                return x.movedim(-1 - axes, 0).reshape(*matrix.shape[:-1], -1).mT
+
+        layer.register_forward_hook(
+            lambda _, inputs, output: self._record(matrix, output, bias, as_rows), prepend=True
+        )
+
+    def _watch_embedding(self, matrix: Matrix, weight: Weight) -> None:
+        U = self.bases[matrix].vectors
+        reader = weight.rows().to(U).mT @ U
+
+        def record(_: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
+            sums = self._sums_of(matrix, lookup=True)
+            tokens = self._tokens([*args, *kwargs.values()][0].unsqueeze(-1)).flatten()
+            sums.count.add_(len(tokens))
+            _add_squares(sums.importance, U[tokens.to(U.device)])
+            return self._watched(
+                output, lambda g: _add_squares(sums.signal, self._tokens(g), reader)
+            )
+
+        weight.module.register_forward_hook(record, with_kwargs=True, prepend=True)
+
+    def _watch_attention(self, layer: Any, own: dict[str, Matrix], output: Matrix | None) -> None:
+        """Attention calls none of its projections as a module, so the hooks are on the whole.
+
+        The queries, keys and values are projected before the call, and the layer's own weights for
+        them become the identity.
+        """
+        projections: dict[str, tuple[Matrix, Tensor, Any]] = {}
+        for name, matrix in own.items():
+            weight = getattr(layer, name)
+            identity = torch.eye(layer.embed_dim, dtype=weight.dtype, device=weight.device)
+            if name in _ATTENTION_INPUTS:
+                projections[_ATTENTION_INPUTS[name]] = matrix, weight, ...
+            else:
+                identity = identity.repeat(3, 1)
+                for item, argument in enumerate(_ATTENTION_INPUTS.values()):
+                    projections[argument] = matrix, weight.chunk(3)[item], item
+            setattr(layer, name, nn.Parameter(identity, requires_grad=False))
+
+        def as_rows(x: Tensor) -> Tensor:
+            return self._tokens(x if layer.batch_first or x.ndim == 2 else x.transpose(0, 1))
+
+        def project(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+            inputs = dict(zip(_ATTENTION_INPUTS.values(), args, strict=False))
+            inputs.update({k: kwargs.pop(k) for k in _ATTENTION_INPUTS.values() if k in kwargs})
+            for argument, (matrix, weight, item) in projections.items():
+                projected = inputs[argument] @ weight.mT
+                inputs[argument] = self._record(matrix, projected, None, as_rows, item)
+            return (*inputs.values(), *args[3:]), kwargs
+
+        def record(_: nn.Module, inputs: tuple, result: tuple) -> tuple:
+            assert output is not None
+            return self._record(output, result[0], layer.out_proj.bias, as_rows), *result[1:]
+
+        layer.register_forward_pre_hook(project, with_kwargs=True)
+        if output is not None:
+            layer.register_forward_hook(record, prepend=True)
+
+    def _watch_experts(self, experts: Any, own: dict[str, Matrix]) -> None:
+        def multiply(mask: Any, name: str, expert: int, x: Tensor, tokens: Tensor) -> Tensor:
+            output = dense_multiply(experts, name, expert, x)
+            if name not in own:
+                return output
+            real = ... if mask is None else mask.to(tokens.device)[tokens]
+            return self._record(own[name], output, None, lambda y: y[real], expert)
+
+        def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+            mask = _batches.mask_for(hidden_states.shape[:-1], self.masks)
+            watched = functools.partial(multiply, mask)
+            return run_experts(experts, watched, hidden_states, top_k_index, top_k_weights)
+
+        experts.forward = forward
+
+
+def _add_squares(total: Tensor, rows: Tensor, basis: Tensor | None = None) -> None:
+    """Add zᵀ z to ``total``, where z is ``rows @ basis``."""
+    with full_precision(total.device):
+        z = rows.to(total) if basis is None else rows.to(total) @ basis
+        total += z.mT @ z
+
+
+@contextlib.contextmanager
+def _no_fused_attention() -> Iterator[None]:
+    """Keep torch's transformer layers off their fused path, which calls no hook."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)

@@ -1,0 +1,221 @@
+"""Opening a stored model: its state's names and shapes say which layers are thin, and how thin."""
+
+import itertools
+import json
+import math
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchortho.compression._huggingface import GUARD
+from torchortho.compression._layers import (
+    Matrix,
+    check_whole,
+    copy_sharing,
+    find_matrices,
+    install,
+    join,
+    slot_of,
+    stamp,
+    unwrapped,
+)
+from torchortho.compression._stacks import holds_stack
+from torchortho.training._thin import EMBEDDINGS, check_stamp, is_stamp
+
+Lookup = Callable[[str], Tensor | None]
+_HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")
+
+
+def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
+    """Give a model of the original architecture the thin layers and values of a compressed one.
+
+    The model is changed in place, and returned; only if it is itself a single layer is the result
+    a new object. It may be on the meta device, and then takes the state's. One name of a tied
+    weight is enough, as ``safetensors.torch.save_model`` writes it. A state that does not fit
+    raises ``ValueError`` and leaves the model as it was.
+
+    >>> from torchortho.compression import compress
+    >>> def network():
+    ...     return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
+    >>> state = compress(network(), keep=0.5).state_dict()  # doctest: +ELLIPSIS
+    weight ...
+    >>> restore(network(), state)[0][0].weight.shape
+    torch.Size([8, 32])
+    """
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(
+            f"state_dict must map names to tensors, but got {type(state_dict).__name__}; read a "
+            "file with `safetensors.torch.load_file`."
+        )
+    model = unwrapped(model)
+    check_whole(model)
+    matrices = find_matrices(model)[0]
+    found = {matrix: _stored_rank(model, matrix, state_dict.get) for matrix in matrices}
+    ranks = {matrix: rank for matrix, rank in found.items() if rank is not None}
+    rehearsal = stamp(install(copy_sharing(model, model.parameters()), ranks))
+    state = _fitted(state_dict, rehearsal)
+
+    model = stamp(install(model, ranks))
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if tensor.is_meta and name in state:
+            real = torch.empty_like(tensor, device=state[name].device)
+            if isinstance(tensor, nn.Parameter):
+                real = nn.Parameter(real, tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, real)  # Unlike assignment, this keeps ties.
+    model.load_state_dict(state)
+    return model
+
+
+def _factor_names(model: nn.Module, name: str) -> tuple[str, str]:
+    """Return the names under which a weight's left and right factors are stored."""
+    module, attribute = slot_of(model, name)
+    path = name.rpartition(".")[0]
+    if holds_stack(module):
+        return join(path, f"left_{attribute}"), join(path, f"right_{attribute}")
+    first, second = join(path, "0.weight"), join(path, "1.weight")
+    return (first, second) if isinstance(module, EMBEDDINGS) else (second, first)
+
+
+def _stored_rank(model: nn.Module, matrix: Matrix, stored: Lookup) -> int | None:
+    """Return the rank at which a weight was stored, or None if no factor of it was."""
+    for name in matrix.names:
+        if (entry := stored(name)) is not None and is_stamp(entry):
+            check_stamp(entry)
+    for name in matrix.names:
+        if (right := stored(_factor_names(model, name)[1])) is not None:
+            return max(1, right.numel() // (math.prod(matrix.shape[:-2]) * matrix.shape[-1]))
+    return None
+
+
+def _fitted(given: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any]:
+    """Return the state with every name of each tied tensor, or raise if it does not fit."""
+    wanted, state = model.state_dict(keep_vars=True), dict(given)
+    held = {id(t) for t in itertools.chain(model.parameters(), model.buffers())}
+    aliases: dict[int, list[str]] = {}
+    for name, tensor in wanted.items():
+        if id(tensor) in held:
+            aliases.setdefault(id(tensor), []).append(name)
+
+    faults = [f"{name} is not in the model" for name in given if name not in wanted]
+    for names in aliases.values():
+        present, shape = [name for name in names if name in given], wanted[names[0]].shape
+        if not present:
+            faults.append(f"{names[0]} is missing")
+            continue
+        value = given[present[0]]
+        if value.shape != shape:
+            faults.append(f"{present[0]} has shape {tuple(value.shape)}, not {tuple(shape)}")
+        elif not all(torch.equal(given[name], value) for name in present[1:]):
+            faults.append(f"{' and '.join(present)} differ, but the model ties them")
+        state.update(dict.fromkeys(names, value))
+    if faults:
+        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
+        raise ValueError(
+            f"The state does not fit this {type(model).__name__}: {'; '.join(faults[:4])}{more}. "
+            "Pass a model built like the one that was compressed, and that one's whole state."
+        )
+    return state
+
+
+def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
+    """Open what ``compress(model).save_pretrained(folder)`` wrote, as a model of class ``cls``.
+
+    ``cls`` is a model class of transformers or an Auto class, and ``options`` are those of its own
+    ``from_pretrained``, such as ``dtype`` and ``device_map``. The dense weights are never built,
+    and only safetensors files are read.
+    """
+    import transformers
+
+    if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
+        raise TypeError(
+            f"cls must be a class of transformers, such as AutoModelForCausalLM, but got {cls!r}. "
+            "For any other module, use `restore`."
+        )
+    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    state = _mapped_state(folder, options.get("variant"), hub)
+    if not issubclass(cls, transformers.PreTrainedModel):
+        remote = {"trust_remote_code": options.pop("trust_remote_code", False)}
+        config = transformers.AutoConfig.from_pretrained(folder, **hub, **remote)
+        with torch.device("meta"):
+            cls = type(cls.from_config(config, **remote))
+    config = options.get("config") or cls.config_class.from_pretrained(folder, **hub)
+    if GUARD in (getattr(config, "fusion_config", None) or ()):
+        options["fusion_config"] = {}
+
+    def build(self: Any, *args: Any, **kwargs: Any) -> None:
+        cls.__init__(self, *args, **kwargs)
+        _install_stored(self, state)
+
+    # transformers builds the model on the meta device and then loads it. A subclass of the same
+    # name and module puts the thin layers in between the two steps.
+    loader: Any = type(cls.__name__, (cls,), {"__init__": build, "__module__": cls.__module__})
+    loaded = loader.from_pretrained(folder, **{**options, "use_safetensors": True})
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    model.__class__ = cls
+    stamp(model)
+    return loaded
+
+
+def _mapped_state(folder: Any, variant: str | None, hub: dict[str, Any]) -> dict[str, Tensor]:
+    """Map a saved model's files into memory, which reads no more than their headers."""
+    from safetensors.torch import load_file
+    from transformers.utils import cached_file
+
+    def find(name: str, required: bool = True) -> Any:
+        return cached_file(folder, name, _raise_exceptions_for_missing_entries=required, **hub)
+
+    single = join("model", variant or "", "safetensors")
+    index = find(join("model.safetensors.index", variant or "", "json"), required=False)
+    if index is None or find(single, required=False):
+        return load_file(find(single))
+    with open(index) as file:
+        shards = set(json.load(file)["weight_map"].values())
+    return {name: t for shard in shards for name, t in load_file(find(shard)).items()}
+
+
+def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
+    """Give a model of transformers, which has no values or ties yet, a state's thin layers."""
+    prefix = f"{model.base_model_prefix}."
+
+    def stored(name: str) -> Tensor | None:
+        # As in transformers, a base model and one with a head open each other's files.
+        spellings = name, prefix + name, name.removeprefix(prefix)
+        return next((state[key] for key in spellings if key in state), None)
+
+    ranks = {}
+    for matrix in _tied_unless_stored(model, stored):
+        rank = _stored_rank(model, matrix, stored)
+        sides = zip(*(_factor_names(model, name) for name in matrix.names), strict=True)
+        found = [any(stored(factor) is not None for factor in side) for side in sides]
+        if not all(found) and (any(found) or is_stamp(stored(matrix.names[0]))):
+            raise ValueError(f"The saved model lacks a factor of {matrix.names[0]}; save it again.")
+        if rank is not None:
+            ranks[matrix] = rank
+    install(model, ranks)
+    stamps = {re.escape(name) + "$" for name, value in state.items() if is_stamp(value)}
+    model._keys_to_ignore_on_load_unexpected = stamps.union(
+        model._keys_to_ignore_on_load_unexpected or ()
+    )
+
+
+def _tied_unless_stored(model: Any, stored: Lookup) -> Iterator[Matrix]:
+    """Yield the model's weights, with the declared ties that the state does not contradict."""
+
+    def has_values(name: str) -> bool:
+        dense = stored(name)
+        factors = map(stored, _factor_names(model, name))
+        return (dense is not None and not is_stamp(dense)) or all(f is not None for f in factors)
+
+    groups: dict[str, list[Matrix]] = {}
+    for matrix in find_matrices(model)[0]:
+        name = matrix.names[0]
+        groups.setdefault(model.all_tied_weights_keys.get(name, name), []).append(matrix)
+    for group in groups.values():
+        group.sort(key=lambda matrix: matrix.names[0] in model.all_tied_weights_keys)
+        separate = [matrix for matrix in group if any(map(has_values, matrix.names))][1:]
+        names = tuple(name for matrix in group if matrix not in separate for name in matrix.names)
+        yield from (Matrix(names, group[0].shape), *separate)
