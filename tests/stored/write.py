@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.stored import cases, signatures
+from tests.stored import cases, compressed, signatures
 from torchortho._core import storage
 
 HERE = Path(__file__).parent
@@ -62,4 +62,5 @@ def write_signatures():
 
 if __name__ == "__main__":
     write_fixtures(folder(storage.current()))
+    compressed.write(folder(storage.current()) / "compressed")
     write_signatures()

@@ -1,8 +1,12 @@
 """Two thin layers give the output of the one that they replace."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import torchortho
 from torchortho._core.layouts import from_matrix
@@ -113,6 +117,69 @@ def test_a_full_rank_layer_warns_and_stays_exact():
         torch.testing.assert_close(factorize(layer)(x), layer(x))
 
 
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("gradients", [True, False])
+def test_the_pair_answers_for_the_layer(name, gradients, device):
+    make, layout, _ = LAYERS[name]
+    layer = low_rank(make(), layout).to(device)
+    thin = factorize(layer)
+    with torch.set_grad_enabled(gradients):
+        weight = thin.weight
+    assert isinstance(weight, torch.Tensor) and weight.requires_grad == gradients
+    torch.testing.assert_close(weight.detach(), layer.weight.detach())
+    assert thin.bias is thin[1].bias
+    for setting in ("in_features", "out_features", "nf", "out_channels", "kernel_size", "groups"):
+        assert getattr(thin, setting, None) == getattr(layer, setting, None)
+
+
+@torch.no_grad()
+def test_in_inference_the_product_waits_until_its_values_are_needed():
+    layer = low_rank(nn.Linear(20, 12))
+    thin = factorize(layer)
+    with FlopCounterMode(display=False) as counter:
+        weight = thin.weight
+        assert (weight.dtype, weight.shape, weight.device.type) == (torch.float32, (12, 20), "cpu")
+    assert counter.get_total_flops() == 0
+    saved, copied = pickle.loads(pickle.dumps(weight)), copy.deepcopy(weight)
+    for values in weight.tolist(), weight.numpy(), weight.T.T, weight[:], saved, copied:
+        torch.testing.assert_close(torch.as_tensor(values), layer.weight)
+    assert repr(weight) == repr(weight + 0)
+
+
+@torch.no_grad()
+def test_a_parent_that_reads_the_weight(device):
+    parent = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval().to(device)
+    names, x = ("linear2", "self_attn.out_proj"), torch.randn(2, 5, 16, device=device)
+    for name in names:
+        low_rank(parent.get_submodule(name))
+    before = parent(x)
+    for name in names:
+        parent.set_submodule(name, factorize(parent.get_submodule(name)))
+    torch.testing.assert_close(parent(x), before)
+
+
+def test_it_is_the_released_sequential():
+    thin, x = factorize(low_rank(nn.Linear(20, 12))), torch.randn(3, 20)
+    plain = nn.Sequential(nn.Linear(20, 2, bias=False), nn.Linear(2, 12))
+    plain.load_state_dict(thin.state_dict())
+    thin.load_state_dict(plain.state_dict())
+    assert isinstance(thin, nn.Sequential) and [type(part) for part in thin] == [nn.Linear] * 2
+    assert thin[:1](x).shape == (3, 2) and list(thin[:1].state_dict()) == ["0.weight"]
+    for same in plain, copy.deepcopy(thin), torch.jit.script(thin), torch.fx.symbolic_trace(thin):
+        torch.testing.assert_close(same(x), thin(x))
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding(kind, device):
+    layer = kind(30, 12, padding_idx=1, device=device)
+    layer.weight.data = torch.randn(30, 2, device=device) @ torch.randn(2, 12, device=device)
+    thin, tokens = factorize(layer), torch.tensor([[1, 5, 7], [29, 0, 1]], device=device)
+    assert [p.shape for p in thin.parameters()] == [(30, 2), (2, 12)]
+    assert (thin.num_embeddings, thin.embedding_dim, thin[0].padding_idx) == (30, 12, 1)
+    torch.testing.assert_close(thin(tokens), layer(tokens))
+    torch.testing.assert_close(thin.weight, layer.weight)
+
+
 def test_bad_input():
     class Doubled(nn.Linear):
         def forward(self, x):
@@ -123,6 +190,7 @@ def test_bad_input():
     for layer, options, error, message in [
         (nn.Sequential(nn.Linear(3, 3)), {}, TypeError, "one at a time"),
         (Doubled(3, 3), {}, TypeError, "forward pass of its own"),
+        (nn.Embedding(5, 3, max_norm=1), {}, TypeError, "not linear in its table"),
         (nn.LazyLinear(3), {}, ValueError, "lazy"),
         (broken, {}, ValueError, "finite"),
         (nn.Linear(3, 5), {"rank": 4}, ValueError, "at most 3"),

@@ -45,7 +45,7 @@ def evaluate(loss: Loss, model: nn.Module, batch: Any) -> Tensor:
 
 
 def real_positions(batch: Any, model: nn.Module) -> list[Tensor]:
-    """Return a mask, False at padding, for each sequence of which a dict batch tells."""
+    """Return a mask, False at padding, for each sequence that a dict of inputs describes."""
     if not isinstance(batch, Mapping):
         return []
     tensors = {key: v for key, v in batch.items() if isinstance(v, Tensor) and v.ndim == 2}
@@ -66,4 +66,5 @@ def mask_for(positions: tuple[int, ...], masks: list[Tensor]) -> Tensor | None:
     When two fit, as a source's and a target's of equal length do, what either keeps is kept.
     """
     fitting = [m.flatten() for m in masks if positions in (m.shape, (m.numel(),))]
+    fitting = fitting or [m.mT.flatten() for m in masks if positions == m.mT.shape]
     return torch.stack(fitting).any(0) if fitting else None

@@ -67,7 +67,7 @@ def compress(
         )
 
     lossless = keep is None and tol is None
-    # Leaving inference mode also switches gradients on, which a loss needs.
+    # Tensors made in inference mode could neither be differentiated here nor fine-tuned later.
     with torch.inference_mode(False):
         planner = Planner(model, matrices, keep, tol)
         plan = planner.from_weights() if data is None or lossless else planner.from_data(data, loss)
@@ -96,7 +96,7 @@ def _check_data(data: object, loss: object) -> None:
     ):
         raise TypeError(
             f"data must yield batches, as a list or a DataLoader does, but got a "
-            f"{type(data).__name__}. For one batch pass [batch], or split a tensor with `.split(32)`."
+            f"{type(data).__name__}. Pass [batch] for one, or `tensor.split(32)`."
         )
     if loss is not None and (
         not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss"

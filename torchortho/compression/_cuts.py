@@ -63,7 +63,7 @@ class Moments(NamedTuple):
 
     signal: Tensor
     importance: Tensor
-    count: Tensor
+    positions: Tensor
     lookup: bool
 
 
@@ -125,8 +125,8 @@ def _metrics(basis: Basis, use: Moments, damping: float | None) -> tuple[Tensor,
 
 def _scale(use: Moments, like: Tensor) -> Tensor:
     """Return the factor that turns one use's gains at trace 1 into units of the loss."""
-    signal, importance, count = (x.to(like.device) for x in use[:3])
-    return (_trace(signal).double() * _trace(importance) / nonzero(count)).unsqueeze(-1)
+    signal, importance, positions = (x.to(like.device) for x in use[:3])
+    return (_trace(signal).double() * _trace(importance) / nonzero(positions)).unsqueeze(-1)
 
 
 def _trace(M: Tensor) -> Tensor:

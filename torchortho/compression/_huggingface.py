@@ -57,6 +57,7 @@ def mark_configs(model: nn.Module) -> None:
     """Make ``save_pretrained`` write the state as it is, with a config that names the loader."""
     for owner in _pretrained_models(model):
         if any(isinstance(module, Factored) for module in owner.modules()):
-            owner.config.fusion_config = {GUARD: True}
+            fusions = getattr(owner.config, "fusion_config", None) or {}
+            owner.config.fusion_config = {**fusions, GUARD: True}
             # These would split, join and rename dense weights into an older layout of the model.
             owner._weight_conversions = []

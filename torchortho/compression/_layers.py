@@ -106,6 +106,8 @@ def _obstacle(slots: Sequence[Slot]) -> str | None:
     for module, attribute in slots:
         if holds_stack(module) and computed_weights(module):
             reason: str | None = "computes its weights"
+        elif "forward" in vars(module):
+            reason = "has had its forward pass replaced"
         elif known_layout(module, attribute)[0] is None:
             reason = "uses it in an unknown way"
         else:
@@ -133,7 +135,7 @@ def copy_sharing(model: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
 
 
 def install(model: nn.Module, ranks: Mapping[Matrix, int]) -> nn.Module:
-    """Give these weights empty factors, in place. Return the model, or its stand-in if it is one."""
+    """Give these weights empty factors, in place, and return the model or a layer's stand-in."""
     ties = _huggingface.declared_ties(model)
     stand_ins: dict[nn.Module, Factored] = {}
     for matrix, rank in ranks.items():

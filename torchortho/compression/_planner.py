@@ -12,6 +12,7 @@ from torchortho.compression import _batches, _budget
 from torchortho.compression._cuts import Basis, Cut, factors, plain_cut, weighted_cut
 from torchortho.compression._layers import Matrix, copy_sharing, install, slot_of
 from torchortho.compression._recorder import Recorder
+from torchortho.training._thin import Factored
 
 #: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
 DAMPINGS = (1.0, 0.1)
@@ -137,7 +138,7 @@ class Planner:
         return total if math.isfinite(total) else math.inf
 
     def build(self, plan: Plan, *, shared: bool = False) -> nn.Module:
-        """Return a copy of the model with the plan's cuts; on its other parameters, if ``shared``."""
+        """Return a copy of the model with the plan's cuts; if ``shared``, on the same memory."""
         ranks = {m: rank for m, rank in plan.ranks.items() if rank < self.options[m].full}
         replaced = [p for matrix in ranks for p in matrix.weights(self.model)[0].parameters()]
         small = install(
@@ -147,6 +148,7 @@ class Planner:
             basis, exact = self.bases[matrix], rank == self.options[matrix].lossless
             cut = plain_cut(basis) if exact else plan.cuts[matrix]
             thin, attribute = slot_of(small, matrix.names[0])
+            assert isinstance(thin, Factored)
             thin.fill(attribute, *factors(self._rows(matrix), basis, cut, rank))
         return small
 

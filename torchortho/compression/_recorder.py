@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ _ATTENTION_INPUTS = {"q_proj_weight": "query", "k_proj_weight": "key", "v_proj_w
 
 
 class Recorder:
-    """Runs a frozen copy of a model in evaluation mode, and keeps two k × k sums for each weight."""
+    """Runs a frozen copy of a model in evaluation mode, and keeps the sums of each weight."""
 
     def __init__(
         self, model: nn.Module, bases: Mapping[Matrix, Basis], loss: _batches.Loss | None
@@ -35,6 +36,8 @@ class Recorder:
         # through all of them, and computes none for a weight.
         self.anchor = torch.zeros((), device=leaves[0].device, requires_grad=True)
 
+        self.model.register_forward_pre_hook(self._read_masks, with_kwargs=True)
+
         watched = {(w.module, w.attribute): (m, w) for m in bases for w in m.weights(self.model)}
         for matrix, weight in watched.values():
             if isinstance(weight.module, EMBEDDINGS):
@@ -43,7 +46,7 @@ class Recorder:
                 self._watch_layer(matrix, weight.module)
         for module in self.model.modules():
             own = {name: found[0] for (holder, name), found in watched.items() if holder is module}
-            if isinstance(module, nn.MultiheadAttention):
+            if type(module).forward is nn.MultiheadAttention.forward:
                 output = watched.get((module.out_proj, "weight"))
                 self._watch_attention(module, own, output and output[0])
             elif own and is_fused_experts(module):
@@ -77,20 +80,24 @@ class Recorder:
         uses = list(self.sums[matrix].values())
         if not all(use.signal.isfinite().all() and use.importance.isfinite().all() for use in uses):
             raise ValueError(
-                f"The outputs of {matrix.names[0]}, or their gradients, are not finite on the data. "
+                f"The outputs of {matrix.names[0]}, or their gradients, are not finite. "
                 "Check the batches for NaN, and run a float16 model in bfloat16 or float32."
             )
         return uses
+
+    def _read_masks(self, model: nn.Module, args: tuple, kwargs: dict) -> None:
+        arguments = dict(zip(inspect.signature(model.forward).parameters, args, strict=False))
+        self.masks = _batches.real_positions(arguments | kwargs, model) or self.masks
 
     def _sums_of(self, matrix: Matrix, lookup: bool) -> Moments:
         if lookup not in self.sums[matrix]:
             U = self.bases[matrix].vectors
             signal = U.new_zeros(*U.shape[:-2], U.shape[-1], U.shape[-1])
-            count = U.new_zeros(U.shape[:-2])
-            self.sums[matrix][lookup] = Moments(signal, signal.clone(), count, lookup)
+            positions = U.new_zeros(U.shape[:-2])
+            self.sums[matrix][lookup] = Moments(signal, signal.clone(), positions, lookup)
         return self.sums[matrix][lookup]
 
-    def _watched(self, output: Tensor, on_gradient: Any) -> Tensor:
+    def _watched(self, output: Tensor, on_gradient: Callable[[Tensor], None]) -> Tensor:
         """Return the output, from which a backward pass will call ``on_gradient``."""
         if self.loss is not None and torch.is_grad_enabled():
             output = output + self.anchor.to(output)
@@ -98,12 +105,20 @@ class Recorder:
         return output
 
     def _record(
-        self, matrix: Matrix, output: Tensor, bias: Any, as_rows: Any, item: Any = ...
+        self,
+        matrix: Matrix,
+        output: Tensor,
+        bias: Tensor | None,
+        as_rows: Callable,
+        item: Any = ...,
     ) -> Tensor:
-        """Add an output, and later its gradient. ``item`` picks one matrix of a stack."""
+        """Add an output, and later its gradient. ``item`` picks one matrix of a stack.
+
+        ``as_rows`` turns either one into a row for each position, without the padding.
+        """
         sums, U = self._sums_of(matrix, lookup=False), self.bases[matrix].vectors[item]
         rows = as_rows(output.detach() if bias is None else output.detach().to(U.dtype) - bias)
-        sums.count[item] += rows.shape[-2]
+        sums.positions[item] += rows.shape[-2]
         _add_squares(sums.signal[item], rows, U)
         return self._watched(output, lambda g: _add_squares(sums.importance[item], as_rows(g), U))
 
@@ -120,7 +135,8 @@ class Recorder:
             bias = None if bias is None else bias.view(-1, *[1] * axes)
 
             def as_rows(x: Tensor) -> Tensor:
-                return x.movedim(-1 - axes, 0).reshape(*matrix.shape[:-1], -1).mT
+                rows = self._tokens(x.movedim(-1 - axes, -1))
+                return rows.unflatten(1, matrix.shape[:-1]).movedim(0, -2)
 
         layer.register_forward_hook(
             lambda _, inputs, output: self._record(matrix, output, bias, as_rows), prepend=True
@@ -133,7 +149,7 @@ class Recorder:
         def record(_: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
             sums = self._sums_of(matrix, lookup=True)
             tokens = self._tokens([*args, *kwargs.values()][0].unsqueeze(-1)).flatten()
-            sums.count.add_(len(tokens))
+            sums.positions.add_(len(tokens))
             _add_squares(sums.importance, U[tokens.to(U.device)])
             return self._watched(
                 output, lambda g: _add_squares(sums.signal, self._tokens(g), reader)
@@ -144,39 +160,41 @@ class Recorder:
     def _watch_attention(self, layer: Any, own: dict[str, Matrix], output: Matrix | None) -> None:
         """Attention calls none of its projections as a module, so the hooks are on the whole.
 
-        The queries, keys and values are projected before the call, and the layer's own weights for
-        them become the identity.
+        The queries, keys and values are projected before the call, during which the layer's own
+        weights for them are the identity.
         """
+        weights = {name: getattr(layer, name) for name in own}
+        identities = {}
         projections: dict[str, tuple[Matrix, Tensor, Any]] = {}
-        for name, matrix in own.items():
-            weight = getattr(layer, name)
+        for name, weight in weights.items():
             identity = torch.eye(layer.embed_dim, dtype=weight.dtype, device=weight.device)
+            identities[name] = identity.repeat(len(weight) // layer.embed_dim, 1)
             if name in _ATTENTION_INPUTS:
-                projections[_ATTENTION_INPUTS[name]] = matrix, weight, ...
+                projections[_ATTENTION_INPUTS[name]] = own[name], weight, ...
             else:
-                identity = identity.repeat(3, 1)
                 for item, argument in enumerate(_ATTENTION_INPUTS.values()):
-                    projections[argument] = matrix, weight.chunk(3)[item], item
-            setattr(layer, name, nn.Parameter(identity, requires_grad=False))
+                    projections[argument] = own[name], weight.chunk(3)[item], item
 
         def as_rows(x: Tensor) -> Tensor:
             return self._tokens(x if layer.batch_first or x.ndim == 2 else x.transpose(0, 1))
 
-        def project(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        def before(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             inputs = dict(zip(_ATTENTION_INPUTS.values(), args, strict=False))
             inputs.update({k: kwargs.pop(k) for k in _ATTENTION_INPUTS.values() if k in kwargs})
             for argument, (matrix, weight, item) in projections.items():
                 projected = inputs[argument] @ weight.mT
                 inputs[argument] = self._record(matrix, projected, None, as_rows, item)
+            layer._parameters.update(identities)
             return (*inputs.values(), *args[3:]), kwargs
 
-        def record(_: nn.Module, inputs: tuple, result: tuple) -> tuple:
-            assert output is not None
+        def after(_: nn.Module, inputs: tuple, result: tuple) -> tuple:
+            layer._parameters.update(weights)
+            if output is None:
+                return result
             return self._record(output, result[0], layer.out_proj.bias, as_rows), *result[1:]
 
-        layer.register_forward_pre_hook(project, with_kwargs=True)
-        if output is not None:
-            layer.register_forward_hook(record, prepend=True)
+        layer.register_forward_pre_hook(before, with_kwargs=True)
+        layer.register_forward_hook(after, prepend=True)
 
     def _watch_experts(self, experts: Any, own: dict[str, Matrix]) -> None:
         def multiply(mask: Any, name: str, expert: int, x: Tensor, tokens: Tensor) -> Tensor:

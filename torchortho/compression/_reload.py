@@ -39,12 +39,12 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     raises ``ValueError`` and leaves the model as it was.
 
     >>> from torchortho.compression import compress
-    >>> def network():
-    ...     return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))
-    >>> state = compress(network(), keep=0.5).state_dict()  # doctest: +ELLIPSIS
-    weight ...
-    >>> restore(network(), state)[0][0].weight.shape
-    torch.Size([8, 32])
+    >>> state = compress(nn.Sequential(nn.Linear(32, 32)), keep=0.5).state_dict()
+    weight    shape  rank  saved
+    0.weight  32x32     7    576
+    1,056 parameters became 480 (45.5%).
+    >>> restore(nn.Sequential(nn.Linear(32, 32)), state)[0][0].weight.shape
+    torch.Size([7, 32])
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(
@@ -141,10 +141,10 @@ def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
         remote = {"trust_remote_code": options.pop("trust_remote_code", False)}
         config = transformers.AutoConfig.from_pretrained(folder, **hub, **remote)
         with torch.device("meta"):
-            cls = type(cls.from_config(config, **remote))
+            cls = type(cls.from_config(config, **remote))  # type: ignore[attr-defined]
     config = options.get("config") or cls.config_class.from_pretrained(folder, **hub)
-    if GUARD in (getattr(config, "fusion_config", None) or ()):
-        options["fusion_config"] = {}
+    if fusions := getattr(config, "fusion_config", None):
+        options.setdefault("fusion_config", {k: v for k, v in fusions.items() if k != GUARD})
 
     def build(self: Any, *args: Any, **kwargs: Any) -> None:
         cls.__init__(self, *args, **kwargs)

@@ -33,7 +33,7 @@ def factor_in_place(weight: Weight, rank: int) -> Factored:
     module.register_parameter(names[1], empty_factor(weight, (*batch, rank, columns)))
     delattr(module, weight.attribute)
     if not isinstance(module, Factored):
-        module.__class__ = _thin_class(type(module), is_fused_experts(module))
+        module.__class__ = _thin_class(module.__class__, is_fused_experts(module))
         module.factorings = {}
     module.factorings[weight.attribute] = factoring
     return module

@@ -49,7 +49,7 @@ class _Deferred(Tensor):
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, lambda deferred: deferred.compute(), (args, kwargs or {}))
         return func(*args, **kwargs)
 
@@ -61,6 +61,9 @@ class _Deferred(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.compute())
+
+    def __deepcopy__(self, memo: dict) -> Tensor:
+        return self.compute()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.compute().__reduce_ex__(protocol)
@@ -135,7 +138,7 @@ class ThinLayer(Factored, nn.Sequential):
     """Two layers in place of one, with that one's ``weight``, ``bias`` and settings."""
 
     def __getattr__(self, name: str) -> Any:
-        return self[1].bias if name == "bias" else super().__getattr__(name)
+        return self[-1].bias if name == "bias" else super().__getattr__(name)
 
 
 class ThinEmbedding(Factored, nn.Sequential):
