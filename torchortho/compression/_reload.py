@@ -196,9 +196,12 @@ def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
         if rank is not None:
             ranks[matrix] = rank
     install(model, ranks)
-    stamps = {re.escape(name) + "$" for name, value in state.items() if is_stamp(value)}
-    model._keys_to_ignore_on_load_unexpected = stamps.union(
-        model._keys_to_ignore_on_load_unexpected or ()
+    stamps = [re.escape(name) + "$" for name, value in state.items() if is_stamp(value)]
+    # It is a set in later releases of transformers, and a list or None in earlier ones.
+    ignored = model._keys_to_ignore_on_load_unexpected
+    patterns = [*(ignored or ()), *stamps]
+    model._keys_to_ignore_on_load_unexpected = (
+        set(patterns) if isinstance(ignored, set) else patterns
     )
 
 
