@@ -46,7 +46,15 @@ def test_without_a_loss_it_is_input_whitening(widths, device):
     assert_same(x @ thin.weight.T, x @ expected.T, 1e-3)
 
 
-def test_without_a_loss_the_layers_keep_one_share_and_a_tiny_one_stays_whole():
+def test_a_classifier_is_spared_when_one_share_would_harm_the_outputs():
+    model, x = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 10)), torch.randn(512, 64)
+    model[0].weight.data[12:] *= 0.01
+    small = compress(model, keep=0.5, data=x.split(64))
+    assert type(small[1]) is nn.Linear and size(small) <= size(model) / 2
+
+
+def test_otherwise_the_layers_keep_one_share_and_a_tiny_one_stays_whole(monkeypatch):
+    monkeypatch.setattr(_planner, "CLEARLY_NEARER", 0)
     model = nn.Sequential(
         nn.Linear(120, 360), nn.Linear(360, 120), nn.Linear(120, 8), nn.Linear(8, 8)
     )
@@ -100,6 +108,14 @@ def test_watching_changes_no_output_and_reaches_every_kind_of_layer(device):
         assert all(use.signal.any() and use.importance.any() for use in uses)
 
 
+def test_under_autocast(device):
+    model = Mixed().to(device)
+    with torch.autocast(device.type, torch.bfloat16):
+        small = compress(model, keep=0.5, data=[tokens()], loss=token_loss)
+    assert size(small) <= size(model) / 2
+    assert all(p.dtype == torch.float32 and p.isfinite().all() for p in small.parameters())
+
+
 def test_attention_is_cut_by_its_own_inputs(device):
     layer = nn.TransformerEncoderLayer(24, 2, 24, batch_first=True, device=device)
     x = uneven(16, 10, 24, device=device)
@@ -130,7 +146,8 @@ class Branches(nn.Module):
         return self.major(x) + 0.01 * self.minor(x)
 
 
-def test_the_loss_divides_the_budget_and_beats_whitening(device):
+def test_the_loss_divides_the_budget_and_beats_whitening(device, monkeypatch):
+    monkeypatch.setattr(_planner, "CLEARLY_NEARER", 0)
     model, x = Branches().to(device), torch.randn(640, 32, device=device)
     targets = model(x).detach() + 0.1 * torch.randn_like(x)
     *batches, test = zip(x.split(64), targets.split(64), strict=True)
@@ -150,7 +167,8 @@ def test_the_loss_divides_the_budget_and_beats_whitening(device):
         assert_same(small.unused.weight, factorize(model.unused, rank=rank).weight)
 
 
-def test_a_cut_that_does_worse_on_held_back_batches_is_not_taken():
+def test_a_cut_that_does_worse_on_held_back_batches_is_not_taken(monkeypatch):
+    monkeypatch.setattr(_planner, "CLEARLY_NEARER", 0)
     model, x = Branches(), uneven(512, 32)
 
     def misleading(candidate, x):

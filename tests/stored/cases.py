@@ -24,6 +24,7 @@ from torchortho import (
     losses,
     optim,
 )
+from torchortho.training import factorize
 from torchortho.training._callback import Attacher
 
 
@@ -163,6 +164,12 @@ def observe_loss(loss, **options):
     return {"value": value, "shape": loss.shape, "dtype": loss.dtype}
 
 
+def thin_layer():
+    layer = nn.Linear(4, 3, device="meta")
+    layer.weight, layer.bias = nn.Parameter(values(3, 4)), nn.Parameter(values(3))
+    return factorize(layer, rank=1)
+
+
 #: For each pickled object, the function that makes it and the one that observes it.
 OBJECTS = {
     **{name: (make, observe_penalty) for name, make in PENALTIES.items()},
@@ -174,6 +181,7 @@ OBJECTS = {
         partial(observe_loss, intercept=values(3)),
     ),
     "Solution": (solution, observe_solution),
+    "ThinLayer": (thin_layer, lambda thin: {"weight": thin.weight, "at": thin(values(2, 4))}),
     "MultiTaskRegressor": (
         lambda: estimators.MultiTaskRegressor(cv=2).fit(X, TABLE),
         observe_linear,

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -24,16 +25,21 @@ def moved(batch: Any, model: nn.Module) -> Any:
     return batch
 
 
-def run(model: nn.Module, batch: Any) -> None:
-    """Call the model on a batch. Of a tuple it gets the items that it needs, and not the labels."""
+def run(model: nn.Module, batch: Any) -> Tensor | None:
+    """Call the model on a batch, and return the first of its outputs that is an array of reals.
+
+    Of a tuple the model gets the items that it requires, which leaves out the labels.
+    """
     if isinstance(batch, Mapping):
-        model(**batch)
+        output = model(**batch)
     elif isinstance(batch, (list, tuple)):
         parameters = inspect.signature(model.forward).parameters.values()
         needed = sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
-        model(*batch[: max(1, needed)])
+        output = model(*batch[: max(1, needed)])
     else:
-        model(batch)
+        output = model(batch)
+    tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+    return next((t for t in tensors if t.is_floating_point() and t.ndim), None)
 
 
 def evaluate(loss: Loss, model: nn.Module, batch: Any) -> Tensor:

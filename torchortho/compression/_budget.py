@@ -6,9 +6,9 @@ import numpy as np
 
 from torchortho.compression._layers import Matrix
 
-#: Matrix products are fastest at multiples of this rank...
+#: Matrix products are fastest when the rank is a multiple of this.
 MULTIPLE = 8
-#: ...which costs a weight little if its shorter side has at least this length.
+#: A weight's rank keeps to that multiple if its shorter side has at least this length.
 WIDE = 128
 #: The most that a budget may be left unspent, as a share.
 SLACK = 0.02
@@ -69,9 +69,9 @@ def tails(options: Options, gains: np.ndarray) -> np.ndarray:
 def divide(options: Sequence[Options], errors: Curves, budget: int, fixed: int) -> list[int]:
     """Return the ranks with about the least total error whose sizes sum to at most ``budget``.
 
-    An infinite error rules a rank out. ``fixed`` counts the model's other parameters. Ranks
-    keep to their multiples unless the budget
-    is then out of reach, or missed by more than ``SLACK`` of the dense model.
+    An infinite error rules a rank out. ``fixed`` counts the model's other parameters. Ranks keep
+    to their multiples unless the budget is then out of reach, or missed by more than ``SLACK`` of
+    the dense model.
     """
     sizes = [o.sizes for o in options]
     aligned = [np.where(o.aligned, e, np.inf) for o, e in zip(options, errors, strict=True)]

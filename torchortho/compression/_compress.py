@@ -70,7 +70,10 @@ def compress(
     # Tensors made in inference mode could neither be differentiated here nor fine-tuned later.
     with torch.inference_mode(False):
         planner = Planner(model, matrices, keep, tol)
-        plan = planner.from_weights() if data is None or lossless else planner.from_data(data, loss)
+        if data is None or lossless:
+            plan = planner.from_weights()
+        else:
+            plan = planner.from_outputs(data) if loss is None else planner.from_loss(data, loss)
         small = stamp(planner.build(plan))
     print(_summary(plan.ranks, reasons, count(model), count(small)))
     if lossless and count(small) == count(model):

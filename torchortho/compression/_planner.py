@@ -16,8 +16,11 @@ from torchortho.training._thin import Factored
 
 #: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
 DAMPINGS = (1.0, 0.1)
-#: The most batches that are held back, to choose between cuts by their loss.
+#: The most batches that are held back, to choose between cuts.
 HELD_BACK = 8
+#: Nearness to the model's outputs is only a proxy for its quality. So with no loss, one ratio
+#: gives way only to a division with under this share of its squared error.
+CLEARLY_NEARER = 0.5
 
 Cuts = Mapping[Matrix, Cut]
 Ranks = Mapping[Matrix, int]
@@ -64,37 +67,62 @@ class Planner:
     def from_weights(self) -> Plan:
         """Truncate each SVD. Of a budget, a weight that is nearly of low rank takes little."""
         cuts = {matrix: plain_cut(basis) for matrix, basis in self.bases.items()}
-        # The error is the share of a weight's squared norm that is lost. A large weight counts in
-        # proportion to its size, and a small one at least as much as half an average one.
+        return Plan(cuts, self._by_spectra(cuts))
+
+    def from_outputs(self, data: Iterable) -> Plan:
+        """Cut by each layer's outputs, at one ratio unless that does the model's outputs harm.
+
+        It does, for one, when a classifier is left with a rank far below its number of classes.
+        """
+        recorder = Recorder(self.model, self.bases, None)
+        held = _feed(recorder, data)
+        cuts = self._cuts(recorder, None)
+        divisions = self._one_ratio(cuts), self._by_spectra(cuts)
+        trials = [self._trial(Plan(cuts, ranks)) for ranks in divisions]
+        # Batches that were not held back are all of the data, so adding them twice changes nothing.
+        even, uneven = np.sum([recorder.add_and_compare(b, trials) for b in held.batches], axis=0)
+        del cuts, trials
+        return Plan(self._cuts(recorder, None), divisions[int(uneven < CLEARLY_NEARER * even)])
+
+    def from_loss(self, data: Iterable, loss: _batches.Loss) -> Plan:
+        """Take the cut and the division whose loss is least on held-back batches."""
+        recorder = Recorder(self.model, self.bases, loss)
+        held = _feed(recorder, data)
+
+        def total(cuts: Cuts, ranks: Ranks) -> float:
+            trial = self._trial(Plan(cuts, ranks))
+            batches = (_batches.moved(batch, trial) for batch in held.batches)
+            value = sum(_batches.evaluate(loss, trial, batch).item() for batch in batches)
+            return value if math.isfinite(value) else math.inf
+
+        # The cut by outputs at one ratio comes first, so another must do better to be taken.
+        cuts = self._cuts(recorder, None)
+        even = self._one_ratio(cuts)
+        results: list[tuple[float, float | None, Ranks]] = [(total(cuts, even), None, even)]
+        for damping in progress(DAMPINGS, "Comparing cuts"):
+            cuts = self._cuts(recorder, damping)
+            results += [(total(cuts, r), damping, r) for r in self._divisions(cuts, even)]
+        del cuts
+        _, damping, ranks = min(results, key=lambda result: result[0])
+        for batch in held.batches if held.unseen else ():
+            recorder.add(batch)
+        return Plan(self._cuts(recorder, damping), ranks)
+
+    def _one_ratio(self, cuts: Cuts) -> Ranks:
+        return self._ranks(cuts, _budget.one_ratio(list(self.options.values())))
+
+    def _by_spectra(self, cuts: Cuts) -> Ranks:
+        """Divide the budget by the share of its gains that each weight loses.
+
+        That share counts by the weight's size plus the mean size, so a small one counts too.
+        """
         mean = np.mean([matrix.size for matrix in cuts])
         errors = []
         for matrix, cut in cuts.items():
             gains = _gains(cut)
             shares = gains / (gains.sum() or 1.0)
             errors.append((matrix.size + mean) * _budget.tails(self.options[matrix], shares))
-        return Plan(cuts, self._ranks(cuts, errors))
-
-    def from_data(self, data: Iterable, loss: _batches.Loss | None) -> Plan:
-        """Cut by each layer's outputs or, given a loss, in the way that is best for it."""
-        recorder = Recorder(self.model, self.bases, loss)
-        batches = progress(data, "Reading batches")
-        held = _feed(recorder, batches, HELD_BACK if loss else 0)
-        by_outputs = self._cuts(recorder, None)
-        even = self._ranks(by_outputs, _budget.one_ratio(list(self.options.values())))
-        if loss is None:
-            return Plan(by_outputs, even)
-
-        # The cut by outputs at one ratio comes first, so another must do better to be taken.
-        trials = [(self._loss(Plan(by_outputs, even), loss, held.batches), None, even)]
-        del by_outputs
-        for damping in progress(DAMPINGS, "Comparing cuts"):
-            cuts = self._cuts(recorder, damping)
-            for ranks in self._divisions(cuts, even):
-                trials.append((self._loss(Plan(cuts, ranks), loss, held.batches), damping, ranks))
-        _, damping, ranks = min(trials, key=lambda trial: trial[0])
-        for batch in held.batches if held.unseen else ():
-            recorder.add(batch)
-        return Plan(self._cuts(recorder, damping), ranks)
+        return self._ranks(cuts, errors)
 
     def _cuts(self, recorder: Recorder, damping: float | None) -> Cuts:
         return {m: weighted_cut(b, recorder.moments(m), damping) for m, b in self.bases.items()}
@@ -105,15 +133,12 @@ class Planner:
         if self.budget is not None:
             ranks = _budget.divide(options, errors, self.budget, self.fixed)
             return dict(zip(self.options, ranks, strict=True))
-        lossless = {matrix: o.lossless for matrix, o in self.options.items()}
-        if self.tol is None:
-            return lossless
-        above = {
-            m: (c.gains > self.tol**2 * c.gains[..., :1]).sum(-1).max() for m, c in cuts.items()
-        }
-        return {
-            m: min(o.rounded(max(1, int(above[m]))), o.lossless) for m, o in self.options.items()
-        }
+        ranks = {matrix: o.lossless for matrix, o in self.options.items()}
+        if self.tol is not None:
+            for matrix, cut in cuts.items():
+                above = int((cut.gains > self.tol**2 * cut.gains[..., :1]).sum(-1).max())
+                ranks[matrix] = min(ranks[matrix], self.options[matrix].rounded(max(1, above)))
+        return ranks
 
     def _divisions(self, cuts: Cuts, even: Ranks) -> list[Ranks]:
         """Return one ratio, the division by estimated loss, and the one halfway between them."""
@@ -130,20 +155,14 @@ class Planner:
         halfway = self._ranks(cuts, _budget.near(list(self.options.values()), shares))
         return list({tuple(r.values()): r for r in (even, halfway, by_loss)}.values())
 
-    def _loss(self, plan: Plan, loss: _batches.Loss, batches: list[Any]) -> float:
-        trial = self.build(plan, shared=True).eval().requires_grad_(False)
-        total = sum(
-            _batches.evaluate(loss, trial, _batches.moved(b, trial)).item() for b in batches
-        )
-        return total if math.isfinite(total) else math.inf
+    def _trial(self, plan: Plan) -> nn.Module:
+        return self.build(plan).eval().requires_grad_(False)
 
-    def build(self, plan: Plan, *, shared: bool = False) -> nn.Module:
-        """Return a copy of the model with the plan's cuts; if ``shared``, on the same memory."""
+    def build(self, plan: Plan) -> nn.Module:
+        """Return a copy of the model with the plan's cuts."""
         ranks = {m: rank for m, rank in plan.ranks.items() if rank < self.options[m].full}
         replaced = [p for matrix in ranks for p in matrix.weights(self.model)[0].parameters()]
-        small = install(
-            copy_sharing(self.model, self.model.parameters() if shared else replaced), ranks
-        )
+        small = install(copy_sharing(self.model, replaced), ranks)
         for matrix, rank in ranks.items():
             basis, exact = self.bases[matrix], rank == self.options[matrix].lossless
             cut = plain_cut(basis) if exact else plan.cuts[matrix]
@@ -164,19 +183,19 @@ class _Held(NamedTuple):
     unseen: bool
 
 
-def _feed(recorder: Recorder, batches: Iterable, most: int) -> _Held:
-    """Record the batches, less every fourth; of those, up to ``most`` evenly spread are held."""
+def _feed(recorder: Recorder, data: Iterable) -> _Held:
+    """Record the batches, but hold back every fourth, or ``HELD_BACK`` at a wider spacing."""
     held: list[Any] = []
     first: list[Any] = []
     stride = 4
-    for number, batch in enumerate(batches, 1):
+    for number, batch in enumerate(progress(data, "Reading batches"), 1):
         if number < 4:
             first.append(batch)
-        if not most or number % stride:
+        if number % stride:
             recorder.add(batch)
             continue
         held.append(batch)
-        if len(held) > most:
+        if len(held) > HELD_BACK:
             for released in held[::2]:
                 recorder.add(released)
             held, stride = held[1::2], 2 * stride

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -57,16 +57,13 @@ class Recorder:
 
     def add(self, batch: Any) -> None:
         """Add one batch to the sums."""
-        batch = _batches.moved(batch, self.model)
-        self.masks = _batches.real_positions(batch, self.model)
-        with _no_fused_attention(), torch.set_grad_enabled(self.loss is not None):
+        with self._reading(batch) as batch:
             if self.loss is None:
-                return _batches.run(self.model, batch)
+                _batches.run(self.model, batch)
+                return
             value = _batches.evaluate(self.loss, self.model, batch)
             if not value.isfinite():
-                raise ValueError(
-                    f"The loss is {value.item()} on a batch of data; it must be finite."
-                )
+                raise ValueError(f"The loss is {value.item()} on a batch, but must be finite.")
             if value.requires_grad:
                 (gradient,) = torch.autograd.grad(value, self.anchor, allow_unused=True)
             if not value.requires_grad or gradient is None:
@@ -74,6 +71,31 @@ class Recorder:
                     "The loss has no gradient at any selected layer. loss(model, batch) must call "
                     "the model that it is given, and not detach the result."
                 )
+
+    def add_and_compare(self, batch: Any, others: Sequence[nn.Module]) -> list[float]:
+        """Add one batch, and return each other model's squared distance from this one's output."""
+        with self._reading(batch) as batch:
+            own = _batches.run(self.model, batch)
+            distances = [0.0] * len(others)
+            for index, other in enumerate(others):
+                output = _batches.run(other, batch)
+                if own is not None and output is not None and output.shape == own.shape:
+                    distances[index] = self._tokens(output.float() - own).square().sum().item()
+            return distances
+
+    @contextlib.contextmanager
+    def _reading(self, batch: Any) -> Iterator[Any]:
+        """Give the batch on the model's device, and note its padding."""
+        batch = _batches.moved(batch, self.model)
+        self.masks = _batches.real_positions(batch, self.model)
+        # The fused path of torch's transformer layers calls no hook.
+        fused = torch.backends.mha.get_fastpath_enabled()
+        torch.backends.mha.set_fastpath_enabled(False)
+        try:
+            with torch.set_grad_enabled(self.loss is not None):
+                yield batch
+        finally:
+            torch.backends.mha.set_fastpath_enabled(fused)
 
     def moments(self, matrix: Matrix) -> list[Moments]:
         """Return a weight's sums for each way in which it was used; none, if it was not reached."""
@@ -144,7 +166,8 @@ class Recorder:
 
     def _watch_embedding(self, matrix: Matrix, weight: Weight) -> None:
         U = self.bases[matrix].vectors
-        reader = weight.rows().to(U).mT @ U
+        with full_precision(U.device):
+            reader = weight.rows().to(U).mT @ U
 
         def record(_: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
             sums = self._sums_of(matrix, lookup=True)
@@ -217,14 +240,3 @@ def _add_squares(total: Tensor, rows: Tensor, basis: Tensor | None = None) -> No
     with full_precision(total.device):
         z = rows.to(total) if basis is None else rows.to(total) @ basis
         total += z.mT @ z
-
-
-@contextlib.contextmanager
-def _no_fused_attention() -> Iterator[None]:
-    """Keep torch's transformer layers off their fused path, which calls no hook."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
