@@ -131,8 +131,8 @@ class Planner:
         """Return the ranks of least error in the budget, or else those that ``tol`` leaves."""
         options = list(self.options.values())
         if self.budget is not None:
-            ranks = _budget.divide(options, errors, self.budget, self.fixed)
-            return dict(zip(self.options, ranks, strict=True))
+            divided = _budget.divide(options, errors, self.budget, self.fixed)
+            return dict(zip(self.options, divided, strict=True))
         ranks = {matrix: o.lossless for matrix, o in self.options.items()}
         if self.tol is not None:
             for matrix, cut in cuts.items():
