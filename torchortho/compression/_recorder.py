@@ -47,7 +47,7 @@ class Recorder:
         for module in self.model.modules():
             own = {name: found[0] for (holder, name), found in watched.items() if holder is module}
             if type(module).forward is nn.MultiheadAttention.forward:
-                output = watched.get((module.out_proj, "weight"))
+                output = watched.get((module.get_submodule("out_proj"), "weight"))
                 self._watch_attention(module, own, output and output[0])
             elif own and is_fused_experts(module):
                 self._watch_experts(module, own)
