@@ -131,7 +131,11 @@ def copy_sharing(model: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
         for value in vars(module).values():
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = value.detach().clone()
-    return copy.deepcopy(model, memo)
+    result = copy.deepcopy(model, memo)
+    for module in result.modules():
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # cuDNN wants them in one block, which the copy has split.
+    return result
 
 
 def install(model: nn.Module, ranks: Mapping[Matrix, int]) -> nn.Module:
