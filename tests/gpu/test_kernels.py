@@ -30,6 +30,7 @@ CALLS = [
     "float16:squared cosines in groups:large",
     "tf32:cosines:large",
     "bfloat16:other, squared cosines:small",
+    "float32:cosines:small",
     "tf32:groups:tiny",
     "float16:squares!:tiny",
 ]

@@ -1,5 +1,8 @@
 """What is particular to ``Orthogonality``: tiles, rounding noise, cross pairs and convexity."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.func import grad, vmap
@@ -122,6 +125,30 @@ def test_cross_pairs(tiled, options, device, request):
     both = grad(lambda A, B: vmap(penalty, (0, None))(A, B).sum(), argnums=(0, 1))(A, B)
     for ours, theirs in zip(both, expected, strict=True):
         assert_near(ours, theirs, 1e-12)
+
+
+@pytest.mark.parametrize("options", [{}, {"power": 2, "normalize": True, "average": True}])
+def test_no_other_rows_give_the_empty_sum(options, device):
+    W, V = (torch.randn(2, n, 8, device=device, requires_grad=True) for n in (4, 0))
+    values = to.Orthogonality(**options, reduction="none")(W, other=V)
+    of_W, of_V = torch.autograd.grad(values.sum(), (W, V))
+    assert values.tolist() == [0, 0] and not of_W.any() and of_V.shape == V.shape
+    with pytest.raises(ValueError, match="rows must have one length"):
+        to.Orthogonality(**options)(W, other=V[..., :7])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
+def test_the_value_alone_holds_a_few_tiles():
+    """Freed tiles can stay resident without torch knowing, so this asks the system."""
+    script = """
+import resource, torch, torchortho
+W, start = torch.randn(30_000, 16), resource.getrusage(0).ru_maxrss
+for _ in range(4):
+    torchortho.Orthogonality(gamma=0)(W)
+print(resource.getrusage(0).ru_maxrss - start)
+"""
+    assert int(subprocess.check_output([sys.executable, "-c", script])) < 100 * 1024
 
 
 def test_cross_pairs_with_a_frozen_half_precision_or_zero_side(device):

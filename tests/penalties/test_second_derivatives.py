@@ -22,6 +22,7 @@ ROUTES = {
     "k-support-2.5-1.5",
     "box-0.2-2.0-2.5",
     "spectral-k-gram",
+    "low-rank",
 }
 
 
@@ -62,6 +63,7 @@ def test_gradgradcheck_batched_and_forward_over_reverse(case, device):
     )
 
 
+@pytest.mark.slow
 @over(lambda case: case.name in ROUTES)
 def test_every_nesting_gives_one_hessian(case, device):
     W, f = case.draw(2, device=device), case.penalty
@@ -81,6 +83,7 @@ def test_every_nesting_gives_one_hessian(case, device):
     assert_near(slope, (grad(f)(W) * V).sum(), 1e-9, scale)
 
 
+@pytest.mark.slow
 @over()
 def test_finite_at_ties_and_zeros_and_alike_in_float32(case, device):
     W = torch.cat([case.awkward(), 0 * case.draw(1), case.draw(1)]).to(device, torch.float32)
@@ -112,6 +115,8 @@ def test_norms_and_duals(case, device):
         (to.SpectralKSupportNorm(9, squared=True), [2, 2, 0, 0]),
         (to.SpectralKSupportNorm(9, squared=True), [0, 0, 0, 0]),
         (to.SpectralBoxNorm(0.5, 2.0, 1), [3, 3, 0, 0]),
+        (to.LowRank(2), [1, 1, 1, 1]),
+        (to.LowRank(2), [9, 1, 1, 1]),
     ],
 )
 def test_smooth_points_with_tied_or_zero_singular_values(penalty, sigma, shape, device):
@@ -186,6 +191,7 @@ def test_a_users_base_and_its_parameter():
     torch.testing.assert_close(derivatives(to.Spectral(base)), derivatives(by_hand))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sides", [(6, 3, 5), (2, 3, 5), (5, 4, 3)])
 def test_products_of_factors(sides):
     m, r, n = sides

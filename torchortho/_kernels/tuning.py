@@ -1,7 +1,7 @@
 """Every setting that decides how fast the Triton back end runs. None changes what it computes.
 
-``python -m benchmarks.gpu --tune`` sweeps them. They were chosen on an H100, among the tiles that
-fit the registers and the shared memory of every card from sm_80 to sm_120.
+``python -m benchmarks.gpu --tune`` sweeps them. The tiles must fit the registers and the shared
+memory of every card from sm_80 to sm_120. Those for half types were timed on an H100.
 """
 
 from typing import NamedTuple
@@ -34,8 +34,8 @@ TILES = {
     ("tf32", "small"): Tile(64, 64, 32, 4, 4),
     ("tf32", "large"): Tile(128, 128, 32, 8, 3),
     ("ieee", "tiny"): Tile(16, 16, 32, 2, 3),
-    ("ieee", "small"): Tile(64, 64, 32, 4, 3),
-    ("ieee", "large"): Tile(128, 128, 16, 8, 3),
+    ("ieee", "small"): Tile(64, 64, 16, 4, 3),
+    ("ieee", "large"): Tile(64, 128, 16, 8, 3),
 }
 
 #: The slopes are held for one panel at a time, of at most this many rows and columns: 512 MiB in

@@ -170,7 +170,7 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
     if V.shape[-1] != W.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sizes):
         raise ValueError(
-            f"W has shape {tuple(W.shape)} and other {tuple(V.shape)}; their rows must have one "
+            f"W has shape {tuple(W.shape)} and other {tuple(other.shape)}; their rows must have one "
             "length, and their batch axes must broadcast."
         )
     if V.device != W.device:
@@ -237,7 +237,8 @@ class Orthogonality(Coupled):
     Args:
         K: A symmetric, non-negative T × T matrix, or a coupling from ``torchortho.couplings``.
         gamma: In place of ``K``: the diagonal of a coupling that is 1 elsewhere. ``"convex"`` is
-            T − 1, the least that makes the penalty convex.
+            T − 1, the least that makes the penalty convex. A tensor, here or as ``K``, gets a
+            gradient if it requires one.
         power: 1 or 2.
         target: The squared length that the diagonal pulls each row to.
         normalize: Use cosines, and drop the diagonal. A zero row is orthogonal to all.
