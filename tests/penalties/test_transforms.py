@@ -75,6 +75,17 @@ def test_compile_with_transforms(case, device, compiler):
     )
 
 
+@pytest.mark.slow
+def test_a_compiled_second_derivative_is_right_or_raises(compiler):
+    def second(penalty):
+        return grad(lambda W: grad(lambda W: penalty(W))(W).square().sum())
+
+    W, smooth = torch.randn(4, 6), second(to.Orthogonality(power=2))
+    assert_near(compiler(smooth)(W), smooth(W), 1e-5)
+    with pytest.raises(Exception, match="outside the compiled function"):
+        compiler(second(to.TraceNorm()))(W)
+
+
 def test_compile_follows_new_shapes_settings_and_autocast(device, compiler):
     penalties = [to.Orthogonality(gamma="convex", average=True), to.SpectralBoxNorm(0.1, 1.0, 2.0)]
 

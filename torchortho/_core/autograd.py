@@ -161,7 +161,10 @@ class _Differentiated(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *_: object) -> None:
-        raise NotImplementedError(ctx.recipe.twin)
+        # A rule with a twin comes here only under the compiler, which hides that the mode is on.
+        twin = ctx.recipe.twin
+        message = "A penalty has no forward mode inside torch.compile; take the jvp outside it."
+        raise NotImplementedError(twin if isinstance(twin, str) else message)
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[Any, ...], recipe: _Recipe, *tensors: Any) -> Any:

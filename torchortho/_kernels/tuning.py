@@ -35,7 +35,7 @@ TILES = {
     ("tf32", "large"): Tile(128, 128, 32, 8, 3),
     ("ieee", "tiny"): Tile(16, 16, 32, 2, 3),
     ("ieee", "small"): Tile(64, 64, 16, 4, 3),
-    ("ieee", "large"): Tile(64, 128, 16, 8, 3),
+    ("ieee", "large"): Tile(64, 64, 16, 4, 3),
 }
 
 #: The slopes are held for one panel at a time, of at most this many rows and columns: 512 MiB in

@@ -170,8 +170,8 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
     if V.shape[-1] != W.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sizes):
         raise ValueError(
-            f"W has shape {tuple(W.shape)} and other {tuple(other.shape)}; their rows must have one "
-            "length, and their batch axes must broadcast."
+            f"W has shape {tuple(W.shape)} and other {tuple(other.shape)}; their rows must have "
+            "one length, and their batch axes must broadcast."
         )
     if V.device != W.device:
         raise ValueError(f"W is on {W.device} and other on {V.device}; move one of them.")
