@@ -84,15 +84,15 @@ def by_torchao(k: int, ramp: float = 0) -> Method:
     return prepare
 
 
-def low_rank(k: int) -> Callable[[nn.Linear], None]:
-    """geotorch draws a new weight, so the layer's own, cut to rank k, is put back."""
+def by_geotorch(constraint: torchortho.Penalty, register: Callable, *settings: int) -> Method:
+    """geotorch draws a new weight, so the projection of the layer's own is put back."""
 
-    def register(layer: nn.Linear) -> None:
-        start = Rank(k).prox(layer.weight.detach())
-        geotorch.low_rank(layer, "weight", k)
+    def keep_start(layer: nn.Linear) -> None:
+        start = constraint.prox(layer.weight.detach(), 1.0)
+        register(layer, "weight", *settings)
         layer.weight = start
 
-    return register
+    return parametrized(keep_start)
 
 
 def truncated(k: int) -> Method:
@@ -102,7 +102,7 @@ def truncated(k: int) -> Method:
 ORTHONORMAL = {
     "Orthonormal": ours(Orthonormal()),
     "torch's parametrization": parametrized(parametrizations.orthogonal),
-    "geotorch": parametrized(partial(geotorch.orthogonal, tensor_name="weight")),
+    "geotorch": by_geotorch(Orthonormal(), geotorch.orthogonal),
     "projection": projected(torch.ones_like),
 }
 
@@ -195,7 +195,7 @@ def optima(count: int, device: str, floors: dict[str, bool]) -> list[Row]:
     contests = {
         Rank(4): {
             "Rank": ours(Rank(4)),
-            "geotorch": parametrized(low_rank(4)),
+            "geotorch": by_geotorch(Rank(4), geotorch.low_rank, 4),
             "torchao": by_torchao(4),
             "torchao, with its ramp": by_torchao(4, 0.5),
             "projection": truncated(4),
@@ -229,7 +229,7 @@ def ramp(count: int, device: str, floors: dict[str, bool]) -> list[Row]:
         "Rank": ours(Rank(4)),
         "Rank, ramp": ours(Rank(4), ramp=0.5),
         "Rank, ramp, every=10": ours(Rank(4), ramp=0.5, every=10),
-        "geotorch": parametrized(low_rank(4)),
+        "geotorch": by_geotorch(Rank(4), geotorch.low_rank, 4),
         "torchao, with its ramp": by_torchao(4, 0.5),
         "projection": truncated(4),
     }

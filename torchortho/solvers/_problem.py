@@ -84,6 +84,8 @@ class Problem:
 
     def penalise(self, W: Tensor) -> float:
         """Return alpha·penalty(W)."""
+        if self.traits.soft_penalty:  # A constraint holds to the rounding of the data's dtype.
+            W = W.to(self.loss.dtype)
         return self.alpha * float((self._small or self.penalty)(W)) if self.alpha else 0.0
 
     def penalty_tangent(self, W: Tensor) -> tuple[float, Tensor]:
