@@ -212,7 +212,7 @@ def optima(count: int, device: str, floors: dict[str, bool]) -> list[Row]:
         optimum = torchortho.solve(datafit, constraint, restarts=3, progress=False).objective
         for name, method in methods.items():
             # A result that is off the set is put on it first, so that none wins by straying.
-            ends = [Run(method, layer, loss, lr, count).complete() for lr in (3e-3, 1e-2, 3e-2)]
+            ends = [Run(method, layer, loss, lr, count).complete() for lr in (1e-2, 3e-2)]
             ratio = min(datafit(constraint.prox(end.weight)).item() for end in ends) / optimum
             rows.append({"set": repr(constraint), "method": name, "loss / optimum": f"{ratio:.3f}"})
             if name == type(constraint).__name__:
@@ -278,7 +278,7 @@ def main(arguments: list[str] | None = None) -> int:
     parts = {
         "steps-square": partial(steps, (8, 8) if quick else (512, 512), 3 if quick else 32),
         "steps-wide": partial(steps, (4, 16) if quick else (256, 1024), 3 if quick else 32),
-        "optima": partial(optima, 4 if quick else 1500),
+        "optima": partial(optima, 4 if quick else 1000),
         "ramp": partial(ramp, 4 if quick else 400),
     }
     print(describe(options.device))

@@ -52,7 +52,7 @@ def test_every_penalty_ends_at_the_optimum(penalty, alpha, name, every):
     optimizer, reg = OPTIMIZERS[name](layer.parameters()), Regularizer(layer, penalty, alpha=alpha)
     reg.attach(optimizer, "prox", every=every)
     W, curvature, pull = layer.weight.detach(), X.T @ X / 60, Y.T @ X / 60
-    for _ in range(250 + 25 * every):
+    for _ in range(max(250 + 25 * every, 700 * (name == "adam"))):
         layer.weight.grad = W @ curvature - pull
         optimizer.step()
     reg.finish()
@@ -83,14 +83,12 @@ def hard(kind):
         W[:] = W[0].clone()
     if kind == "nearly equal rows":
         W = W[:1] + 1e-3 * W
-    return {"unequal rows": W * torch.logspace(1, -4, 6)[:, None], "zero": 0 * W, "tall": W.T}.get(
-        kind, W
-    )
+    return {"unequal rows": W * torch.logspace(1, -4, 6)[:, None], "zero": 0 * W}.get(kind, W)
 
 
-@pytest.mark.filterwarnings("ignore:.*cannot all be orthogonal", "ignore:The prox has set")
+@pytest.mark.filterwarnings("ignore:The prox has set")
 @pytest.mark.parametrize(
-    "kind", ["zero", "zero rows", "equal rows", "nearly equal rows", "unequal rows", "tall"]
+    "kind", ["zero", "zero rows", "equal rows", "nearly equal rows", "unequal rows"]
 )
 @pytest.mark.parametrize("role", ["start", "target", "both"])
 def test_hard_rows_end_as_low_as_the_exact_prox(kind, role):
@@ -99,12 +97,22 @@ def test_hard_rows_end_as_low_as_the_exact_prox(kind, role):
     A = torch.randn_like(rows) / 3 if role == "start" else rows
     penalty = Orthogonality(gamma=0)
     optimizer = optim.ProxSGD([W], 0.3, penalty=penalty, alpha=2.0)
-    for _ in range(120):
+    for _ in range(250):
         W.grad = W - A
         optimizer.step()
     optimizer.finish()
     found, best = ((V - A).square().sum() / 2 + 2 * penalty(V) for V in (W, penalty.prox(A, 2.0)))
-    assert found <= (1.1 if kind == "tall" else 1.02) * best + 1e-10
+    assert found <= 1.02 * best + 1e-10
+
+
+def test_more_rows_than_columns_end_at_a_local_minimum():
+    A, W, penalty = torch.randn(10, 6) / 3, torch.randn(10, 6) / 3, Orthogonality(gamma=0)
+    with pytest.warns(UserWarning, match="cannot all be orthogonal"):
+        optimizer = optim.ProxSGD([W], 0.3, penalty=penalty, alpha=0.1)
+    for _ in range(200):
+        W.grad = W - A
+        optimizer.step()
+    torch.testing.assert_close(penalty.prox(W.lerp(A, 0.3), 0.03), W, atol=1e-3, rtol=0)
 
 
 def test_any_coupling_takes_the_products(device):

@@ -32,7 +32,7 @@ from torch import Tensor
 from torchortho._core.numerics import accumulator, certainly, full_precision, widest
 from torchortho.optim._penalty import value_and_gradient, working
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._prox.multipliers import spectral_radius, times
+from torchortho.penalties._prox.multipliers import curvature_of, times
 from torchortho.penalties._traits import traits_of
 
 Entries = dict[str, Any]
@@ -215,7 +215,8 @@ class ProxStep:
             reach, least = cycle.moved.add(size, alpha=_REACH), cycle.single
         limit = reach.div_(force)
         if self.traits.safe_step:
-            limit.clamp_min_(self.traits.safe_step)
+            # A longer step than is safe snaps W to the structure, which only a large alpha may.
+            limit = limit.fmin(cycle.plain).clamp_min_(self.traits.safe_step)
         step = (cycle.plain * cycle.window).fmin(limit).maximum(least)
         if self.every > 1 and not self._convex:
             _store(state, "spring", step.reciprocal().nan_to_num_(0.0, 0.0))
@@ -273,7 +274,7 @@ class ProxStep:
         assert self.multipliers
         M = state[_MULTIPLIERS] = state[_MULTIPLIERS].to(W.dtype).contiguous()
         M = M.view(-1, *M.shape[-2:])
-        curvature = spectral_radius(M).view_as(cycle.plain)
+        curvature = curvature_of(M).view_as(cycle.plain)
         step = (cycle.plain * cycle.window).fmin(curvature.reciprocal()).maximum(cycle.plain)
         # The optimizer was given M W at the cycle's origin. An implicit step would have been
         # shorter by (I + h·M)⁻¹, for which `share` stands where no spring has done so.

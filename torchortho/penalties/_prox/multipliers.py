@@ -29,6 +29,8 @@ _BLIND_ROUNDS = 2
 _LAST_MOVE = 1.5e-3
 #: Or if the moves are this small beside the cosines that alpha is too weak to remove.
 _NEGLIGIBLE = 0.05
+#: A row counts as at least this share of the longest: in a step, and when training ends.
+_SHORTEST_ROW, _SHORTEST_FINAL_ROW = 1e-5, 1e-7
 #: From this many entries an item, a GPU multiplies bfloat16 parts of it on its tensor cores.
 _SPLIT_FROM = 2**17
 
@@ -79,19 +81,32 @@ def _subtract(W: Tensor, E: Tensor, factor: Tensor) -> Tensor:
     return add_product(W, E, factor, alpha=-1.0)
 
 
-def spectral_radius(M: Tensor) -> Tensor:
+def _irregular(count: int, like: Tensor) -> Tensor:
+    """Return numbers in [−1, 1] with no pattern, and leave the random generators alone."""
+    return torch.arange(1, count + 1, dtype=like.dtype, device=like.device).square_().sin_()
+
+
+def _spectral_radius(M: Tensor) -> Tensor:
     """Estimate ‖M‖₂ of symmetric matrices from below, by three steps of the power method."""
-    # A fixed start that has no pattern in common with the rows, and needs no random generator.
-    v = torch.arange(1, M.shape[1] + 1, dtype=M.dtype, device=M.device).square_().sin_()
-    v = torch.bmm(v.expand(len(M), 1, -1), M)
+    v = torch.bmm(_irregular(M.shape[1], M).expand(len(M), 1, -1), M)
     v = torch.bmm(v, M)
     size = torch.linalg.vector_norm(v, dim=2, keepdim=True)
     return torch.linalg.vector_norm(torch.bmm(v / size, M), dim=2, keepdim=True).nan_to_num_(0, 0)
 
 
+def curvature_of(M: Tensor) -> Tensor:
+    """Estimate ‖M‖₂. The diagonal is taken apart, as a large one would slow the power method."""
+    diagonal = M.diagonal(dim1=1, dim2=2)
+    kept = diagonal.clone()
+    diagonal.zero_()
+    radius = _spectral_radius(M)
+    diagonal.copy_(kept)
+    return radius.add_(kept.abs_().amax(1)[:, None, None])
+
+
 def _damping(error: Tensor) -> Tensor:
     """Return what to divide E by. Undamped, it overshoots once I + error has an eigenvalue of 2."""
-    return spectral_radius(error).add_(1).div_(1.5).clamp_min_(1)
+    return _spectral_radius(error).add_(1).div_(1.5).clamp_min_(1)
 
 
 def _longest_row(M: Tensor) -> Tensor:
@@ -109,7 +124,6 @@ def _iterate(
     exact: Callable[[Tensor], tuple[Tensor, Tensor]],
     rounds: int | None,
     final: bool,
-    suspect: Callable[[], Tensor | None] = lambda: None,
 ) -> Restored:
     """Correct W, which may be overwritten. ``exact`` solves the items of an index afresh.
 
@@ -128,12 +142,10 @@ def _iterate(
                 break
     assert total is not None and settled is not None
     if rounds is None:
-        doubtful = suspect()
-        solved = settled if doubtful is None else settled & ~doubtful
-        if certainly(solved):
+        if certainly(settled):
             rounds = used
         else:
-            index = (~solved).flatten().nonzero()[:, 0]
+            index = (~settled).flatten().nonzero()[:, 0]
             W[index], total[index] = exact(index)
     norm = torch.linalg.vector_norm
     return Restored(W, total, norm(norm(total, dim=2) * norm(W, dim=2), dim=1), rounds)
@@ -167,7 +179,9 @@ class OrthogonalRows:
         M.diagonal(dim1=1, dim2=2).copy_(K.diagonal())
         M.clamp_(-K, K)
         low, high = (M + K).mul_(-step), (K - M).mul_(step)
-        duplicates: list[Tensor] = []
+        # A row that is dying never settles relative to its own length.
+        shortest = _SHORTEST_FINAL_ROW if final else _SHORTEST_ROW
+        twins: list[Tensor] = []
         start = W if rounds is not None or not _splits(W) else W.clone()
 
         def one_round(
@@ -178,8 +192,9 @@ class OrthogonalRows:
             lengths = squares.sqrt()
             cosines = (G / lengths).div_(lengths.mT)
             damping, remaining = _damping(cosines), _longest_row(cosines)
-            if rounds is None and total is None and not finished(remaining < 0.999):
-                duplicates.append(cosines.abs_().amax((1, 2), keepdim=True) > 1 - 1e-6)
+            if rounds is None and total is None and not (final or finished(remaining < 0.999)):
+                apart = K > K.diagonal()  # Where the penalty of two equal rows has a saddle.
+                twins.append(((cosines.abs() > 1 - 1e-6) & apart).any(2, keepdim=True))
             squares = squares * (damping if brake is None else damping * brake)
             E = G.div_(torch.add(squares, squares.mT, out=cosines))
             E = (
@@ -188,19 +203,24 @@ class OrthogonalRows:
                 else E.add_(total).clamp_(low, high).sub_(total)
             )
             moves = torch.linalg.vector_norm(torch.mul(E, lengths.mT, out=cosines), dim=2)
+            lengths = lengths.maximum(shortest * lengths.amax(1, keepdim=True))
             move = (moves.unsqueeze(2) / lengths).amax(1, keepdim=True) * damping
             return E, ~(move > (negligible * remaining).clamp_min_(last_move))
 
         def exact(index: Tensor) -> tuple[Tensor, Tensor]:
             # A step at which I + step·M is indefinite would make another point the prox.
             old, rows = M[index], start[index]
-            safe = torch.fmin(step[index], 0.5 / spectral_radius(old))
+            safe = torch.fmin(step[index], 0.5 / curvature_of(old))
             warm = {"multipliers": old}
             result = self.prox(rows + safe * (old @ rows), safe.flatten(), state=warm)
             return result, safe * (warm["multipliers"].to(old) - old)
 
-        # Equal rows are a saddle, which the rounds would never leave.
-        return _iterate(W, one_round, exact, rounds, final, lambda: next(iter(duplicates), None))
+        result = _iterate(W, one_round, exact, rounds, final)
+        if twins and not finished(~twins[0]):
+            # Equal rows would stay equal for ever, so they get a small, fixed nudge.
+            pattern = _irregular(W.shape[1] * W.shape[2], W).view(W.shape[1:])
+            result.rows.addcmul_(result.rows * twins[0], pattern, value=1e-3)
+        return result
 
 
 class OrthonormalRows:
