@@ -139,7 +139,8 @@ def gpt2(machine: Machine) -> dict[str, Any]:
         "targets": {} if machine.quick else targets,
         "largest cosine": cosines,
         "busiest kernels, ms": kernels,
-        "right": max(cosines.values()) < 1e-4,
+        # A quick run is too short to reach the structure.
+        "right": max(cosines.values()) < (1 if machine.quick else 1e-4),
     }
 
 

@@ -219,7 +219,7 @@ class ProxStep:
             limit = limit.fmin(cycle.plain).clamp_min_(self.traits.safe_step)
         step = (cycle.plain * cycle.window).fmin(limit).maximum(least)
         if self.every > 1 and not self._convex:
-            _store(state, "spring", step.reciprocal().nan_to_num_(0.0, 0.0))
+            _store(state, "spring", limit.maximum(least).reciprocal_().nan_to_num_(0.0, 0.0))
         shifted = torch.addcmul(W, step, subgradient)
         result = self._prox(state, shifted, step, cycle.usable)
         if slack:
