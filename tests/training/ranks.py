@@ -167,6 +167,38 @@ def fsdp_resumes_on_any_number_of_ranks(mode, dtype):
         assert_same(model, resumed, 1e-12)
 
 
+def keeps_a_reference(wrapper, mode, early):
+    """It is sharded as the weight is, and a new regularizer gets it back from the state."""
+
+    def start(wrap):
+        model = network()
+        options = {"alpha": 0.05, "layout": {"[02]": "blocks:7"}}
+        reg = Regularizer(model, TraceNorm(), reference=network(seed=1), **options)
+        model = wrap(model)
+        if not early:
+            saved, reg = (
+                reg.state_dict(),
+                Regularizer(model, TraceNorm(), reference="initial", **options),
+            )
+            reg.load_state_dict(saved)
+        optimizer = momentum(model.parameters())
+        group = dist.group.WORLD if isinstance(model, DistributedDataParallel) else None
+        if mode != "loss":
+            reg.attach(optimizer, mode, every=2, process_group=group)
+        return reg, (model, optimizer, 5, reg if mode == "loss" else lambda: 0.0)
+
+    (reg, divided), (alone, whole) = start(WRAPPERS[wrapper]), start(lambda model: model)
+    model, one = run(*divided), train(*whole)
+    reg.finish(), alone.finish()
+    assert_same(model, one, 1e-9)
+    assert reg.report().scalars() == pytest.approx(alone.report().scalars(), abs=1e-7)
+    saved = dict(reg.state_dict()["state"])["0.weight"]["reference"]
+    assert torch.equal(saved, network(seed=1)[0].weight)
+    if wrapper == "fsdp":
+        for weight in reg._weights():
+            assert weight.reference.to_local().shape == weight.tensor().to_local().shape
+
+
 def arithmetic(optimizer):
     with FlopCounterMode(display=False) as counter:
         optimizer.step()
@@ -287,6 +319,12 @@ CASES = {
         divides_the_work,
         *((w, mode, "orthogonality") for w in WRAPPERS for mode in ("grad", "decoupled")),
         *((w, "prox", name) for w in WRAPPERS for name in DIVIDED),
+    ),
+    **cases(
+        keeps_a_reference,
+        ("ddp", "prox", 0),
+        ("fsdp", "prox", 0),
+        *(("fsdp", mode, 1) for mode in [*MODES, "loss"]),
     ),
     **cases(a_users_error_reaches_every_rank),
     **cases(slices_are_refused),

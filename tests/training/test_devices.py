@@ -2,6 +2,7 @@
 
 import copy
 import io
+import types
 
 import pytest
 import torch
@@ -98,6 +99,7 @@ class LoraLayer(nn.Module):
     def __init__(self):
         super().__init__()
         self.scaling, self.lora_embedding_A = {"old": 1.0, "new": 0.5}, {}
+        self.peft_config = {"new": types.SimpleNamespace(init_lora_weights=False)}
         self.lora_A = nn.ModuleDict({name: nn.Linear(16, 2, False) for name in self.scaling})
         self.lora_B = nn.ModuleDict({name: nn.Linear(2, 8, False) for name in self.scaling})
         for factor in (self.lora_A, self.lora_B):

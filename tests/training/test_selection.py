@@ -148,7 +148,8 @@ class Experts(nn.Module):
 
 def test_an_unknown_layout_is_never_guessed():
     model = Experts()
-    assert Regularizer(model, PENALTY).names == ("router.weight",)
+    with pytest.warns(UserWarning, match="leaves out fused: 67%"):
+        assert Regularizer(model, PENALTY).names == ("router.weight",)
     with pytest.raises(ValueError, match=r"layout of fused, of shape \(3, 5, 2\).*unknown"):
         Regularizer(model, PENALTY, "*")
     reg = Regularizer(model, PENALTY, "*", layout={"fused": "batch_inputs_first"})

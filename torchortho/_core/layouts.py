@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -41,13 +42,25 @@ def as_matrix(weight: Tensor, layout: Layout = None) -> Tensor:
     ================================  ===========================  ==========================
 
     A name followed by ``".T"``, such as ``"conv.T"``, gives the columns instead. One group adds
-    no batch axis. The result is differentiable, and is a view when the strides allow it.
+    no batch axis. ``"blocks:n"``, alone or after a comma as in ``"inputs_first,blocks:64"``, then
+    makes every n rows a matrix of their own: ``(..., T/n, n, d)``. The result is differentiable,
+    and is a view when the strides allow it.
 
     >>> import torch
     >>> as_matrix(torch.nn.Conv2d(4, 6, 3, groups=2).weight, ("conv", 2)).shape
     torch.Size([2, 3, 18])
     """
     checks.weights("weight", weight, 1)
+    layout, size = split_blocks(layout)
+    if size is not None:
+        rows = as_matrix(weight, layout)
+        if rows.ndim < 2 or rows.shape[-2] % size:
+            raise ValueError(
+                f"'blocks:{size}' needs a number of rows that {size} divides, but the weight's "
+                f"rows have shape {tuple(rows.shape)}. Give the rows in one block, such as a "
+                "head's size, and not the number of blocks."
+            )
+        return rows.unflatten(-2, (-1, size))
     if layout is None:
         if weight.ndim > 2:
             raise ValueError(
@@ -78,6 +91,8 @@ def as_matrix(weight: Tensor, layout: Layout = None) -> Tensor:
 
 def from_matrix(rows: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
     """Invert :func:`as_matrix` for a weight of ``shape``; ``weight.copy_`` then keeps strides."""
+    layout, size = split_blocks(layout)
+    rows = rows if size is None else rows.flatten(-3, -2)
     if layout is None:
         return rows
     name, groups, columns = _parse(layout)
@@ -90,11 +105,38 @@ def from_matrix(rows: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
 
 def check_layout(layout: object) -> Layout:
     """Return ``layout`` as a hashable value that ``torch.load(weights_only=True)`` accepts."""
+    layout, size = split_blocks(layout)
     if layout is None:
-        return None
+        return with_blocks(None, size)
     name, groups, columns = _parse(layout)
     name += ".T" if columns else ""
-    return name if groups == 1 else (name, groups)
+    return with_blocks(name if groups == 1 else (name, groups), size)
+
+
+def split_blocks(layout: Any) -> tuple[Any, int | None]:
+    """Return a layout without its ``"blocks:n"``, and that n or None."""
+    if isinstance(layout, (tuple, list)) and len(layout) == 2:
+        name, size = split_blocks(layout[0])
+        return (layout, None) if size is None else ((name, layout[1]), size)
+    if not isinstance(layout, str) or "blocks" not in layout:
+        return layout, None
+    name, _, last = layout.rpartition(",")
+    digits = last.strip().removeprefix("blocks:")
+    if not digits.isdecimal() or int(digits) == 0 or "blocks" in name:
+        raise ValueError(
+            "A layout with blocks must end in the number of rows in each, as 'blocks:64' and "
+            f"'inputs_first,blocks:64' do; got {layout!r}."
+        )
+    return name or None, int(digits)
+
+
+def with_blocks(layout: Layout, size: int | None) -> Layout:
+    """Invert :func:`split_blocks`."""
+    if size is None:
+        return layout
+    if isinstance(layout, tuple):
+        return f"{layout[0]},blocks:{size}", layout[1]
+    return f"{layout},blocks:{size}" if layout else f"blocks:{size}"
 
 
 def _parse(layout: object) -> tuple[str, int, bool]:

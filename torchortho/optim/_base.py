@@ -12,6 +12,7 @@ from torch.optim.optimizer import ParamsT
 from torchortho._core import checks, storage
 from torchortho._core.layouts import as_matrix, check_layout
 from torchortho.optim._penalty import working
+from torchortho.optim._prox_checks import check_fixed
 from torchortho.optim._prox_step import adapted
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
@@ -98,6 +99,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                 f"An optimizer needs reduction='sum', but the {self._object} has "
                 f"reduction={penalty.reduction!r}."
             )
+        check_fixed(penalty)
         seen = set()
         for param in group["params"]:
             if hasattr(param, "placements"):

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchortho.optim._penalty import working
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._traits import settings_of, traits_of
 
 
 def warn_caller(message: str) -> None:
@@ -20,6 +20,24 @@ def warn_caller(message: str) -> None:
     )
     inside = [name.startswith(("torchortho.", "torch.")) for name in frames]
     warnings.warn(message, stacklevel=[*inside, False].index(False) + 1)
+
+
+def check_fixed(penalty: Penalty) -> None:
+    """Refuse a learned ``gamma`` or ``K``, as a step differentiates in the weights alone.
+
+    A user's penalty may hold parameters that are trained some other way, so that only warns.
+    """
+    learned = [x for x in (*settings_of(penalty), *penalty.parameters()) if isinstance(x, Tensor)]
+    if not any(tensor.requires_grad for tensor in learned):
+        return
+    message = (
+        f"{type(penalty).__name__} holds a tensor that requires a gradient, and an optimizer's "
+        "step gives it none. To learn it, add `reg()` or `penalty(W)` to the loss instead; to hold "
+        "it fixed, detach it or call `requires_grad_(False)` on it."
+    )
+    if "forward" in traits_of(penalty).batched:
+        raise ValueError(message)
+    warn_caller(message)
 
 
 @torch.no_grad()

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core import checks
-from torchortho._core.layouts import Layout, as_matrix
+from torchortho._core.layouts import Layout, as_matrix, split_blocks, with_blocks
 from torchortho._core.numerics import nonzero, peak
 from torchortho.plot._figure import axes
 from torchortho.solvers import Solution
 from torchortho.training._regularizer import Regularizer, terms_of
-from torchortho.training._report import numerical_rank
+from torchortho.training._report import item_name, numerical_rank
 from torchortho.training._select import all_weights, derives_from
 
 if TYPE_CHECKING:
@@ -42,6 +42,8 @@ class _Panel(NamedTuple):
     rows: Callable[[], Tensor]
     #: Rows with the same Gram matrix, which may be far shorter.
     condensed: Callable[[], Tensor]
+    #: For an update W − W₀, the noise that the rounding of W leaves in it.
+    rounding: Callable[[], Tensor | None] = lambda: None
 
 
 def gram(source: Source, *, layout: Layout = None, normalize: bool = True, ax: Any = None) -> Any:
@@ -55,7 +57,7 @@ def gram(source: Source, *, layout: Layout = None, normalize: bool = True, ax: A
             ``Solution``, an estimator with a ``coef_``, or a dict from titles to those. Each matrix
             gets a panel, up to 64.
         layout: For a tensor, its layout as in :func:`~torchortho.as_matrix`, by default a batch.
-            For a layer, a layout in place of its own, or ``"columns"``.
+            For a layer, a layout in place of its own, ``"columns"`` or ``"blocks:n"``.
         normalize: Draw cosines. A zero row is orthogonal to all.
         ax: Matplotlib axes, one for each matrix; by default those of a new figure.
 
@@ -92,7 +94,8 @@ def spectrum(source: Source, *, layout: Layout = None, log: bool = False, ax: An
     for panel in _limited(_panels(source, layout)):
         rows, count = panel.condensed(), min(panel.shape)
         sigma = torch.linalg.svdvals(_exact(panel.name, rows))[:count]
-        rank = f"rank {int(numerical_rank(sigma, rows.shape, rows.dtype))} of {count}"
+        found = numerical_rank(sigma, rows.shape, rows.dtype, noise=panel.rounding())
+        rank = f"rank {int(found)} of {count}"
         floor = sigma[0] * torch.finfo(rows.dtype).eps / count if log else 0.0
         curves.append((sigma.clamp_min(floor), f"{_title(panel.name)}: {rank}".removeprefix(": ")))
     ax = axes(ax)
@@ -170,9 +173,12 @@ def _split(whole: _Panel) -> list[_Panel]:
     """Give each item of a batch a panel of its own."""
 
     def item(index: tuple[int, ...]) -> _Panel:
-        name = whole.name + (str(list(index)) if index else "")
         return _Panel(
-            name, whole.shape[-2:], lambda: whole.rows()[index], lambda: whole.condensed()[index]
+            item_name(whole.name, index),
+            whole.shape[-2:],
+            lambda: whole.rows()[index],
+            lambda: whole.condensed()[index],
+            lambda: None if (noise := whole.rounding()) is None else noise[index],
         )
 
     return [item(index) for index in np.ndindex(*whole.shape[:-2])]
@@ -189,7 +195,9 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
     if isinstance(source, Regularizer):
         if layout is not None:
             raise ValueError("A Regularizer has its own layouts; pass layout= to it instead.")
-        found = [_Panel(t.name, t.shape, t.matrix, t.condensed) for t in terms_of(source)]
+        found = [
+            _Panel(t.name, t.shape, t.matrix, t.condensed, t.rounding) for t in terms_of(source)
+        ]
     elif isinstance(source, nn.Module):
         if derives_from(source, "BaseTunerLayer", "peft"):
             raise ValueError(
@@ -200,7 +208,8 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
     elif isinstance(source, (Tensor, np.ndarray)):
         tensor = source if isinstance(source, Tensor) else torch.from_numpy(source.copy())
         tensor = tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
-        rows = as_matrix(checks.weights("source", tensor, 2), layout or "batch")
+        layout, size = split_blocks(layout)
+        rows = as_matrix(checks.weights("source", tensor, 2), with_blocks(layout or "batch", size))
         found = [_Panel("", tuple(rows.shape), lambda: rows, lambda: rows)]
     else:
         raise TypeError(

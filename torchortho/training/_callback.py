@@ -8,6 +8,7 @@ from typing import Any
 from torch.optim import Optimizer
 
 from torchortho._core import checks
+from torchortho._core.layouts import split_blocks
 from torchortho.training._regularizer import MODES, Handle, Regularizer, check_options
 from torchortho.training._terms import Term
 
@@ -16,9 +17,12 @@ _IN_USE: "weakref.WeakKeyDictionary[Optimizer, set[str]]" = weakref.WeakKeyDicti
 
 
 def _label(term: Term) -> str:
-    """Name a term, so that a weight's columns differ from its rows."""
-    layout = term.weights[0].layout or ""
-    return term.name + ".T" * (layout if isinstance(layout, str) else layout[0]).endswith(".T")
+    """Name a term, so that a weight's rows differ from its columns, its blocks and its update."""
+    layout, size = split_blocks(term.weights[0].layout or "")
+    columns = (layout if isinstance(layout, str) else layout[0]).endswith(".T")
+    # A LoRA takes a reference unasked, and its released checkpoints must still be found.
+    update = type(term) is Term and term.weights[0].reference is not None
+    return term.name + ".T" * columns + (f":{size}" if size else "") + "-reference" * update
 
 
 class Attacher:

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,9 +14,10 @@ from torchortho._core import checks
 from torchortho._core.layouts import Layout
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
+from torchortho.training._alpha import Alpha
 from torchortho.training._lora_terms import Crossed, Product
-from torchortho.training._regularizer import Alpha, Handle, Regularizer
-from torchortho.training._report import Report, describe
+from torchortho.training._reference import Reference, refer
+from torchortho.training._regularizer import Handle, Regularizer
 from torchortho.training._select import (
     Selector,
     derives_from,
@@ -27,11 +27,13 @@ from torchortho.training._select import (
     places,
     shown,
 )
-from torchortho.training._terms import Term, evaluate
+from torchortho.training._terms import Term
 from torchortho.training._weight import Weight
 
 # PEFT's variants in which B A is still the adapter's low-rank term.
 _PRODUCT_VARIANTS = ("Dora", "ALora")
+# PEFT's initialisations that move a part of the pretrained weight into B A.
+_SPLITTING = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
 
 class LoRARegularizer(Regularizer):
@@ -53,6 +55,9 @@ class LoRARegularizer(Regularizer):
         against: For ``Orthogonality``, the names of the earlier adapters; by default, all others.
         factor: For ``Orthogonality``, ``"A"`` (the default) to compare the directions that the
             adapters read, or ``"B"`` for those that they write.
+        reference: For a spectral penalty, the factors B₀ and A₀ that the update B A − B₀ A₀ is
+            measured from, given as for ``Regularizer``. The default is ``"initial"`` after PiSSA,
+            OLoRA, CorDA, Astra, LoftQ and LoRA-GA, which start with pretrained weight in B A.
     """
 
     def __init__(
@@ -66,9 +71,10 @@ class LoRARegularizer(Regularizer):
         adapter: str | None = None,
         against: str | Sequence[str] | None = None,
         factor: str | None = None,
+        reference: Reference = None,
     ) -> None:
         self._start(model, penalty, alpha)
-        _check_penalty(penalty, against, factor)
+        _check_penalty(penalty, against, factor, reference)
         layers = _layers(model, select, exclude)
         known = list(dict.fromkeys(name for layer in layers.values() for name in _adapters(layer)))
         adapter = _only_trainable(layers) if adapter is None else adapter
@@ -80,6 +86,9 @@ class LoRARegularizer(Regularizer):
             terms = _crossed(layers, adapter, _earlier(against, adapter, known), factor)
         else:
             terms = [_product(name, layer, adapter) for name, layer in layers.items()]
+            if reference is None and _splits_the_base(model, adapter):
+                reference = "initial"
+            refer([weight for term in terms for weight in term.weights], model, reference)
         self._terms = [term for term in terms if term.parameters()]
         if not self._terms:
             raise ValueError(
@@ -104,27 +113,31 @@ class LoRARegularizer(Regularizer):
             )
         return super().attach(optimizer, mode, every=every, ramp=ramp, process_group=process_group)
 
-    @torch.no_grad()
-    def report(self, *, tol: float | None = None) -> Report:
-        """Describe each layer's update scaling · B A, or for ``Orthogonality`` the new factor."""
-        if traits_of(self._penalty).takes_other:
-            return super().report(tol=tol)
-        tol = None if tol is None else checks.number("tol", tol)
-        report = Report()
-        for term in self._current_terms():
-            assert isinstance(term, Product)
-            row = describe(term.name, term.condensed(), evaluate(self._penalty, [term]), tol)
-            update = term.matrix()
-            row.update(
-                shape=tuple(update.shape), sparsity=int((update == 0).sum()) / update.numel()
-            )
-            report.append(row)
-        return report
+
+def _splits_the_base(model: nn.Module, adapter: str) -> bool:
+    """Say whether the adapter began with a part of the pretrained weight. Layers do not know."""
+    configs = [vars(module).get("peft_config", {}).get(adapter) for module in model.modules()]
+    if not any(configs):
+        warnings.warn(
+            "This module has no peft_config to say how its adapters began, so B A is taken to be "
+            "the update, which after PiSSA and the like it is not. Pass the whole PEFT model, with "
+            "select= for a part of it.",
+            stacklevel=3,
+        )
+    return any(
+        str(getattr(config, "init_lora_weights", "")).lower().startswith(_SPLITTING)
+        for config in configs
+    )
 
 
-def _check_penalty(penalty: Penalty, against: object, factor: object) -> None:
+def _check_penalty(penalty: Penalty, against: object, factor: object, reference: object) -> None:
     traits = traits_of(penalty)
     if traits.takes_other:
+        if reference is not None:
+            raise ValueError(
+                "reference= is for a spectral penalty on B A; Orthogonality compares the factors "
+                "themselves with earlier adapters'."
+            )
         if getattr(penalty, "K", None) is not None or getattr(penalty, "target", None):
             raise ValueError(
                 "All pairs of a new and an earlier row weigh alike, so the penalty takes neither K "

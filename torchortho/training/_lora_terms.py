@@ -15,7 +15,11 @@ from torchortho.training._weight import Weight
 
 
 class Product(Term):
-    """A spectral penalty of scaling · B A. PEFT may change the scaling, so each use reads it."""
+    """A spectral penalty of scaling · B A. PEFT may change the scaling, so each use reads it.
+
+    With references B₀ and A₀ the matrix is scaling · (B A − B₀ A₀). It is factored as
+    [B − B₀, B₀] [A; A − A₀], in which nothing large cancels, and which is exactly 0 at first.
+    """
 
     def __init__(self, name: str, B: Weight, A: Weight, layer: Any, adapter: str) -> None:
         super().__init__(name, [B, A])
@@ -25,8 +29,19 @@ class Product(Term):
     def scaling(self) -> float:
         return self.layer.scaling[self.adapter]
 
+    @classmethod
+    def operands(cls, terms: Sequence[Term], repeated: bool) -> list[Tensor]:
+        stacks = super().operands(terms, repeated)
+        if terms[0].weights[0].reference is not None:
+            for weights in zip(*[term.weights for term in terms], strict=True):
+                stacks.append(stack([w.as_rows(w.origin(w.tensor())) for w in weights]))
+        return stacks
+
     def total(self, penalty: Penalty, *stacks: Tensor) -> Tensor:
-        return product_values(penalty, stacks[0], stacks[1], self.scaling).sum()
+        return product_values(penalty, *_factors(*stacks), self.scaling).sum()
+
+    def rounding(self) -> None:
+        return None
 
     def stamp(self) -> Hashable:
         return super().stamp(), self.scaling
@@ -35,7 +50,7 @@ class Product(Term):
         return super().key(), self.scaling
 
     def matrix(self) -> Tensor:
-        B, A = (weight.rows() for weight in self.weights)
+        B, A = _factors(*self.operands([self], False))
         return self.scaling * B @ A.to(B.dtype)
 
     @property
@@ -43,9 +58,16 @@ class Product(Term):
         return (*self.weights[0].shape[:-1], self.weights[1].shape[-1])
 
     def condensed(self) -> Tensor:
-        B, A = (weight.rows() for weight in self.weights)
+        B, A = _factors(*self.operands([self], False))
         of_A = root(A)
         return (self.scaling * B.to(of_A.dtype) @ of_A.mT).to(B.dtype)
+
+
+def _factors(B: Tensor, A: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the update's factors. Where there are references, B and A are the changes."""
+    if not references:
+        return B, A
+    return torch.cat([B, references[0]], -1), torch.cat([A + references[1], A], -2)
 
 
 class _Joined(NamedTuple):

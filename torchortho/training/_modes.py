@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from torchortho.optim._prox_checks import ZeroWatch
+from torchortho.optim._prox_checks import ZeroWatch, check_fixed
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._graphs import Replay
@@ -85,6 +85,7 @@ class Mode:
                     "it. Make the optimizer after `fully_shard` or anything else that replaces "
                     "parameters; with several optimizers, give each a Regularizer of its own."
                 )
+        check_fixed(self.penalty)
         self._replan(terms)
         self._stamp, self.replay = now, Replay()
 

@@ -84,6 +84,12 @@ class Proximal(Mode):
         for term, part in zip(batch, unstack(rows, len(batch)), strict=True):
             yield term.weights[0].parameters()[0], term.weights[0].as_stored(part)
 
+    def _values(self, index: int, rows: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield each parameter of a batch, with the value that gives it its part of ``rows``."""
+        batch = self.plan.batches[index]
+        for term, part in zip(batch, unstack(rows, len(batch)), strict=True):
+            yield term.weights[0].parameters()[0], term.weights[0].value(part)
+
     def _read(self, index: int) -> tuple[Entries, Tensor]:
         return self._state(index), self._rows(index)
 
@@ -187,7 +193,7 @@ class Proximal(Mode):
         super().after_step(optimizer)
 
     def _write(self, index: int, rows: Tensor) -> None:
-        _copy(list(self._stored(index, rows)))
+        _copy(list(self._values(index, rows)))
 
     def _close(self, rates: Sequence[float | Tensor]) -> None:
         """End the cycle of every batch, from a CUDA graph if no value need be looked at."""
@@ -207,7 +213,7 @@ class Proximal(Mode):
             pairs: list[tuple[Tensor, Tensor]] = []
             for index, (step, state) in enumerate(zip(self._steps, states, strict=False)):
                 rows = step.close(state, self._rows(index), alpha, lrs[index], rounds=rounds[index])
-                pairs += self._stored(index, rows)
+                pairs += self._values(index, rows)
             return pairs
 
         states = [self._state(index) for index in range(len(self._steps))]
@@ -243,7 +249,14 @@ class Proximal(Mode):
             self._keep(index, state)
             if rows is not None:
                 self._write(index, rows)
-            if "size" in state:
+            if self.plan.batches[index][0].weights[0].reference is not None:
+                # Adding W₀ has rounded the rows, which is no reason for another prox. Nor is an
+                # update of zero a reason to warn.
+                if rows is not None:
+                    self._keep(
+                        index, {**state, "size": self._steps[index].length(self._rows(index))}
+                    )
+            elif "size" in state:
                 self._zeros.see(self._names[index], state["size"], final)
 
     @torch.no_grad()

@@ -19,18 +19,19 @@ from torchortho._core import checks, storage
 from torchortho.optim._prox_checks import ZeroWatch
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
+from torchortho.training._alpha import Alpha, fixed, requires_grad, strength
 from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
 from torchortho.training._hooks import Hooks, listen, unwrap
 from torchortho.training._modes import Decoupled, Gradient, Mode, Options
 from torchortho.training._proximal import Proximal
 from torchortho.training._ranks import check_group
+from torchortho.training._reference import Reference, refer, split_references, with_references
 from torchortho.training._report import Report, describe
 from torchortho.training._select import Layouts, Selector, select_weights
 from torchortho.training._sharding import fsdp_shards, is_sharded
 from torchortho.training._state import StateStore
 from torchortho.training._terms import Term, batches, evaluate
-
-Alpha = float | Callable[[int], float]
+from torchortho.training._weight import Weight
 
 MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
 _STATE_KEYS = {"alpha", "steps", "shapes", "state"}
@@ -68,11 +69,15 @@ class Regularizer:
             ``(name, module)``, or a list of those. All but a function also cover what lies within.
             The default is every linear and convolution weight that is not tied to an embedding.
             Weights that are frozen now are left out, and tied weights count once.
-        alpha: The strength, or a function from the number of steps taken to the strength.
+        alpha: The strength, or a function from the number of steps taken to the strength. A
+            tensor that requires a gradient gets one from ``reg()``, and cannot be attached.
         exclude: A selector of weights to leave out.
         layout: A layout of :func:`~torchortho.as_matrix`, in place of each layer's own;
             ``"columns"`` to transpose each layer's own; ``"wide"`` to do so only where there are
-            more rows than columns; or a dict from selectors to those.
+            more rows than columns; ``"blocks:n"`` to split each layer's own into matrices of n
+            rows, such as heads; or a dict from selectors to those.
+        reference: Weights W₀, so that the penalty acts on W − W₀: ``"initial"`` for the model's
+            present ones, another model, or a state dict. They are copied.
 
     >>> import torch, torchortho
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
@@ -92,9 +97,11 @@ class Regularizer:
         alpha: Alpha = 1.0,
         exclude: Selector = None,
         layout: Layouts = None,
+        reference: Reference = None,
     ) -> None:
         self._start(model, penalty, alpha)
         weights = select_weights(model, select, exclude, layout)
+        refer(weights, model, reference)
         self._terms: Sequence[Term] = [Term(weight.name, [weight]) for weight in weights]
 
     def _start(self, model: nn.Module, penalty: Penalty, alpha: Alpha) -> None:
@@ -138,10 +145,11 @@ class Regularizer:
 
     @alpha.setter
     def alpha(self, alpha: Alpha) -> None:
+        now = strength(alpha, self._steps)
         if callable(alpha):
-            self._publish(_scheduled(alpha, self._steps))
+            self._publish(now)
             listen(self)
-        self._alpha: Alpha = alpha if callable(alpha) else checks.number("alpha", alpha)
+        self._alpha: Alpha = alpha if callable(alpha) else now
 
     @property
     def steps(self) -> int:
@@ -152,7 +160,7 @@ class Regularizer:
     def steps(self, steps: int) -> None:
         steps = checks.integer("steps", steps, 0)
         if callable(self._alpha):
-            self._publish(_scheduled(self._alpha, steps))
+            self._publish(strength(self._alpha, steps))
         self._steps = steps
 
     def __call__(self) -> Tensor:
@@ -178,9 +186,16 @@ class Regularizer:
             else:
                 values.append(evaluate(self._penalty, batch))
         total = torch.stack([value.to(values[0].device) for value in values]).sum()
-        if callable(self._alpha) and torch.compiler.is_compiling():
-            return total * self._published.to(total.dtype)
-        return total * self._alpha_at(self._steps)
+        alpha = self._alpha
+        if not torch.compiler.is_compiling():
+            alpha = strength(alpha, self._steps)
+        elif callable(alpha):
+            alpha = alpha(self._steps) if self._published is None else self._published
+        if isinstance(alpha, Tensor):
+            alpha = alpha.reshape(()).to(
+                alpha.device if alpha.is_cpu else total.device, total.dtype
+            )
+        return total * alpha
 
     def attach(
         self,
@@ -213,6 +228,7 @@ class Regularizer:
                 "call remove() on the first handle."
             )
         rule = kind(self, check_options(every, ramp, process_group))
+        self._alpha_at(self._steps)
         rule.check(inner)
         if mode == "prox":
             self._prox_options = rule.options
@@ -224,7 +240,7 @@ class Regularizer:
             hooks.remove(rule)
             self._optimizers.remove(held)
             if callable(self._alpha):
-                self._publish(self._alpha_at(self._steps))
+                self._publish(strength(self._alpha, self._steps))
 
         return Handle(undo)
 
@@ -257,6 +273,11 @@ class Regularizer:
                 "calibrate would replace the schedule. Calibrate first, as in "
                 "`peak = reg.calibrate(loss)`, and then set `reg.alpha` to a schedule using `peak`."
             )
+        if isinstance(self._alpha, Tensor):
+            raise ValueError(
+                "calibrate would replace the tensor alpha. Calibrate first, and start the tensor "
+                "at the result."
+            )
         if loss is not None and not isinstance(loss, Tensor):
             raise TypeError(f"loss must be a scalar tensor, but got {type(loss).__name__}.")
         if loss is not None and (loss.numel() != 1 or not loss.requires_grad):
@@ -269,7 +290,8 @@ class Regularizer:
         if not 0 < penalty < math.inf:
             raise ValueError(
                 f"The penalty's gradient has length {penalty}, which fixes no alpha. Weights that "
-                "start at zero or orthogonal have none: calibrate after a few steps."
+                "start at zero, orthogonal or at their reference have none: calibrate after a few "
+                "steps."
             )
         task = loss_gradient_length(loss, self._model, terms)
         if not 0 < task < math.inf:
@@ -281,30 +303,28 @@ class Regularizer:
         return self._alpha
 
     @torch.no_grad()
-    def report(self, *, tol: float | None = None) -> Report:
+    def report(self, *, tol: float | None = None, each: bool = False) -> Report:
         """Describe each weight: its shape, value, cosines, rank, sparsity and dead rows.
 
         The rank leaves out singular values up to ``tol`` times the largest, and by default those
-        that rounding explains. This costs one SVD a weight. Under FSDP2 every rank calls it.
+        that rounding explains. With ``each``, every expert, head or group has a row of its own.
+        This costs one SVD a matrix. Under FSDP2 every rank calls it.
         """
         tol = None if tol is None else checks.number("tol", tol)
-        distance, report = traits_of(self._penalty).distance, Report()
-        for term in self._current_terms():
-            rows = term.matrix()
-            value = evaluate(self._penalty, [term]) if distance is None else distance(rows).norm()
-            report.append(describe(term.name, rows, value, tol))
-        return report
+        each, terms = checks.flag("each", each), self._current_terms()
+        return Report(row for term in terms for row in describe(self._penalty, term, tol, each))
 
     def state_dict(self) -> dict[str, Any]:
-        """Return a copy, on the CPU, of alpha, the count of steps and what a mode carries.
+        """Return a copy, on the CPU, of alpha, the steps, the reference and what a mode carries.
 
-        It holds only tensors and plain values, so a schedule is not in it, and it loads on any
-        number of ranks. Under FSDP2 every rank calls this.
+        A schedule or a tensor that was given as alpha is not in it. It holds only tensors and plain
+        values, and loads on any number of ranks. Under FSDP2 every rank calls this.
         """
-        alpha = None if callable(self._alpha) else self._alpha
+        alpha = self._alpha if isinstance(self._alpha, float) else None
+        state = with_references(self._weights(), self._state.saved())
         saved = {"alpha": alpha, "steps": self._steps, "shapes": self._shapes()}
         # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
-        return storage.stamped({**saved, "state": tuple(self._state.saved().items())})
+        return storage.stamped({**saved, "state": tuple(state.items())})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Resume from :meth:`state_dict`, before or after attaching."""
@@ -323,11 +343,14 @@ class Regularizer:
                     f"{name} is {saved.get(name, 'absent')} in the saved state but "
                     f"{own.get(name, 'absent')} here; select the same weights and layouts."
                 )
-        alpha, state = state_dict["alpha"], StateStore(dict(state_dict["state"]))
+        references, rest = split_references(self._weights(), dict(state_dict["state"]))
+        alpha, state = state_dict["alpha"], StateStore(rest)
         alpha = self._alpha if alpha is None else checks.number("The saved alpha", alpha)
         self.steps = state_dict["steps"]
         self._state = state
-        if not callable(self._alpha):
+        for weight, reference in references:
+            weight.refer(reference)
+        if isinstance(self._alpha, float):
             self._alpha = alpha
 
     def __repr__(self) -> str:
@@ -352,6 +375,9 @@ class Regularizer:
                 weight.refresh(shards)
         return self._terms
 
+    def _weights(self) -> list[Weight]:
+        return [weight for term in self._current_terms() for weight in term.weights]
+
     def _shapes(self) -> dict[str, list[list[int]]]:
         return {term.name: [list(w.shape) for w in term.weights] for term in self._terms}
 
@@ -359,11 +385,16 @@ class Regularizer:
         return any(held() is not None for held in self._optimizers)
 
     def _alpha_at(self, steps: int) -> float:
-        return _scheduled(self._alpha, steps) if callable(self._alpha) else self._alpha
+        return fixed(strength(self._alpha, steps))
 
-    def _publish(self, alpha: float) -> None:
-        """Keep the scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile."""
-        self._published = torch.tensor(alpha, dtype=torch.float64, device="cpu")
+    def _publish(self, alpha: float | Tensor) -> None:
+        """Keep the scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile.
+
+        A learned one must be traced from the schedule instead.
+        """
+        self._published: Tensor | None = None
+        if not requires_grad(alpha):
+            self._published = torch.tensor(float(alpha), dtype=torch.float64, device="cpu")
 
     def _stepped(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
         """Advance a schedule when the optimizer of the first trainable weight has stepped."""
@@ -379,7 +410,7 @@ class Regularizer:
             self._steps += 1
             # A schedule may end at the last step, so only a use of it beyond there is an error.
             try:
-                self._publish(self._alpha_at(self._steps))
+                self._publish(strength(self._alpha, self._steps))
             except (LookupError, ValueError):
                 self._publish(math.nan)
 
@@ -393,9 +424,3 @@ def check_options(every: int, ramp: int | None, process_group: Any) -> Options:
 def terms_of(regularizer: Regularizer) -> Sequence[Term]:
     """Return a regularizer's summands, for the plots."""
     return regularizer._current_terms()
-
-
-def _scheduled(schedule: Callable[[int], float], steps: int) -> float:
-    alpha = schedule(steps)
-    alpha = alpha.item() if isinstance(alpha, Tensor) and alpha.numel() == 1 else alpha
-    return checks.number(f"alpha({steps})", alpha)

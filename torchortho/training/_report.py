@@ -1,11 +1,16 @@
 """What the selected weights look like: cosines, rank, zeros and dead rows."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+from torchortho.training._terms import Term, evaluate
 
 _TILE_ENTRIES = 2**22
 _FORMATS = {
@@ -24,7 +29,7 @@ class Report(list[dict[str, Any]]):
     """One dict of plain Python values per weight, which prints as a table.
 
     ===============  ============================================================================
-    ``name``         the weight's name in the unwrapped model
+    ``name``         the weight's name in the unwrapped model; with ``each``, then ``[index]``
     ``shape``        its shape as rows, ``(..., T, d)``
     ``value``        its penalty, without alpha; for a constraint, its distance from the set
     ``max_cosine``   the largest absolute cosine between two live rows, or 0 if there is no pair
@@ -63,12 +68,17 @@ def _align(cells: list[str], widths: Iterable[int]) -> str:
 
 
 def numerical_rank(
-    singular_values: Tensor, shape: tuple[int, ...], dtype: torch.dtype, tol: float | None = None
+    singular_values: Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    tol: float | None = None,
+    noise: Tensor | None = None,
 ) -> Tensor:
     """Count the singular values, largest first, of matrices of ``shape`` stored in ``dtype``.
 
     Those at or below ``tol·σ₁`` do not count. By default the limit is what rounding can produce:
-    that of the entries to ``dtype``, or that of a decomposition in float32 or float64.
+    that of the entries to ``dtype``, or that of a decomposition in float32 or float64, or else each
+    matrix's ``noise``.
     """
     largest = singular_values[..., :1]
     if tol is not None:
@@ -79,6 +89,8 @@ def numerical_rank(
     # Independent errors of relative size eps/2 have about this spectral norm, at the most.
     spread = min(1.0, rows**-0.5 + columns**-0.5)
     stored = spread * torch.finfo(dtype).eps / 2 * singular_values.norm(dim=-1, keepdim=True)
+    if noise is not None:
+        stored = stored + noise.to(stored).unsqueeze(-1)
     return (singular_values > torch.maximum(decomposed, stored)).sum(-1)
 
 
@@ -95,16 +107,36 @@ def _cosines(units: Tensor, pairs: int) -> tuple[float, float]:
     return min(1.0, float(largest)), float(total) / pairs
 
 
-def describe(name: str, rows: Tensor, value: Tensor, tol: float | None) -> dict[str, Any]:
-    """Return one row of a report."""
-    row: dict[str, Any] = dict.fromkeys(_FORMATS, math.nan)
-    row.update(name=name, shape=tuple(rows.shape), value=float(value))
-    row["sparsity"] = int((rows == 0).sum()) / rows.numel()
-    if not rows.isfinite().all():
-        return row
+def item_name(name: str, index: tuple[int, ...]) -> str:
+    """Name one matrix of a batch."""
+    return name + (str(list(index)) if index else "")
+
+
+def describe(
+    penalty: Penalty, term: Term, tol: float | None, each: bool
+) -> Iterator[dict[str, Any]]:
+    """Yield a term's row of a report, or one for ``each`` of its matrices."""
+    distance, noise = traits_of(penalty).distance, term.rounding()
+    stacks = type(term).operands([term], False)
+    matrix, condensed = stacks[:1] * 2 if type(term) is Term else (term.matrix(), term.condensed())
+    for index in itertools.product(*map(range, term.shape[:-2] if each else ())):
+        rows, own = matrix[index], [stacked[index] for stacked in stacks]
+        value = evaluate(penalty, [term], own) if distance is None else distance(rows).norm()
+        row: dict[str, Any] = dict.fromkeys(_FORMATS, math.nan)
+        row.update(name=item_name(term.name, index), shape=tuple(rows.shape), value=float(value))
+        row["sparsity"] = int((rows == 0).sum()) / rows.numel()
+        if rows.isfinite().all():
+            row.update(_geometry(condensed[index], tol, None if noise is None else noise[index]))
+        yield row
+
+
+def _geometry(rows: Tensor, tol: float | None, noise: Tensor | None) -> dict[str, Any]:
+    """Return the cosines, rank and dead rows of finite rows."""
+    row: dict[str, Any] = {}
     # float64 resolves a cosine of 1e-8, and is beyond the reach of autocast and TF32.
     exact = (rows.cpu() if rows.is_mps else rows).double()
-    exact = exact / exact.abs().max().clamp_min(torch.finfo(torch.float64).tiny)
+    scale = exact.abs().max().clamp_min(torch.finfo(torch.float64).tiny)
+    exact, noise = exact / scale, None if noise is None else noise.to(scale) / scale
     lengths = exact.norm(dim=-1, keepdim=True)
     working = torch.float64 if rows.dtype == torch.float64 else torch.float32
     live = lengths > torch.finfo(working).eps * lengths.amax(-2, keepdim=True)
@@ -112,6 +144,7 @@ def describe(name: str, rows: Tensor, value: Tensor, tol: float | None) -> dict[
     pairs = int((alive * (alive - 1) // 2).sum())
     row["max_cosine"], row["mean_cosine"] = _cosines((exact / lengths).where(live, 0.0), pairs)
     tall = exact if exact.shape[-2] >= exact.shape[-1] else exact.mT
-    row["rank"] = int(numerical_rank(torch.linalg.svdvals(tall), rows.shape, rows.dtype, tol).max())
+    sigma = torch.linalg.svdvals(tall)
+    row["rank"] = int(numerical_rank(sigma, rows.shape, rows.dtype, tol, noise).max())
     row["dead_rows"] = int((~live).sum())
     return row

@@ -1,6 +1,7 @@
 """Which weights of a model a selector means, and how each is laid out."""
 
 import difflib
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchortho._core.layouts import Layout, check_layout
+from torchortho._core.layouts import Layout, check_layout, split_blocks, with_blocks
 from torchortho.training._weight import Weight, computed_weights, parameters_behind
 
 _Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
@@ -21,8 +22,11 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # The children that compile, FSDP1 and activation checkpointing put between a name's parts.
-_WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
-_RELATIVE = ("columns", "wide")
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+_RELATIVE = (None, "columns", "wide")
+_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
+#: The default selection warns if it passes over more than this share of the weights' entries.
+_PASSED_OVER = 0.1
 
 
 def derives_from(module: nn.Module, name: str, package: str) -> bool:
@@ -59,7 +63,7 @@ def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Plac
     for key, child in model._modules.items():
         if child is None or key == "parametrizations" or any(child is m for _, m in place.path):
             continue
-        hidden = key in _WRAPPED or (parallel and key == "module")
+        hidden = key in WRAPPED or (parallel and key == "module")
         yield from places(child, name if hidden else _join(name, key), place.path)
 
 
@@ -111,13 +115,16 @@ class _Candidate(NamedTuple):
 
     @property
     def known(self) -> tuple[Layout, int]:
+        if isinstance(self.place.module, _RECURRENT) and self.attribute.startswith("weight_"):
+            return "linear", 1
         return known_layout(self.place.module, self.attribute)
 
     @property
     def ordinary(self) -> bool:
-        """Say whether its layout is known, and it is neither a stack of experts nor a router."""
+        """Say whether its layout is known, and it is not recurrent, a router or experts."""
         module = self.place.module
-        return self.known[0] is not None and not (is_fused_experts(module) or _is_router(module))
+        special = is_fused_experts(module) or _is_router(module) or isinstance(module, _RECURRENT)
+        return self.known[0] is not None and not special
 
     @property
     def trainable(self) -> bool:
@@ -248,6 +255,27 @@ def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     return chosen
 
 
+def _check_coverage(
+    weights: Sequence[Weight], exclude: Selector, candidates: Sequence[_Candidate]
+) -> None:
+    """Warn if the default selection has passed over large weights that nobody excluded."""
+    settled = [c for c in candidates if c.ordinary] + _covered(
+        parse("exclude", exclude), candidates
+    )
+    known = {c.identity for c in settled}
+    passed = {c.identity: c for c in candidates if c.trainable and c.identity not in known}
+    sizes = {c.name: max(leaf.numel() for leaf in c.leaves) for c in passed.values()}
+    total = sum(sizes.values())
+    share = total / (total + sum(math.prod(weight.shape) for weight in weights))
+    if share > _PASSED_OVER:
+        warnings.warn(
+            f"With no `select`, only linear and convolution layers are penalised. That leaves out "
+            f"{_some(sorted(sizes, key=sizes.__getitem__, reverse=True))}: {share:.0%} of the "
+            "entries, embeddings apart. Name them in `select`, or in `exclude` to go without.",
+            stacklevel=4,
+        )
+
+
 def _selected(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
     for part in parts:
         if is_specific(part) and not _covered([part], candidates):
@@ -276,7 +304,8 @@ def _weight(candidate: _Candidate, given: Layout) -> Weight:
     name, module, attribute = candidate.name, candidate.place.module, candidate.attribute
     if any(nn.parameter.is_lazy(leaf) for leaf in candidate.leaves):
         raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
-    if given is not None and given not in _RELATIVE:
+    relative, size = split_blocks(given)
+    if relative not in _RELATIVE:
         return Weight(name, module, attribute, given)
     layout, blocks = candidate.known
     if layout is None:
@@ -286,18 +315,19 @@ def _weight(candidate: _Candidate, given: Layout) -> Weight:
             f"layout={{{name!r}: ...}} with 'linear' for (out, in), 'inputs_first' for (in, out), "
             "'batch' for (E, out, in), 'batch_inputs_first' for (E, in, out), or 'conv'."
         )
-    weight = Weight(name, module, attribute, layout, blocks)
-    if given == "columns" or (given == "wide" and weight.shape[-2] > weight.shape[-1]):
-        flipped = f"{layout}.T" if isinstance(layout, str) else (f"{layout[0]}.T", layout[1])
-        return Weight(name, module, attribute, flipped, blocks)
-    return weight
+    if relative == "wide":
+        rows, columns = Weight(name, module, attribute, layout, blocks).shape[-2:]
+        relative = "columns" if rows > columns else None
+    if relative == "columns":
+        layout = f"{layout}.T" if isinstance(layout, str) else (f"{layout[0]}.T", layout[1])
+    return Weight(name, module, attribute, with_blocks(layout, size), blocks)
 
 
 def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, ...], Layout]:
     """Return the layout given for each weight; in a mapping, the first key to match wins."""
     given: dict[tuple[int, ...], Layout] = {}
     for key, value in layout.items() if isinstance(layout, Mapping) else [("*", layout)]:
-        checked = value if value in _RELATIVE else check_layout(value)
+        checked = value if split_blocks(value)[0] in _RELATIVE else check_layout(value)
         covered = _covered(parse("A key of layout", key), chosen)
         if not covered:
             raise ValueError(
@@ -374,4 +404,7 @@ def select_weights(
             "would do nothing. Select weights with requires_grad=True; in a PEFT model those are "
             "'*.lora_A.*' and '*.lora_B.*'."
         )
-    return [_weight(candidate, given.get(identity)) for identity, candidate in unique.items()]
+    weights = [_weight(candidate, given.get(identity)) for identity, candidate in unique.items()]
+    if select is None:
+        _check_coverage(weights, exclude, candidates)
+    return weights

@@ -83,6 +83,10 @@ class Term:
         """Return rows with the Gram matrix of :meth:`matrix`, shorter ones if that is cheaper."""
         return self.matrix()
 
+    def rounding(self) -> Tensor | None:
+        """Return each matrix's noise from rounding, where :meth:`matrix` alone does not show it."""
+        return self.weights[0].rounding()
+
     def key(self) -> Hashable:
         """Return what the terms of one batch have in common."""
         return type(self).__qualname__, *[weight.key() for weight in self.weights]
@@ -149,6 +153,11 @@ def evaluate(
             f"{type(penalty).__name__} gave a value of shape {tuple(value.shape)} for "
             f"{batch[0].name}; its `forward` must sum to a scalar."
         )
+    if batch[0].weights[0].reference is not None and (distance := traits_of(penalty).distance):
+        # A constraint allows for the rounding of W − W₀, but that of W is larger.
+        stored = stack([term.weights[0].as_rows(term.weights[0].tensor()) for term in batch])
+        allowed = torch.finfo(stored.dtype).eps * stored.detach().float().norm()
+        value = value.where(~(distance(stacks[0]).norm() <= allowed), 0.0)
     return value
 
 

@@ -12,7 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from torchortho._core.layouts import Layout, as_matrix, from_matrix
-from torchortho._core.numerics import full_precision
+from torchortho._core.numerics import accumulator, full_precision
 from torchortho.training._ranks import check_whole
 from torchortho.training._sharding import is_sharded, shard_like, whole
 
@@ -62,6 +62,17 @@ def _compute(module: nn.Module, attribute: str, source: Any) -> Tensor:
             part.training = True
 
 
+def _home(tensor: Any) -> tuple[Any, ...]:
+    shards = (tensor.device_mesh, tensor.placements) if is_sharded(tensor) else ()
+    return tensor.device, tensor.dtype, *shards
+
+
+def _like(reference: Tensor, tensor: Tensor) -> Tensor:
+    if _home(reference) == _home(tensor):
+        return reference
+    return shard_like(whole(reference).to(tensor.device, tensor.dtype), tensor)
+
+
 class Weight:
     """The tensor ``module.attribute``, looked up at each use.
 
@@ -69,6 +80,9 @@ class Weight:
     ``load_state_dict(assign=True)``, which all replace the parameter. ``blocks`` splits the first
     axis into that many separate matrices.
     """
+
+    #: W₀, stored and sharded as the weight is. With it, the rows are those of W − W₀.
+    reference: Tensor | None = None
 
     def __init__(
         self, name: str, module: nn.Module, attribute: str, layout: Layout, blocks: int = 1
@@ -116,8 +130,41 @@ class Weight:
         return tensor
 
     def rows(self) -> Tensor:
-        """Return the whole weight as ``(..., T, d)``, differentiably."""
-        return self.as_rows(self.tensor())
+        """Return the whole weight, less its reference, as ``(..., T, d)``, differentiably."""
+        tensor = self.tensor()
+        return self.as_rows(tensor if self.reference is None else tensor - self.origin(tensor))
+
+    @torch.no_grad()
+    def refer(self, reference: Tensor) -> None:
+        """Keep a copy of ``reference`` as W₀."""
+        self.reference = _like(reference.detach(), self.tensor()).clone()
+
+    def origin(self, tensor: Tensor) -> Tensor:
+        """Return W₀, after following the weight ``tensor`` to its device, dtype and shards."""
+        assert self.reference is not None
+        if _home(self.reference) != _home(tensor):
+            self.reference = _like(self.reference, tensor)
+        return self.reference
+
+    def value(self, rows: Tensor) -> Tensor:
+        """Return the stored weight whose :meth:`rows` are these."""
+        stored = self.as_stored(rows)
+        return stored if self.reference is None else stored + self.origin(self.tensor())
+
+    def rounding(self) -> Tensor | None:
+        """Bound the spectral norm of what rounding W leaves in each matrix of W − W₀.
+
+        Independent errors have about the norm of their longest row plus their longest column
+        (Bandeira and van Handel, 2016), and each is at most eps/2 of its entry of W.
+        """
+        if self.reference is None:
+            return None
+        rows = self.as_rows(self.tensor().detach())
+        lengths = [
+            torch.linalg.vector_norm(rows, dim=axis, dtype=accumulator(rows.dtype)).amax(-1)
+            for axis in (-1, -2)
+        ]
+        return torch.finfo(rows.dtype).eps / 2 * (lengths[0] + lengths[1])
 
     def as_rows(self, stored: Tensor) -> Tensor:
         """Read a tensor that is stored like the weight, such as its gradient."""

@@ -1,0 +1,113 @@
+"""Reference weights W₀, with which a penalty acts on the update W − W₀."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from torchortho._core import checks
+from torchortho.optim._prox_step import Entries
+from torchortho.training._select import WRAPPED, places
+from torchortho.training._sharding import fsdp_shards, whole
+from torchortho.training._weight import Weight
+
+Reference = Literal["initial"] | nn.Module | Mapping[str, Tensor] | None
+
+# The key of a reference among a weight's entries in a saved state.
+_KEY = "reference"
+
+
+@torch.no_grad()
+def refer(weights: Sequence[Weight], model: nn.Module, reference: Reference) -> None:
+    """Give each of a model's weights a copy of its counterpart in ``reference``."""
+    if reference is None:
+        return
+    if isinstance(reference, str):
+        checks.choice("reference", reference, ["initial"])
+        reference = model
+    if isinstance(reference, nn.Module):
+        found = _of_model(weights, reference)
+    elif isinstance(reference, Mapping):
+        found = {_unwrapped(str(name)): tensor for name, tensor in reference.items()}
+    else:
+        raise TypeError(
+            f"reference must be 'initial', a model or a state dict, but got "
+            f"{type(reference).__name__}."
+        )
+    for weight in weights:
+        # A state dict does not say whether 'module' is DDP's or a layer's own name.
+        tensor = found.get(weight.name, found.get(f"module.{weight.name}"))
+        if tensor is None:
+            raise ValueError(
+                f"The reference has no {weight.name}. Give one with the model's own names, or "
+                "leave that weight out with exclude=."
+            )
+        weight.refer(_checked(weight, tensor))
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
+
+
+def _of_model(weights: Sequence[Weight], model: nn.Module) -> dict[str, Any]:
+    """Return the tensors that ``model`` has under these weights' names."""
+    modules, shards = {place.name: place.module for place in places(model)}, fsdp_shards(model)
+    found = {}
+    for weight in weights:
+        module = modules.get(weight.name.rpartition(".")[0])
+        if module is not None and weight.attribute in dir(module):
+            other = Weight(weight.name, module, weight.attribute, "batch")
+            other.refresh(shards)
+            found[weight.name] = other.tensor()
+    return found
+
+
+def _checked(weight: Weight, tensor: Tensor) -> Tensor:
+    name = f"The reference for {weight.name}"
+    if checks.weights(name, tensor, 1).shape != weight.stored_shape:
+        raise ValueError(
+            f"{name} has shape {tuple(tensor.shape)}, but the weight has {weight.stored_shape}. "
+            "Leave a resized layer out with exclude=."
+        )
+    if tensor.is_meta or weight.parameters()[0].is_meta:
+        raise ValueError(
+            f"{weight.name} or its reference is on the meta device, and has no values. Load the "
+            "weights before making the Regularizer."
+        )
+    return tensor
+
+
+def with_references(weights: Sequence[Weight], state: dict[str, Entries]) -> dict[str, Entries]:
+    """Add a copy of each reference, whole and on the CPU, to a state that is being saved."""
+    for weight in weights:
+        if weight.reference is not None:
+            state.setdefault(weight.name, {})[_KEY] = whole(weight.reference).to("cpu", copy=True)
+    return state
+
+
+def split_references(
+    weights: Sequence[Weight], state: Mapping[str, Entries]
+) -> tuple[list[tuple[Weight, Tensor]], dict[str, Entries]]:
+    """Return the checked references in a saved state, and the rest of it."""
+    pairs, missing = [], []
+    for weight in weights:
+        saved = state.get(weight.name, {}).get(_KEY)
+        if saved is not None and weight.reference is None:
+            raise ValueError(
+                f"The saved state has a reference for {weight.name}, and this Regularizer has "
+                "none. Make it with reference='initial'; loading then restores the saved one."
+            )
+        if saved is not None:
+            pairs.append((weight, _checked(weight, saved)))
+        elif weight.reference is not None:
+            missing.append(weight.name)
+    if missing:
+        warnings.warn(
+            f"The saved state has no reference for {missing[0]}, so this Regularizer keeps its "
+            "own. If that was taken from trained weights, pass the original ones as reference=.",
+            stacklevel=3,
+        )
+    rest = {name: {k: v for k, v in own.items() if k != _KEY} for name, own in state.items()}
+    return pairs, {name: own for name, own in rest.items() if own}
