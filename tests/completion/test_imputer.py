@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import scipy.sparse
+from sklearn.impute import SimpleImputer
 from sklearn.utils.estimator_checks import check_estimator
 
 from torchortho import TraceNorm
@@ -40,7 +41,7 @@ def test_agrees_with_completion_of_the_standardised_table():
 def test_empty_rows_and_empty_or_constant_columns():
     X, _ = table(30)
     X[:, 0], X[:, 1], X[4] = np.nan, 0.1, np.nan
-    filled = SpectralImputer().fit_transform(X)
+    filled = SpectralImputer(alpha=0.1).fit_transform(X)
     np.testing.assert_array_equal(filled[:, :2], [[0, 0.1]] * 30)
     np.testing.assert_allclose(filled[4, 1:], np.nanmean(X[:, 1:], axis=0))
     np.testing.assert_array_equal(
@@ -85,3 +86,46 @@ def test_masked_cells_are_filled_whatever_lies_beneath_them():
     imputer = SpectralImputer(alpha=0.1)
     np.testing.assert_array_equal(imputer.fit_transform(masked), imputer.fit_transform(X))
     assert masked.mask.any() and masked.data.min() == -999
+
+
+@pytest.mark.parametrize("width", [2, 4, pytest.param(12, marks=pytest.mark.slow)])
+def test_copies_of_one_signal_fill_each_others_gaps(width):
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(90, 1)) + 0.05 * rng.normal(size=(90, width))
+    gaps = np.eye(3 * width, dtype=bool)[rng.integers(3 * width, size=90), :width]
+    filled = SpectralImputer().fit_transform(np.where(gaps, np.nan, truth))
+    assert (filled - truth)[gaps].std() < (0.25 if width == 2 else 0.1)
+
+
+@pytest.mark.parametrize("values", [(0.3, 0.1 + 0.2), (0.3, np.float32(0.3)), (0, 0.1 + 0.2 - 0.3)])
+def test_a_column_that_is_constant_up_to_rounding_sways_no_new_row(values):
+    X, truth = table(60)
+    imputer = SpectralImputer(alpha=0.01).fit(np.column_stack([X, np.resize(values, 60)]))
+    filled = imputer.transform(np.column_stack([X, np.full(60, 0.31)]))
+    assert (filled[:, :10] - truth)[np.isnan(X)].std() < 0.3
+
+
+def test_converged_means_that_the_gap_is_within_tol():
+    rng = np.random.default_rng(0)
+    truth = rng.normal(size=(20, 1)) @ rng.normal(size=(1, 6))
+    X = np.where(rng.random(truth.shape) < 0.1, np.nan, truth)
+    model, exact = (SpectralImputer(TraceNorm(), 1e-3, tol=tol).fit(X) for tol in (1e-3, 1e-6))
+    assert model.converged_
+    assert model.objective_ - exact.objective_ <= model.gap_ <= 1e-3 * model.objective_
+
+
+def test_indicators_and_limits_follow_scikit_learn():
+    X, _ = table(30)
+    X[:, 2] = 5.0
+    low = np.linspace(-0.5, 0, 10)
+    imputer = SpectralImputer(alpha=0.1, add_indicator=True, min_value=low, max_value=0.5).fit(X)
+    simple, free = SimpleImputer(add_indicator=True).fit(X), SpectralImputer(alpha=0.1).fit(X)
+    X[0, 2] = np.nan
+    filled = imputer.transform(X)
+    np.testing.assert_array_equal(filled[:, 10:], simple.transform(X)[:, 10:])
+    np.testing.assert_array_equal(imputer.get_feature_names_out(), simple.get_feature_names_out())
+    expected = np.where(np.isnan(X), free.transform(X).clip(low, 0.5), X)
+    np.testing.assert_array_equal(filled[:, :10], expected)
+    for limits in {"min_value": [0, 1]}, {"min_value": 1, "max_value": 0}, {"max_value": np.nan}:
+        with pytest.raises(ValueError, match="_value"):
+            SpectralImputer(**limits).fit(X)

@@ -94,6 +94,22 @@ def test_tiny_and_constant_data(pairs, penalty, biases):
     assert model.fit(pairs, np.arange(len(pairs)) + 1).converged_
 
 
+def test_recommend_takes_candidates_and_a_least_number_of_ratings():
+    model, counts = fit(), np.bincount(PAIRS[:, 1])
+    least = int(np.median(counts))
+    filtered = model.recommend(n=2, candidates={0, 2, 3, 5, 6, 99}, min_ratings=least)
+    for everything, found in zip(model.recommend(n=7), filtered, strict=True):
+        assert (
+            found.tolist() == [c for c in everything if c not in (1, 4) and counts[c] >= least][:2]
+        )
+    assert any(map(len, filtered)) and not any(map(len, model.recommend(candidates=[])))
+
+
+def test_recommend_says_that_equal_values_rank_nothing():
+    with pytest.warns(UserWarning, match="All observed values equal 1"):
+        fit(y=np.ones(len(Y))).recommend()
+
+
 def test_clipping():
     y = Y.clip(2, 4)
     free, clipped = (fit(y=y, alpha=0.01, tol=1e-2, clip=c).predict(GRID) for c in (False, True))

@@ -69,3 +69,23 @@ def test_bias_ridge_estimates_the_ratio_of_variances():
     b, c = rng.standard_normal((2, 300)) / 2
     y = b[pairs[:, 0]] + c[pairs[:, 1]] + rng.standard_normal(len(pairs))
     assert MatrixCompletion(TraceNorm(), 1e3).fit(pairs, y).bias_alpha_ == pytest.approx(4, rel=0.2)
+
+
+def test_the_search_crosses_the_plateau_that_clipping_makes():
+    clipped, free = (
+        MatrixCompletion(biases=False, clip=c).fit(PAIRS, Y + 30) for c in (True, False)
+    )
+    assert clipped.path_[0]["error"] == pytest.approx(clipped.path_[1]["error"])
+    assert clipped.alpha_ < 10 * free.alpha_ < 0.1
+
+
+def test_the_search_of_sparse_ratings_stays_at_low_ranks_and_can_end_at_biases_alone():
+    rng = np.random.default_rng(0)
+    p = 1 / np.arange(1, 501)
+    pairs = np.unique(rng.choice(500, (2000, 2), p=p / p.sum()), axis=0)
+    y = rng.normal(size=500)[pairs].sum(1) + rng.normal(size=len(pairs))
+    held = rng.random(len(y)) < 0.1
+    data = {"X": pairs[~held], "y": y[~held], "X_val": pairs[held], "y_val": y[held]}
+    model, alone = (MatrixCompletion(alpha=alpha).fit(**data) for alpha in ("auto", 1e8))
+    assert max(trial["rank"] for trial in model.path_) < 30
+    assert model.score(pairs[held], y[held]) >= alone.score(pairs[held], y[held]) - 1e-3

@@ -144,6 +144,15 @@ def test_auto_reports_the_true_validation_errors_and_refits_on_everything(kind, 
     assert fixed.alphas_.size == 0
 
 
+def test_a_constraint_needs_no_search():
+    X, Y = problem(holes=0)
+    model = MultiTaskRegressor(torchortho.constraints.Rank(1)).fit(X, Y)
+    assert np.linalg.matrix_rank(model.coef_) == 1 and model.score(X, Y) > 0.9
+    assert model.alphas_.size == 0
+    with pytest.raises(ValueError, match="no alpha changes"):
+        torchortho.solvers.path(torchortho.losses.LeastSquares(X, Y), model.penalty)
+
+
 def test_auto_follows_the_scale_of_the_data():
     X, Y = problem(holes=0)
     model = MultiTaskRegressor(cv=2).fit(X, Y)

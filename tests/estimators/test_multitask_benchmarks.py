@@ -2,13 +2,14 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 
-from benchmarks import _newsgroups, multitask, multitask_faces, multitask_newsgroups
+from benchmarks import _newsgroups, fitting, multitask, multitask_faces, multitask_newsgroups
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "script, row",
     [
+        (fitting, "collinear"),
         (multitask, "cluster norm"),
         (multitask_faces, "DisjointSupport"),
         (multitask_newsgroups, "orthogonal transfer"),

@@ -43,7 +43,7 @@ def test_value_and_derivatives_match_the_formula(name, form, factored, device, m
     convert = form if callable(form) else lambda X: torch.tensor(X, device=device).to_sparse()
     loss = pickle.loads(pickle.dumps(build(name, convert)))
     W, V = randn(2, T, D).to(loss.device) / 2
-    b = datafit_of(loss).intercept(W)
+    b = datafit_of(loss).as_returned(W)[1]
     expected = by_hand(name, W.cpu().numpy(), 0 if b is None else b.cpu().numpy())
     value, gradient = datafit_of(loss).evaluate(W)
     given = () if b is None else (b,)
@@ -95,7 +95,7 @@ def test_logistic_intercepts_survive_huge_scores():
     loss = Logistic(randn(30, 2), torch.rand(30, 3) < 0.3, intercept=True)
     for scale in (1e4, 1.0, 1e2):
         W = scale * randn(3, 2)
-        b = datafit_of(loss).intercept(W).requires_grad_()
+        b = datafit_of(loss).as_returned(W)[1].requires_grad_()
         assert torch.autograd.grad(loss(W, b), b)[0].abs().max() < 1e-10
 
 
@@ -171,6 +171,7 @@ def test_a_flat_tree_is_the_crammer_singer_hinge():
         (lambda: LeastSquares(X, Y[:, 0], tasks=[0, -1, 1, 1]), ValueError, "holds -1"),
         (lambda: LeastSquares(X, Y[:, 0], tasks=[0, 0.5, 1, 1]), ValueError, "whole numbers"),
         (lambda: LeastSquares(X, Y[:, 0], tasks=[0, 1, 2, 2], n_tasks=2), ValueError, "holds 2"),
+        (lambda: Logistic(X, Y[:, 0] > 1, tasks=[0, 0, 1, 10**12]), ValueError, "3 ids up to"),
         (lambda: LeastSquares(X, Y)(torch.zeros(3, 2)), ValueError, r"takes \(2, 3\)"),
         (lambda: Logistic(X, Y), ValueError, "labels 0 and 1"),
         (lambda: HierarchicalHinge(X, ["a1"] * 3, TREE), ValueError, "3 labels"),

@@ -25,11 +25,17 @@ def on_host(values: Any) -> Any:
 
 
 def as_array(values: Any) -> np.ndarray:
-    """Return a dense array, without turning the numbers of a mixed list into strings."""
+    """Return a dense array, without turning a mixed list's numbers into strings, or rounding it."""
     array = np.asarray(on_host(values))
     if array.dtype.kind in "US" and isinstance(values, (list, tuple)):
         mixed = np.array(values, dtype=object)
         return array if all(isinstance(v, (str, bytes)) for v in mixed.flat) else mixed
+    if (
+        array.dtype.kind == "f"
+        and isinstance(values, (list, tuple))
+        and (abs(array) >= 2**53).any()
+    ):
+        return np.array(values, dtype=object)
     return array
 
 

@@ -10,16 +10,16 @@ import torch
 from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
-from sklearn.utils.sparsefuncs import mean_variance_axis
 
 from torchortho import couplings, losses, solvers
 from torchortho._core import checks
 from torchortho._core.arrays import missing, on_host
 from torchortho._core.tree import lineage, read_tree
 from torchortho.estimators import _inputs
-from torchortho.estimators._linear import Fold, LinearModel, stratified
+from torchortho.estimators._linear import Fold, LinearModel
 from torchortho.estimators._settings import check_device, own_penalty
 from torchortho.losses._base import loss_of
+from torchortho.losses._columns import measure
 from torchortho.losses._data import as_tensor
 from torchortho.losses._hinge import Hinge
 from torchortho.penalties._base import Penalty
@@ -82,12 +82,6 @@ def _margins(scores: np.ndarray, above: list[int], leaves: np.ndarray) -> np.nda
     return np.column_stack([leads[:, path].min(1) for path in paths])
 
 
-def _moments(X: Any) -> tuple[np.ndarray, float]:
-    """Return the mean row, and the root mean square distance of the rows from it."""
-    mean, variance = mean_variance_axis(X, 0) if sparse.issparse(X) else (X.mean(0), X.var(0))
-    return mean, float(np.sqrt(variance.sum()))
-
-
 def _with_zero_column(X: Any) -> Any:
     column = np.zeros((X.shape[0], 1))
     return (
@@ -116,6 +110,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             quarter of the root mean square length of the centred rows.
         cv: For ``alpha="auto"``: None holds out a fifth of each class. Otherwise a number of
             folds, a scikit-learn splitter, or a list of (training rows, validation rows).
+        class_weight: A dict from leaves to factors on their examples' weights, or ``"balanced"``.
 
     The other arguments and attributes are those of :class:`MultiTaskRegressor`, but
     ``validation_errors_`` holds error rates.
@@ -134,8 +129,13 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
     parents: Mapping[Any, Any] | None = None
     cv: Any = None
     tol: float = 1e-3
+    class_weight: Any = None
 
     _search_tol, _search_iterations = 1e-2, 100
+
+    @staticmethod
+    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+        return {"class_weight": None, **state}
 
     def _own_penalty(self, penalty: Penalty | None) -> Penalty:
         if penalty is None:
@@ -145,7 +145,7 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             )
         return own_penalty(penalty)
 
-    def _negligible(self, count: int) -> float:
+    def _negligible(self, count: float) -> float:
         return count**-0.5  # Two standard errors of an error rate, at most.
 
     def _settled(self, loss: losses.Loss, fit: solvers.Solution) -> bool:
@@ -153,34 +153,42 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
         value = loss(fit.weight).item()
         return fit.objective < 0.5 and not 0.02 * fit.objective < value < 0.98 * fit.objective
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
         """Fit a vector for each node.
 
         Args:
             X: (n, d), dense, sparse or a DataFrame.
             y: (n,), each example's leaf.
+            sample_weight, groups: As in :meth:`MultiTaskRegressor.fit`.
         """
         penalty = None if self.penalty is None else own_penalty(self.penalty)
         device, features = check_device(self.device), _inputs.features(X)
         y = column_or_1d(_inputs.targets(y, features.shape[0], self), warn=True)
         if missing(y).any():
             raise ValueError("y holds NaN or None; drop the rows that have no label.")
-        classes = _inputs.classes(y)
+        weights = _inputs.sample_weights(sample_weight, len(y))
+        weights = _inputs.class_weights(self.class_weight, y, weights, _inputs.classes(y))
+        classes = _inputs.classes(y[weights > 0])
         codes = np.searchsorted(classes, y)
-        if len(classes) == 1:
+        if len(classes) < 2:
             raise ValueError(f"y has only one class, {_inputs.listing(classes)}; it needs two.")
         nodes, above, leaves = _read_tree(self.parents, classes)
         penalty = _tree_penalty(above) if penalty is None else penalty
         d = features.shape[1]
         shift = np.zeros(d)
         if checks.flag("fit_intercept", self.fit_intercept):
-            mean, spread = _moments(features)
+            columns = measure(as_tensor("X", features), as_tensor("X", weights), None, 1, True)
+            mean, spread = (
+                on_host(columns.centre + columns.means)[0],
+                columns.variances.sum().sqrt().item(),
+            )
             features = _with_zero_column(features)
             shift = np.append(mean, -(_CONSTANT * spread or 1.0))
 
-        def loss(rows: np.ndarray | slice) -> losses.Loss:
+        def loss(rows: np.ndarray) -> losses.Loss:
             design, labels = as_tensor("X", features[rows]).to(device), leaves[codes[rows]]
-            return loss_of(Hinge(design, labels, above, torch.tensor(shift, device=device)))
+            extra = (torch.tensor(part, device=device) for part in (shift, weights[rows]))
+            return loss_of(Hinge(design, labels, above, *extra))
 
         def fold(train: np.ndarray, held: np.ndarray) -> Fold:
             design = features[held]
@@ -188,18 +196,18 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             def error(fit: solvers.Solution) -> float:
                 W = on_host(fit.weight)
                 margins = _margins(design @ W.T - W @ shift, above, leaves)
-                return float((margins.argmax(1) != codes[held]).sum())
+                return float(weights[held] @ (margins.argmax(1) != codes[held]))
 
-            return Fold(loss(train), error, len(held))
+            return Fold(loss(train), error, weights[held].sum())
 
         def folds() -> Iterator[Fold]:
-            if self.cv is None:
-                splits = stratified(codes, 5, self.random_state)[-1:]
-            else:
-                splits = self._splits(features, y, codes)
+            splits = self._splits(features, y, codes, weights, groups)
+            splits = splits[-1:] if self.cv is None else splits
             return (fold(train, held) for train, held in splits if len(train) and len(held))
 
-        W = on_host(self._minimise(X, loss(slice(None)), penalty, folds()).weight)
+        W = on_host(
+            self._minimise(X, loss(np.flatnonzero(weights)), penalty, folds(), weights).weight
+        )
         self.coef_, self.intercept_ = W[:, :d].copy(), W @ -shift
         self.classes_, self.nodes_, self._above, self._leaves = classes, nodes, above, leaves
         return self

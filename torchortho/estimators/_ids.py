@@ -1,6 +1,8 @@
 """Ids of tasks, rows and columns: numbering them, and finding them again."""
 
 import contextlib
+import numbers
+import warnings
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -15,10 +17,18 @@ class Ids(NamedTuple):
     distinct: np.ndarray
     codes: np.ndarray
 
+    def used(self) -> "Ids":
+        """The same list, without the distinct ids that it does not hold."""
+        if len(self.distinct) > len(self.codes):
+            kept, codes = np.unique(self.codes, return_inverse=True)
+            return Ids(self.distinct[kept], codes)
+        present = np.bincount(self.codes, minlength=len(self.distinct)) > 0
+        return Ids(self.distinct[present], (present.cumsum() - 1)[self.codes])
+
     def positions(self, index: dict[Hashable, int]) -> np.ndarray:
         """Each id's position according to ``index``, or −1 if it has none."""
-        found = [index.get(key, -1) for key in keys(self.distinct)]
-        return np.array(found, dtype=np.int64)[self.codes]
+        distinct, codes = self.used() if len(self.distinct) > len(self.codes) else self
+        return np.array([index.get(key, -1) for key in keys(distinct)], dtype=np.int64)[codes]
 
 
 def keys(ids: np.ndarray) -> list[Hashable]:
@@ -37,6 +47,29 @@ def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.fromiter(keys(first) + keys(second), object) if len(second) else first
 
 
+def packed(ids: Ids) -> Ids:
+    """A sparse matrix's positions, without the empty ones if those are the most, and many."""
+    used = ids.used() if len(ids.distinct) > 1000 else ids
+    return used if len(ids.distinct) > 2 * len(used.distinct) else ids
+
+
+def within(ids: np.ndarray, span: int) -> np.ndarray:
+    """Mark the ids that are among the whole numbers below ``span``."""
+    if not span or ids.dtype.kind in "iu":
+        return (ids >= 0) & (ids < span) if span else np.zeros(len(ids), bool)
+    return np.array(
+        [isinstance(k, numbers.Real) and k % 1 == 0 <= k < span for k in keys(ids)], bool
+    )
+
+
+def unpacked(ids: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray]:
+    """All whole numbers below ``span`` followed by the other ids, and the place of each id."""
+    inside = within(ids, span)
+    places = span + (~inside).cumsum() - 1
+    places[inside] = ids[inside]
+    return joined(np.arange(span), ids[~inside]), places
+
+
 def read_ids(name: str, ids: Any) -> Ids:
     """Number the distinct ids, in sorted order if they have one."""
     if isinstance(ids, (str, bytes)) or not hasattr(ids, "__len__") or getattr(ids, "ndim", 1) != 1:
@@ -48,8 +81,7 @@ def read_ids(name: str, ids: Any) -> Ids:
         ids = array if array is not None and array.dtype.kind in "iu" else np.fromiter(ids, object)
     ids = as_array(ids)
     if ids.dtype.kind in "iu" and len(ids) and ids.min() >= 0 and ids.max() < len(ids):
-        present = np.bincount(ids.astype(np.intp, copy=False)) > 0
-        return Ids(np.flatnonzero(present), (present.cumsum() - 1)[ids])
+        return Ids(np.arange(int(ids.max()) + 1), ids.astype(np.intp, copy=False)).used()
     if ids.dtype != object:
         result = Ids(*np.unique(ids, return_inverse=True))
     else:
@@ -66,4 +98,52 @@ def read_ids(name: str, ids: Any) -> Ids:
             f"{name} include a missing value (NaN or None) in row {missing(ids).argmax()}; drop "
             "the rows that have no id."
         )
+    floats = result.distinct
+    if floats.dtype == object:
+        floats = np.array([key for key in floats if isinstance(key, (float, np.floating))])
+    if floats.dtype.kind == "f" and np.spacing(largest := abs(floats).max(initial=0)) > 1:
+        _warn(
+            f"{name} are floats as large as {largest:.3g}, where neighbouring whole numbers are "
+            "rounded to one. Keep ids as integers or strings, in a column of their own."
+        )
     return result
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UserWarning, stacklevel=4)
+
+
+def _spelling(key: Any) -> Any:
+    """An id as a CSV file would hold it, without padding or the ".0" of a cast to float."""
+    key = key.decode(errors="replace") if isinstance(key, bytes) else key
+    return str(key).strip().removesuffix(".0") if isinstance(key, (str, numbers.Real)) else key
+
+
+def check_twins(name: str, new: np.ndarray, known: np.ndarray | None = None) -> None:
+    """Warn if one of some ``new`` ids is another, or a ``known`` one, but for type or padding."""
+    groups = [new] if known is None else [known, new]
+    if not len(new) or all(ids.dtype.kind in "biufmM" for ids in groups):
+        return
+    first: dict[Any, Any] = {}
+    for ids in groups:
+        for key in keys(ids):
+            twin = first.setdefault(_spelling(key), key)
+            if ids is new and twin is not key:
+                _warn(
+                    f"The {name} ids {twin!r} and {key!r} count as different. If they are not, "
+                    "give all ids one type, and strip their whitespace."
+                )
+                return
+
+
+def check_matched(name: str, ids: Ids, unknown: np.ndarray, known: np.ndarray) -> None:
+    """Warn if the ``unknown`` ids are most of the list, or are known ones in another form."""
+    strangers = ids.distinct[np.unique(ids.codes[unknown])]
+    if 2 * unknown.sum() <= len(unknown) or 2 * len(strangers) <= len(ids.used().distinct):
+        check_twins(name, strangers, known)
+        return
+    count = "None" if unknown.all() else f"Only {(~unknown).sum()} of {len(unknown)}"
+    _warn(
+        f"{count} of the {name} ids {'is' if unknown.all() else 'are'} known. Got ids such as "
+        f"{keys(strangers[:1])[0]!r}, and the model has ids such as {keys(known[:1])[0]!r}."
+    )

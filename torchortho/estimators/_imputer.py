@@ -1,5 +1,6 @@
 """Fill the gaps of a table by matrix completion."""
 
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,14 +9,19 @@ from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from torchortho._core.arrays import on_host
+from torchortho._core import checks
+from torchortho._core.arrays import as_numbers, on_host
 from torchortho.estimators._completion.entries import Entries
 from torchortho.estimators._completion.estimator import Completer
 from torchortho.estimators._completion.observations import Observations
 from torchortho.estimators._completion.rows import regress_rows
 from torchortho.estimators._settings import check_device
 
+#: A value this many standard deviations from its column's mean says nothing about the others.
+_OUTLYING = 1e3
 
+
+@dataclass(eq=False, repr=False, kw_only=True)
 class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     """Fill NaN from the W that minimises ½Σ(Zᵢⱼ − Wᵢⱼ)² + alpha·penalty(W).
 
@@ -24,7 +30,11 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     own values imply. Observed values and the table's shape are kept. An empty row gets the
     columns' means, and a column that was empty in ``fit`` gets 0.
 
-    The arguments mean what they do in :class:`MatrixCompletion`.
+    The other arguments mean what they do in :class:`MatrixCompletion`.
+
+    Args:
+        add_indicator: Append a column for each one that had a gap in ``fit``, with 1 at its gaps.
+        min_value, max_value: Limits on the filled values: one number, or one for each column.
 
     Attributes:
         mean_, scale_: The mean and the standard deviation of each column.
@@ -37,6 +47,15 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     array([  3., 300.])
     """
 
+    add_indicator: bool = False
+    min_value: Any = -np.inf
+    max_value: Any = np.inf
+
+    @staticmethod
+    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+        added = {"add_indicator": False, "min_value": -np.inf, "max_value": np.inf}
+        return {**added, "_indicated": np.zeros(0, int), **state}
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
@@ -45,33 +64,53 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
 
     def fit(self, X: Any, y: Any = None) -> Self:
         """Learn the columns' scales and factors from ``X``; ``y`` is ignored."""
-        options = self._options()
         table = _table(X, copy=False)
+        self._limits(table.shape[1])
+        indicate = checks.flag("add_indicator", self.add_indicator)
         observed = ~np.isnan(table)
         if not observed.any():
             raise ValueError("X holds only NaN; at least one observed value is needed.")
         mean, scale = _moments(table, observed)
         entries = _standardised(table, mean, scale)
+        options = self._options((len(table), int(np.count_nonzero(scale))), wary=True)
         if not len(entries):  # Every column is constant, and W = 0.
             entries = Entries(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
         validate_data(self, X, skip_check_array=True)
         data = Observations(entries, options)
         right = data.sides[1].on_host(self._complete(data, None)[1].right)
         self.mean_, self.scale_, self.components_ = mean, scale, right.T
+        self._indicated = np.flatnonzero(~observed.all(axis=0) & indicate)
         return self
 
     def transform(self, X: Any) -> np.ndarray:
-        """Return a copy of ``X`` with its NaN filled."""
+        """Return a copy of ``X`` with its NaN filled, followed by any indicators."""
         check_is_fitted(self)
         table = _table(X, copy=True)
         validate_data(self, X, reset=False, skip_check_array=True)
-        gaps = np.isnan(table).any(axis=1)
+        gaps, indicators = np.isnan(table).any(axis=1), np.isnan(table[:, self._indicated])
         part = table[gaps]
         entries = _standardised(part, self.mean_, self.scale_)
         factors = regress_rows(entries, self.components_.T, self._ridges, check_device(self.device))
         estimate = self.mean_ + self.scale_ * (factors @ self.components_)
-        table[gaps] = np.where(np.isnan(part), estimate, part)
-        return table
+        table[gaps] = np.where(np.isnan(part), estimate.clip(*self._limits(table.shape[1])), part)
+        return np.hstack([table, indicators]) if len(self._indicated) else table
+
+    def get_feature_names_out(self, input_features: Any = None) -> np.ndarray:
+        """Return the columns' names, and those of the indicators as scikit-learn spells them."""
+        names = super().get_feature_names_out(input_features)
+        return np.append(names, "missingindicator_" + names[self._indicated])
+
+    def _limits(self, width: int) -> list[np.ndarray]:
+        limits = []
+        for name, default in ("min_value", -np.inf), ("max_value", np.inf):
+            given = getattr(self, name)
+            limit = as_numbers(name, default if given is None else given)
+            if limit.shape not in ((), (width,)) or np.isnan(limit).any():
+                raise ValueError(f"{name} is {given!r}; give one number, or {width} of them.")
+            limits.append(limit)
+        if (limits[0] > limits[1]).any():
+            raise ValueError(f"min_value is {self.min_value}, above max_value, {self.max_value}.")
+        return limits
 
 
 def _table(X: Any, *, copy: bool) -> np.ndarray:
@@ -89,15 +128,18 @@ def _standardised(table: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> Ent
     """The observed cells of the columns that vary; the others say nothing about the rest."""
     rows, columns = np.nonzero(~np.isnan(table) & (scale > 0))
     values = (table[rows, columns] - mean[columns]) / scale[columns]
-    return Entries(rows, columns, values, (table.shape[0], table.shape[1]))
+    entries = Entries(rows, columns, values, (table.shape[0], table.shape[1]))
+    return entries.where(abs(values) < _OUTLYING)
 
 
 def _moments(table: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The columns' means and standard deviations, at any scale; both are 0 for an empty column."""
+    """The columns' means, and their standard deviations or 0 for mere rounding, at any scale."""
     filled = np.where(observed, table, 0).astype(np.float64)
-    peak = np.abs(filled).max(axis=0)
-    filled /= np.where(peak > 0, peak, 1)
+    # Dividing by a power of two is exact, and a second pass removes the first's rounding error.
+    unit = np.ldexp(1.0, np.frexp(np.abs(filled).max(axis=0))[1] - 1)
+    filled /= unit
     counts = np.maximum(observed.sum(axis=0), 1)
     mean = filled.sum(axis=0) / counts
-    variance = np.square(filled - mean).sum(axis=0, where=observed) / counts
-    return peak * mean, peak * np.sqrt(variance)
+    mean += (filled - mean).sum(axis=0, where=observed) / counts
+    scale = np.sqrt(np.square(filled - mean).sum(axis=0, where=observed) / counts)
+    return unit * mean, unit * scale * (scale > 2 * np.finfo(table.dtype).eps * np.abs(mean))

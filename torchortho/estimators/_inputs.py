@@ -1,13 +1,15 @@
 """Features, task ids and targets, read from arrays, sparse matrices and data frames."""
 
 import numbers
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from scipy import sparse
 from sklearn.utils import check_array
 
-from torchortho._core.arrays import as_array, missing, on_host
+from torchortho._core import checks
+from torchortho._core.arrays import as_array, as_numbers, missing, on_host
 from torchortho.estimators._ids import Ids, index_of, keys, read_ids
 
 
@@ -66,6 +68,36 @@ def targets(y: Any, rows: int, owner: object) -> np.ndarray:
             f"X and y have inconsistent numbers of samples: X has {rows} rows and y has {len(y)}."
         )
     return y
+
+
+def sample_weights(weights: Any, rows: int) -> np.ndarray:
+    """Return a finite weight of at least 0 for each row; ones for None."""
+    given = as_numbers("sample_weight", 1 if weights is None else weights).astype(float)
+    if given.shape not in ((), (rows,)):
+        raise ValueError(f"sample_weight has shape {given.shape}, but X has {rows} rows.")
+    bad = given[~(np.isfinite(given) & (given >= 0))]
+    if len(bad) or not given.any():
+        found = f"holds {bad[0]}" if len(bad) else "is zero in every row"
+        raise ValueError(f"sample_weight {found}; weights must be finite, and none negative.")
+    return given * np.ones(rows)
+
+
+def class_weights(setting: Any, labels: np.ndarray, weights: np.ndarray, known: Any) -> np.ndarray:
+    """Return ``weights`` times each label's ``class_weight``. ``known`` holds the classes."""
+    if setting is None:
+        return weights
+    present, result = ~missing(labels) & (weights > 0), weights.copy()
+    seen, codes = np.unique(labels[present], return_inverse=True)
+    if isinstance(setting, Mapping):
+        if strangers := [label for label in setting if label not in known]:
+            raise ValueError(f"class_weight names {strangers[0]!r}, but y holds {listing(known)}.")
+        factors = np.array([checks.number("A class_weight", setting.get(k, 1)) for k in seen])
+    else:
+        checks.choice("class_weight, if not None or a dict,", setting, ["balanced"])
+        totals = np.bincount(codes, weights[present])
+        factors = totals.sum() / (len(seen) * totals)
+    result[present] *= factors[codes]
+    return result
 
 
 def position(X: Any, column: object) -> int:

@@ -4,12 +4,12 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import GroupKFold, check_cv
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
@@ -17,9 +17,12 @@ from tqdm import tqdm
 from torchortho import solvers
 from torchortho._core import checks
 from torchortho.estimators import _inputs
+from torchortho.estimators._ids import read_ids
 from torchortho.estimators._settings import Penalised
-from torchortho.losses import Loss
+from torchortho.losses._base import Loss, datafit_of
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+from torchortho.solvers._path import ranges
 
 #: Rows to train on, and rows to validate on.
 Split = tuple[np.ndarray, np.ndarray]
@@ -31,11 +34,11 @@ _SLIGHT = 1e-2
 
 
 class Fold(NamedTuple):
-    """The loss on a fold's training rows, and the summed error of a fit on ``size`` others."""
+    """The loss on a fold's training rows, and a fit's summed error on others, of weight size."""
 
     loss: Loss
     error: Callable[[solvers.Solution], float]
-    size: int
+    size: float
 
 
 def stratified(strata: np.ndarray, count: int, random_state: Any) -> list[Split]:
@@ -71,6 +74,9 @@ class LinearModel(Penalised):
     #: Validation needs no more accuracy, and no more warm-started iterations, than these.
     _search_tol, _search_iterations = 1e-4, 500
 
+    #: Under metadata routing, ``groups`` arrives unasked, as it does for ``GroupKFold``.
+    __metadata_request__fit: ClassVar = {"groups": True}
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -81,12 +87,30 @@ class LinearModel(Penalised):
         check_is_fitted(self, "coef_")
         return validate_data(self, _inputs.table(X), reset=False, skip_check_array=True)
 
-    def _splits(self, X: Any, y: np.ndarray, strata: np.ndarray) -> list[Split]:
-        if self.cv is None or isinstance(self.cv, numbers.Number):
-            count = 5 if self.cv is None else checks.integer("cv", self.cv, 2)
-            return stratified(strata, count, self.random_state)
-        rows = np.arange(len(y))
-        return [(rows[train], rows[held]) for train, held in check_cv(self.cv).split(X, y)]
+    def _splits(
+        self, X: Any, y: np.ndarray, strata: np.ndarray, weights: np.ndarray, groups: Any
+    ) -> list[Split]:
+        """Return the splits that ``cv`` asks for, less the rows that have no weight."""
+        rows, cv = np.arange(len(y)), self.cv
+        if groups is not None:
+            groups = read_ids("groups", groups).codes
+            if len(groups) != len(y):
+                raise ValueError(f"groups has {len(groups)} entries, but X has {len(y)} rows.")
+        if cv is None or isinstance(cv, numbers.Number):
+            count, rows = 5 if cv is None else checks.integer("cv", cv, 2), rows[weights > 0]
+            if groups is None:
+                splits = stratified(strata[rows], count, self.random_state)
+            elif (distinct := len(set(groups[rows]))) > 1:
+                folds = GroupKFold(
+                    min(count, distinct), shuffle=True, random_state=self.random_state
+                )
+                splits = list(folds.split(rows, groups=groups[rows]))
+            else:
+                raise ValueError('groups has only one group, but alpha="auto" must hold one out.')
+        else:
+            splits = list(check_cv(cv).split(X, y, groups))
+        parts = [(rows[train], rows[held]) for train, held in splits]
+        return [(train[weights[train] > 0], held[weights[held] > 0]) for train, held in parts]
 
     def _solve(
         self, loss: Loss, penalty: Penalty, alpha: float, **options: Any
@@ -95,7 +119,7 @@ class LinearModel(Penalised):
             warnings.simplefilter("ignore", solvers.ConvergenceWarning)
             return solvers.solve(loss, penalty, alpha, solver=self.solver, **options)
 
-    def _negligible(self, count: int) -> float:
+    def _negligible(self, count: float) -> float:
         """Return a change in the mean error of ``count`` targets that is too small to act on."""
         return 0.0
 
@@ -103,14 +127,18 @@ class LinearModel(Penalised):
         """Say whether a smaller alpha would leave the fit much as it is."""
         return False
 
-    def _search(self, loss: Loss, penalty: Penalty, folds: list[Fold]) -> dict[float, float]:
+    def _search(
+        self, loss: Loss, penalty: Penalty, folds: list[Fold], unit: float
+    ) -> dict[float, float]:
         """Return the mean validation error of each alpha tried, from the largest down.
 
         All the folds descend a coarse grid together. They leave it once the error has risen or is
         zero, or go past its end while it still falls, and then try either side of the best value.
+        Columns of far smaller scale come alive at far smaller alphas, and get a grid of their own.
         """
-        grid = solvers.alpha_grid(loss, penalty, _STEPS)
-        ratio, count = grid[1] / grid[0], sum(fold.size for fold in folds)
+        grids = [np.geomspace(*ends, _STEPS).tolist() for ends in ranges(datafit_of(loss), penalty)]
+        ratio, count = grids[0][1] / grids[0][0], sum(fold.size for fold in folds)
+        grids[-1] += [grids[-1][-1] * ratio**j for j in range(1, _STEPS)]
         options = {
             "tol": max(self.tol, self._search_tol),
             "max_iter": min(self.max_iter, self._search_iterations),
@@ -128,43 +156,48 @@ class LinearModel(Penalised):
             return fits
 
         with tqdm(desc="alpha", leave=False, disable=not self.verbose) as bar:
-            best, fits = grid[0], attempt(grid[0], [None] * len(folds))
+            best, fits = grids[0][0], attempt(grids[0][0], [None] * len(folds))
             best_fits = fits
-            for alpha in grid[1:] + [grid[-1] * ratio**j for j in range(1, _STEPS)]:
-                fits = attempt(alpha, fits)
-                gain = errors[best] - errors[alpha]
-                if gain > 0:
-                    best, best_fits = alpha, fits
-                slight = _SLIGHT * errors[best] + self._negligible(count)
-                before, now = list(errors.values())[-2:]
-                if (
-                    errors[best] == 0
-                    or (len(errors) > 2 and now >= before > errors[best] + slight)
-                    or (len(errors) >= _STEPS and gain <= slight)
-                    or all(map(self._settled, [fold.loss for fold in folds], fits))
-                ):
-                    break
+            for grid in grids:
+                for step, alpha in enumerate(grid, 1):
+                    if alpha >= (last := min(errors)) * ratio**0.5:
+                        continue
+                    fits = attempt(alpha, fits)
+                    gain = errors[best] - errors[alpha]
+                    if gain > 0:
+                        best, best_fits = alpha, fits
+                    slight = _SLIGHT * errors[best] + self._negligible(count / unit)
+                    if (
+                        errors[best] == 0
+                        or (step > 2 and errors[alpha] >= errors[last] > errors[best] + slight)
+                        or (step >= _STEPS and gain <= slight)
+                        or all(map(self._settled, [fold.loss for fold in folds], fits))
+                    ):
+                        break
             for alpha in (best / ratio**0.5, best * ratio**0.5):
                 if alpha > min(errors):
                     attempt(alpha, best_fits)
         return dict(sorted(errors.items(), reverse=True))
 
     def _minimise(
-        self, X: Any, loss: Loss, penalty: Penalty, folds: Iterable[Fold]
+        self, X: Any, loss: Loss, penalty: Penalty, folds: Iterable[Fold], weights: np.ndarray
     ) -> solvers.Solution:
         """Choose alpha if need be, fit all the data, and record all but the weights."""
         alpha, tol = checks.auto_or_number("alpha", self.alpha), checks.number("tol", self.tol)
         max_iter = checks.integer("max_iter", self.max_iter)
         progress = bool(self.verbose)  # scikit-learn's users also pass levels.
         errors: dict[float, float] = {}
-        if alpha is None:
+        if alpha is None and traits_of(penalty).soft_penalty:
+            alpha = 1.0  # A constraint has no strength to choose.
+        elif alpha is None:
             usable = list(folds)
             if not usable:
                 raise ValueError(
                     'alpha="auto" found no fold with targets both to train and to validate on, as '
                     "when each task has 1 sample. Give alpha a number, or pass more data."
                 )
-            errors = self._search(loss, penalty, usable)
+            # Weights that average under 1 are no counts of rows, so each row counts as one.
+            errors = self._search(loss, penalty, usable, min(weights[weights > 0].mean(), 1.0))
             del usable
             alpha = min(errors, key=errors.__getitem__)
         fit = self._solve(loss, penalty, alpha, tol=tol, max_iter=max_iter, progress=progress)
@@ -172,7 +205,7 @@ class LinearModel(Penalised):
             proved = "" if fit.gap is None else f", within {fit.gap:.2g} of the optimum"
             warnings.warn(
                 f"{type(self).__name__} stopped after {fit.n_iter} iterations at an objective of "
-                f"{fit.objective:.6g}{proved}. Scale the features, or raise max_iter or tol.",
+                f"{fit.objective:.6g}{proved}. Standardise the features, or raise max_iter or tol.",
                 ConvergenceWarning,
                 stacklevel=3,
             )

@@ -16,10 +16,13 @@ from torchortho._core import checks
 from torchortho.estimators import _ids
 from torchortho.estimators._completion.entries import Entries, sampled
 from torchortho.estimators._completion.estimator import Completer
-from torchortho.estimators._completion.observations import Observations
+from torchortho.estimators._completion.observations import Observations, Options
 from torchortho.estimators._completion.pairs import column_names, read_pairs, read_values
 from torchortho.estimators._completion.rows import regress_rows
 from torchortho.estimators._settings import check_device
+
+#: The fitted arrays that have an item for each id, the rows' before the columns'.
+_BY_ID = [f"{axis}_{item}_" for item in ("ids", "factors", "biases") for axis in ("row", "column")]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -32,7 +35,8 @@ class MatrixCompletion(RegressorMixin, Completer):
 
     Args:
         penalty: A ``TraceNorm``, ``SpectralKSupportNorm`` or ``SpectralBoxNorm``, or a list of
-            them to choose from by validation. None is ``SpectralKSupportNorm(2, squared=True)``.
+            them to choose from by validation. None is ``SpectralKSupportNorm(2, squared=True)``,
+            or k = 1 where that suits a narrow matrix better.
         alpha: The penalty's strength, or ``"auto"`` to validate it along a warm-started path.
         radius: If given, W is constrained to ``penalty.norm(W) <= radius`` and not penalised.
         biases: Whether to fit μ, b and c. If False, the values are not centred either.
@@ -75,6 +79,27 @@ class MatrixCompletion(RegressorMixin, Completer):
     metric: str = "rmse"
     tol: float = 0.01
 
+    @staticmethod
+    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+        return {"_spans": [0, 0], "_packed": {}, **state}
+
+    @property
+    def _held(self) -> dict[str, Any]:
+        """Where the `_BY_ID` arrays are: with the other attributes, unless they are packed."""
+        return self._packed or self.__dict__
+
+    def __getattr__(self, name: str) -> Any:
+        # A packed array gets its empty rows back only when the user reads it.
+        if name not in vars(self).get("_packed", ()):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        axis = _BY_ID.index(name) % 2
+        ids, places = _ids.unpacked(self._packed[_BY_ID[axis]], self._spans[axis])
+        if name in _BY_ID[:2]:
+            return ids
+        whole = np.zeros((len(ids), *self._packed[name].shape[1:]))
+        whole[places] = self._packed[name]
+        return whole
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.categorical = tags.input_tags.string = True
@@ -87,14 +112,10 @@ class MatrixCompletion(RegressorMixin, Completer):
             raise AttributeError("feature_names_in_ needs a fit on a frame with named columns.")
         return np.array(self._names, dtype=object)
 
-    def fit(self, X: Any, y: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
-        """Fit the values ``y`` at the (row id, column id) pairs ``X``, or a sparse matrix ``X``.
-
-        Whatever is left to validation is chosen on ``X_val`` and ``y_val``, which are never
-        trained on. Without them, it is chosen on a random part of ``X``, and all of ``X`` is refit.
-        """
+    def _rating_options(self, shape: tuple[int, int]) -> Options:
         radius = None if self.radius is None else checks.number("radius", self.radius, strict=True)
         options = self._options(
+            shape,
             radius=radius,
             biases=checks.flag("biases", self.biases),
             bias_alpha=checks.auto_or_number("bias_alpha", self.bias_alpha, strict=True),
@@ -104,30 +125,45 @@ class MatrixCompletion(RegressorMixin, Completer):
         )
         if radius and options.alpha:
             raise ValueError("Give alpha to penalise or radius to constrain, but got both.")
+        return options
+
+    def fit(self, X: Any, y: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
+        """Fit the values ``y`` at the (row id, column id) pairs ``X``, or a sparse matrix ``X``.
+
+        Whatever is left to validation is chosen on ``X_val`` and ``y_val``, which are never
+        trained on. Without them, it is chosen on a random part of ``X``, and all of ``X`` is refit.
+        """
         pairs = read_pairs("X", X)
         values = read_values(("X", "y"), pairs, y)
-        ids = pairs.rows.distinct, pairs.columns.distinct
-        indices = _ids.index_of(ids[0]), _ids.index_of(ids[1])
-        shape = len(ids[0]), len(ids[1])
-        entries = Entries.averaged(pairs.rows.codes, pairs.columns.codes, values, shape)
-        del pairs
+        # The solver never sees the empty rows or columns of a sparse matrix that is mostly those.
+        given = pairs.rows, pairs.columns
+        kept = [ids if pairs.values is None else _ids.packed(ids) for ids in given]
+        spans = [len(a.distinct) * (a is not b) for a, b in zip(given, kept, strict=True)]
+        ids = kept[0].distinct, kept[1].distinct
+        indices, shape = (_ids.index_of(ids[0]), _ids.index_of(ids[1])), (len(ids[0]), len(ids[1]))
+        _ids.check_twins("row", ids[0])
+        _ids.check_twins("column", ids[1])
+        options = self._rating_options(shape)
+        entries = Entries.averaged(kept[0].codes, kept[1].codes, values, shape)
+        del pairs, given, kept
         names = column_names(X)
         validation = None
         if X_val is not None:
-            validation = _validation_entries(X_val, y_val, indices, names)
+            validation = _validation_entries(X_val, y_val, ids, indices, spans, names)
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 
         data = Observations(entries, options)
         best, (left, spectrum, right) = self._complete(data, validation)
         fit, (rows, columns) = best.fit, data.sides
-        self.row_ids_, self.column_ids_ = ids
-        self.row_factors_, self.column_factors_ = (
-            rows.on_host(left) * spectrum,
-            columns.on_host(right),
-        )
+        factors = rows.on_host(left) * spectrum, columns.on_host(right)
         biases = (data.scale * bias.double().cpu().numpy() for bias in fit.factors.biases)
-        self.mean_, (self.row_biases_, self.column_biases_) = data.mean, biases
+        for name in _BY_ID:
+            self.__dict__.pop(name, None)
+        arrays = dict(zip(_BY_ID, [*ids, *factors, *biases], strict=True))
+        self._spans, self._packed = spans, arrays if any(spans) else {}
+        self._held.update(arrays)
+        self.mean_ = data.mean
         self.bias_alpha_, self.threshold_, self.norm_ = fit.bias_alpha, best.threshold, fit.norm
         self.n_features_in_ = 2
         self._names, self._indices = names, indices
@@ -146,7 +182,7 @@ class MatrixCompletion(RegressorMixin, Completer):
         predicted = self._offsets(rows, columns)
         known = np.flatnonzero((rows >= 0) & (columns >= 0))
         predicted[known] += sampled(
-            self.row_factors_, self.column_factors_, rows[known], columns[known]
+            self._held["row_factors_"], self._held["column_factors_"], rows[known], columns[known]
         )
         if self._share and not self.threshold_ and len(known):
             # Uncut, the box norm's W also has a sparse part, at the observed entries.
@@ -164,39 +200,66 @@ class MatrixCompletion(RegressorMixin, Completer):
         return super().score(X, values, sample_weight)
 
     def recommend(
-        self, rows: Any = None, n: int = 10, *, return_scores: bool = False
+        self,
+        rows: Any = None,
+        n: int = 10,
+        *,
+        return_scores: bool = False,
+        candidates: Any = None,
+        min_ratings: int = 0,
     ) -> list[np.ndarray] | tuple[list[np.ndarray], list[np.ndarray]]:
         """For each row id, the ids of the ``n`` unobserved columns predicted highest, best first.
 
-        ``rows=None`` stands for ``row_ids_``. A row with fewer such columns gets a shorter array.
-        The order follows the unclipped predictions; ``return_scores`` adds those of ``predict``.
+        This is what a row would rate highest, which is not what it is most likely to choose next.
+
+        Args:
+            rows: Row ids; by default ``row_ids_``.
+            n: How many columns. A row that has fewer left gets a shorter array.
+            return_scores: Add the predictions. The order is that of the unclipped ones.
+            candidates: The only column ids to choose from. Unknown ones are left out.
+            min_ratings: Leave out the columns that have fewer observed values.
         """
         check_is_fitted(self)
-        n = min(checks.integer("n", n), len(self.column_ids_))
+        n, least = checks.integer("n", n), checks.integer("min_ratings", min_ratings, 0)
         return_scores = checks.flag("return_scores", return_scores)
+        held, observed, device = self._held, self._observed(), check_device(self.device)
         positions = self._positions(
             0, _ids.read_ids("rows", self.row_ids_ if rows is None else rows)
         )
-        device = check_device(self.device)
+        offered = np.flatnonzero(
+            np.bincount(observed.indices, minlength=observed.shape[1]) >= least
+        )
+        if candidates is not None:
+            listed = list(candidates) if isinstance(candidates, (set, frozenset)) else candidates
+            offered = np.intersect1d(
+                offered, self._positions(1, _ids.read_ids("candidates", listed))
+            )
+        if np.ptp(observed.data) <= 1e-15 * abs(self._baseline):
+            warnings.warn(
+                f"All observed values equal {self._baseline:g}, so there is nothing to rank by. "
+                "For clicks or purchases, use a model of implicit feedback, or add zeros.",
+                UserWarning,
+                stacklevel=2,
+            )
         # Extra columns make one product yield the biases and the baseline too.
-        ones = np.ones(len(self.column_ids_))
-        extra = np.stack([ones, self.column_biases_, self._occupied[1]], axis=1)
-        right = torch.as_tensor(np.hstack([self.column_factors_, extra]), device=device)
-        observed, ids, scores = self._observed(), [], []
-        batch = max(1, 2**22 // len(right))
+        extra = [np.ones(observed.shape[1]), held["column_biases_"], self._occupied[1]]
+        right = torch.as_tensor(
+            np.column_stack([held["column_factors_"], *extra])[offered], device=device
+        )
+        ids, scores, batch = [], [], max(1, 2**22 // max(len(offered), 1))
         for part in np.split(positions, range(batch, len(positions), batch)):
             known = part >= 0
-            level = self._baseline + known * self.row_biases_[part]
-            extra = np.stack([level, np.ones(len(part)), known * (self.mean_ - self._baseline)], 1)
-            left = np.hstack([self.row_factors_[part] * known[:, None], extra])
+            level = self._baseline + known * held["row_biases_"][part]
+            extra = [level, np.ones(len(part)), known * (self.mean_ - self._baseline)]
+            left = np.column_stack([held["row_factors_"][part] * known[:, None], *extra])
             predicted = torch.as_tensor(left, device=device) @ right.mT
-            seen = observed[part[known]].tocoo()
+            seen = observed[part[known]][:, offered].tocoo()
             cells = np.stack([np.flatnonzero(known)[seen.row], seen.col])
             predicted[tuple(torch.as_tensor(cells, device=device))] = -torch.inf
-            best = (found.cpu().numpy() for found in predicted.topk(n))
+            best = (found.cpu().numpy() for found in predicted.topk(min(n, len(offered))))
             for values, columns in zip(*best, strict=True):
                 unseen = values > -np.inf
-                ids.append(self.column_ids_[columns[unseen]])
+                ids.append(held["column_ids_"][offered[columns[unseen]]])
                 scores.append(self._clipped(values[unseen]))
         return (ids, scores) if return_scores else ids
 
@@ -210,29 +273,32 @@ class MatrixCompletion(RegressorMixin, Completer):
         check_is_fitted(self)
         pairs = read_pairs("X", X, self._names)
         values = read_values(("X", "y"), pairs, y)
-        added = pairs.rows.distinct[
-            [key not in self._indices[0] for key in _ids.keys(pairs.rows.distinct)]
-        ]
-        if pairs.values is not None and len(pairs.rows.distinct) < len(self.row_ids_):
+        held, given = self._held, pairs.rows
+        if pairs.values is not None and X.shape[0] < len(self.row_ids_):
             raise ValueError(
                 f"A sparse X numbers its rows from 0, so its {X.shape[0]} rows would change the "
                 f"first of the model's {len(self.row_ids_)}; stack the new rows below as many "
                 "empty ones, or pass (row id, column id) pairs."
             )
-        row_ids = _ids.joined(self.row_ids_, added)
+        distinct = given.distinct
+        if pairs.values is not None:  # Empty rows within the span have their places already.
+            distinct = np.union1d(distinct[self._spans[0] :], given.codes)
+        added = distinct[[key not in self._indices[0] for key in _ids.keys(distinct)]]
+        _ids.check_twins("row", added, held["row_ids_"])
+        row_ids = _ids.joined(held["row_ids_"], added)
         index = _ids.index_of(row_ids)
         rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)
-        known, shape = columns >= 0, (len(row_ids), len(self.column_ids_))
+        known, shape = columns >= 0, (len(row_ids), len(held["column_ids_"]))
         new = Entries.averaged(rows[known], columns[known], values[known], shape)
         old = self._observed().tocoo()
         merged = Entries(old.row, old.col, old.data, shape).updated(new)
         touched = new.counts()[0] > 0
         factors, biases = self._fitted_rows(merged.rows_at(touched))
 
-        self.row_factors_ = np.pad(self.row_factors_, ((0, len(added)), (0, 0)))
-        self.row_biases_ = np.pad(self.row_biases_, (0, len(added)))
-        self.row_factors_[touched], self.row_biases_[touched] = factors, biases
-        self.row_ids_, self._indices = row_ids, (index, self._indices[1])
+        held["row_factors_"] = np.pad(held["row_factors_"], ((0, len(added)), (0, 0)))
+        held["row_biases_"] = np.pad(held["row_biases_"], (0, len(added)))
+        held["row_factors_"][touched], held["row_biases_"][touched] = factors, biases
+        held["row_ids_"], self._indices = row_ids, (index, self._indices[1])
         self._entries = merged.compressed()
         self._occupied = merged.counts()[0] > 0, self._occupied[1]
         return self
@@ -243,47 +309,51 @@ class MatrixCompletion(RegressorMixin, Completer):
         if self._bias_ridge:
             design = np.hstack([design, np.ones((len(design), 1))])
             ridges = np.append(ridges, self._bias_ridge)
-        offsets = self.mean_ + self.column_biases_[entries.columns]
+        offsets = self.mean_ + self._held["column_biases_"][entries.columns]
         entries = replace(entries, values=entries.values - offsets)
         solved = regress_rows(entries, design, ridges, check_device(self.device))
-        factors = solved[:, :width] @ (self._design.T @ self.column_factors_)
+        factors = solved[:, :width] @ (self._design.T @ self._held["column_factors_"])
         if self._share and self.threshold_:
             # The cut projects the sparse part of the box norm's W too.
             fitted = sampled(solved, design, entries.rows, entries.columns)
-            factors += self._share * (entries.csr(entries.values - fitted) @ self.column_factors_)
+            factors += self._share * (
+                entries.csr(entries.values - fitted) @ self._held["column_factors_"]
+            )
         return factors, solved[:, width:].sum(axis=1)
 
     def _observed(self) -> scipy.sparse.csr_array:
-        return scipy.sparse.csr_array(self._entries, (len(self.row_ids_), len(self.column_ids_)))
+        return scipy.sparse.csr_array(
+            self._entries, (len(self._held["row_ids_"]), len(self._held["column_ids_"]))
+        )
 
     def _positions(self, axis: int, ids: _ids.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
-        positions = ids.positions(self._indices[axis])
-        if len(positions) and (positions < 0).all():
-            name, own = (("row", self.row_ids_), ("column", self.column_ids_))[axis]
-            warnings.warn(
-                f"None of the {name} ids is known, so only the baseline applies. Got ids such as "
-                f"{_ids.keys(ids.distinct[ids.codes[:1]])[0]!r}, and the model has ids such as "
-                f"{_ids.keys(own[:1])[0]!r}.",
-                UserWarning,
-                stacklevel=3,
-            )
+        known = self._held[_BY_ID[axis]]
+        positions = _found(axis, ids, known, self._indices[axis], self._spans[axis])
         return np.where(self._occupied[axis][positions], positions, -1)
 
     def _offsets(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         level = np.where((rows >= 0) & (columns >= 0), self.mean_, self._baseline)
-        level += (rows >= 0) * self.row_biases_[rows]
-        return level + (columns >= 0) * self.column_biases_[columns]
+        level += (rows >= 0) * self._held["row_biases_"][rows]
+        return level + (columns >= 0) * self._held["column_biases_"][columns]
 
     def _clipped(self, predicted: np.ndarray) -> np.ndarray:
         return predicted.clip(*self._range) if self.clip else predicted
 
 
-def _validation_entries(X: Any, y: Any, indices: tuple[dict, dict], names: Any) -> Entries:
+def _found(axis: int, ids: _ids.Ids, known: np.ndarray, index: dict, span: int) -> np.ndarray:
+    """The ids' positions, or −1, with a warning if they seem not to be the model's."""
+    positions = ids.positions(index)
+    unknown = (positions < 0) & ~_ids.within(ids.distinct, span)[ids.codes]
+    _ids.check_matched(("row", "column")[axis], ids, unknown, known)
+    return positions
+
+
+def _validation_entries(X: Any, y: Any, ids: Any, indices: Any, spans: Any, names: Any) -> Entries:
     """The validation entries whose row and column occur in training; no setting sways the rest."""
     pairs = read_pairs("X_val", X, names)
     values = read_values(("X_val", "y_val"), pairs, y)
-    rows, columns = pairs.rows.positions(indices[0]), pairs.columns.positions(indices[1])
+    rows, columns = map(_found, (0, 1), (pairs.rows, pairs.columns), ids, indices, spans)
     known = (rows >= 0) & (columns >= 0)
     if not known.any():
         raise ValueError(

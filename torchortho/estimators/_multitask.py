@@ -1,5 +1,7 @@
 """Linear models for many tasks at once, coupled by a penalty on their weights."""
 
+import warnings
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,10 +10,15 @@ from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags, check_array
 
-from torchortho import losses
-from torchortho._core.arrays import missing
+from torchortho._core.arrays import missing, on_host
 from torchortho.estimators import _inputs
 from torchortho.estimators._multitask_base import MultiTask
+from torchortho.losses._data import Design
+from torchortho.losses._least_squares import Squares
+from torchortho.losses._logistic import LogOdds
+
+#: The ratio of two tasks' standard deviations from which a fit warns.
+_MOST_UNEQUAL = 50
 
 
 def _numbers(y: np.ndarray) -> np.ndarray:
@@ -24,9 +31,9 @@ def _numbers(y: np.ndarray) -> np.ndarray:
 class MultiTaskRegressor(RegressorMixin, MultiTask):
     """Minimise ‖Y − X Wᵀ − b‖²/(2n) + alpha·penalty(W) over the observed targets.
 
-    W has one row per task, the intercepts b are not penalised, and n is the number of rows of X.
-    Give each task a column of ``y``, with NaN where a target is missing; or give one ``y`` and
-    name the column of X that holds each row's task.
+    W has one row per task, the intercepts b are not penalised, and n is the number of rows of X,
+    or their total weight. Give each task a column of ``y``, with NaN where a target is missing; or
+    give one ``y`` and name the column of X that holds each row's task.
 
     Args:
         penalty: A penalty on the (T, d) weights; by default
@@ -58,14 +65,31 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
     array([7., 9.])
     """
 
-    _loss_type = losses.LeastSquares
+    _loss_type = Squares
     _error_unit = 2.0
 
-    def _encode(self, y: np.ndarray) -> tuple[np.ndarray, None]:
+    def _encode(self, y: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, None]:
         return _numbers(y), None
 
     def _link(self, mean: float) -> float:
         return mean
+
+    def _check(self, design: Design, names: np.ndarray) -> None:
+        means = design.mean(design.targets)
+        spreads = on_host(design.mean((design.targets - design.spread(means)).square()).sqrt())
+        counts = design.total((design.weighted(1 + 0 * design.targets) > 0).double())
+        # A constant task has no scale, and that of a very few targets is chance.
+        tasks = np.flatnonzero(on_host(counts >= 5) & (spreads > 1e-12 * on_host(means.abs())))
+        tasks = tasks[spreads[tasks].argsort()]
+        if len(tasks) and (ratio := spreads[tasks[-1]] / spreads[tasks[0]]) > _MOST_UNEQUAL:
+            low, high = names[tasks[[0, -1]]].tolist()
+            warnings.warn(
+                f"The targets of task {high!r} have {ratio:.3g} times the scale of task {low!r}'s, "
+                "so they decide alpha and the shared directions alone. Divide each task's targets "
+                "by their standard deviation, unless that is meant.",
+                UserWarning,
+                stacklevel=3,
+            )
 
     def predict(self, X: Any) -> np.ndarray:
         """Return (n, T) predictions, or (n,) if ``y`` had one axis."""
@@ -89,6 +113,7 @@ def _indicator(values: np.ndarray, label: Any) -> np.ndarray:
     return result
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class MultiTaskClassifier(ClassifierMixin, MultiTask):
     """Minimise Σ log(1 + exp(−y·(x·w_t + b_t)))/n + alpha·penalty(W) over the observed labels.
 
@@ -97,6 +122,10 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
 
     The arguments, layouts and attributes are those of :class:`MultiTaskRegressor`. The folds also
     share out the labels, and ``validation_errors_`` holds the mean logistic loss.
+
+    Args:
+        class_weight: A dict from labels to factors on their weights, or a list with one for each
+            column of ``y``. ``"balanced"`` gives each class of a task the same total weight.
 
     Attributes:
         classes_: The sorted labels of a single ``y``. Of two, the second is the positive one. With
@@ -110,8 +139,14 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
     [['yes', 'down']]
     """
 
-    _loss_type = losses.Logistic
+    class_weight: Any = None
+
+    _loss_type = LogOdds
     _search_tol = 1e-3
+
+    @staticmethod
+    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+        return {"class_weight": None, **state}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -119,14 +154,14 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         tags.classifier_tags.multi_label = tags.classifier_tags.multi_class = wide
         return tags
 
-    def _encode(self, y: np.ndarray) -> tuple[np.ndarray, Any]:
+    def _encode(self, y: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, Any]:
         y = y.reshape(len(y), -1)
-        own = [_inputs.classes(column) for column in y.T]
+        own = [_inputs.classes(column) for column in y[used].T]
         shared = {label for labels in own for label in labels.tolist()}
         if len(shared) == 1:
             raise ValueError(f"y has only one class, {shared.pop()!r}; a classifier needs two.")
         if len(shared) == 2:
-            classes = _inputs.classes(y)
+            classes = _inputs.classes(y[used])
             return _indicator(y, classes[1]), np.tile(classes, (len(own), 1))
         if len(own) == 1:
             if self.task_column is not None:
@@ -146,6 +181,28 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         alike = len({pair.dtype.kind for pair in own}) == 1
         return np.column_stack(columns), np.array(own, dtype=None if alike else object)
 
+    def _weigh(self, y: np.ndarray, tasks: Any, weights: np.ndarray) -> np.ndarray:
+        if self.class_weight is None:
+            return weights[:, None]
+        y, settings = y.reshape(len(y), -1), self.class_weight
+        if not isinstance(settings, (list, tuple)):
+            settings = [settings] * y.shape[1]
+        if len(settings) != y.shape[1]:
+            raise ValueError(
+                f"class_weight has {len(settings)} entries, but y has {y.shape[1]} columns."
+            )
+        known, result = (
+            np.fromiter(dict.fromkeys(y[~missing(y)].tolist()), object),
+            np.empty(y.shape),
+        )
+        order = np.arange(len(y)) if tasks is None else tasks.argsort()
+        for rows in np.split(order, [] if tasks is None else np.bincount(tasks).cumsum()[:-1]):
+            for j, setting in enumerate(settings):
+                result[rows, j] = _inputs.class_weights(setting, y[rows, j], weights[rows], known)
+        if not result[~missing(y)].any():
+            raise ValueError("class_weight is zero for every label, so there is nothing to fit.")
+        return result
+
     def _keep(self, classes: np.ndarray) -> None:
         self.task_classes_: Any = None if self._flat else classes
         self.classes_ = classes[0] if self._flat else classes
@@ -157,7 +214,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
     def _link(self, mean: float) -> float:
         return special.logit(np.clip(mean, 1e-13, 1 - 1e-13))
 
-    def _negligible(self, count: int) -> float:
+    def _negligible(self, count: float) -> float:
         return 5e-3  # On separable data the logistic loss falls towards zero for ever.
 
     def _patterns(self, Y: np.ndarray) -> np.ndarray:

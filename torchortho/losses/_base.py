@@ -31,6 +31,11 @@ class Datafit:
     quadratic = factored = shared = False
     #: Whether it is a mean of maxima of linear functions, with the methods of ``Hinge``.
     piecewise = False
+    #: The size of each column of the design, if there is one, and `Columns.blur`.
+    scales: Tensor | None = None
+    blur = 0.0
+    #: The loss of the best constant predictions, if that can be far below the loss at W = 0.
+    variation = torch.inf
 
     @property
     def spectrum(self) -> Spectrum:
@@ -75,9 +80,9 @@ class Datafit:
         """Return c with loss ≥ c + share·⟨g, ·⟩, given a tangent offset + ⟨g, ·⟩ at ``value``."""
         return offset if share == 1 else share * offset + (1 - share) * self.least
 
-    def intercept(self, W: Tensor) -> Tensor | None:
-        """Return the best intercepts for W, if the loss has any."""
-        return None
+    def as_returned(self, W: Tensor) -> tuple[float, Tensor | None, float]:
+        """Return the value, any intercepts rounded to ``dtype``, and the value's rounding error."""
+        return self(W).item(), None, 0.0
 
 
 class Loss:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchortho._core import arrays, checks
+from torchortho.losses._columns import measure
 
 
 def quiet_sparse() -> warnings.catch_warnings:
@@ -105,7 +106,7 @@ def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
     return stacked, torch.cat([y.flatten() for y in targets]), tasks
 
 
-def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
+def _task_ids(tasks: Any, n: int, d: int, n_tasks: int | None) -> tuple[Tensor, int]:
     try:
         ids = as_tensor("tasks", tasks)
         if ids.is_floating_point() and not (ids.isfinite() & (ids == ids.round())).all():
@@ -124,6 +125,11 @@ def _task_ids(tasks: Any, n: int, n_tasks: int | None) -> tuple[Tensor, int]:
     T = high + 1 if n_tasks is None else checks.integer("n_tasks", n_tasks)
     if low < 0 or high >= T:
         raise ValueError(f"tasks must lie in 0 … {T - 1}, but holds {low if low < 0 else high}.")
+    if n_tasks is None and T * d > 10**6 and 10 * (count := len(ids.unique())) < T:
+        raise ValueError(
+            f"tasks holds {count} ids up to {high}, but each is a row of W, which would have {T}. "
+            f"Number them with numpy.unique(ids, return_inverse=True), or confirm by n_tasks={T}."
+        )
     return ids, T
 
 
@@ -131,46 +137,63 @@ class Design:
     """Features and targets in either layout, with one prediction for each entry of ``targets``.
 
     With a shared design the targets are (n, T). In long format they are (n, 1), and ``tasks`` says
-    which row of W predicts each. Missing targets are stored as 0, and are 0 in ``observed``.
+    which row of W predicts each. ``weights`` is None if all targets count alike, and is 0 at a
+    missing one, which is stored as 0. With an intercept, X is the ``given`` one less ``centre``.
     """
 
-    def __init__(self, X: Any, Y: Any, tasks: Any, n_tasks: int | None) -> None:
+    def __init__(
+        self,
+        X: Any,
+        Y: Any,
+        tasks: Any,
+        n_tasks: int | None,
+        intercept: bool,
+        weights: Tensor | None = None,
+    ) -> None:
         if _is_per_task(X):
             if tasks is not None:
                 raise ValueError("X already has one design per task, so leave out tasks=.")
             n_tasks = len(X) if n_tasks is None else n_tasks
             X, Y, tasks = _stack(X, Y)
         X, Y = design_matrix(X), as_tensor("Y", Y)
-        self.n, d = X.shape
-        if self.n == 0:
+        n, d = X.shape
+        if n == 0:
             raise ValueError("X has no rows.")
-        if Y.ndim not in (1, 2) or len(Y) != self.n or Y.numel() == 0:
+        if Y.ndim not in (1, 2) or len(Y) != n or Y.numel() == 0:
             raise ValueError(
-                f"Y has shape {tuple(Y.shape)}, but X has {self.n} rows, so it must be "
-                f"({self.n},) or ({self.n}, T)."
+                f"Y has shape {tuple(Y.shape)}, but X has {n} rows; give it ({n},) or ({n}, T)."
             )
-        self.dtypes = result_dtype(X), result_dtype(X, Y)
-        self.X, Y = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(self.n, -1)
-        self.targets, self.observed = Y, None
+        self.dtypes, self.intercept = (result_dtype(X), result_dtype(X, Y)), intercept
+        X, Y = self.given = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(n, -1)
+        #: The number of rows, each counted as often as its weight.
+        self.n = n if weights is None else weights.mean(1).sum().item()
+        self.targets, self.weights = Y, weights
         if not Y.sum().isfinite():
             if Y.isinf().any():
                 raise ValueError("Y holds infinity; mark a missing target with NaN.")
             missing = Y.isnan()
             if missing.all():
                 raise ValueError("Every target in Y is NaN, so there is nothing to fit.")
-            self.targets, self.observed = Y.masked_fill(missing, 0.0), (~missing).double()
+            self.targets, self.weights = (
+                Y.masked_fill(missing, 0),
+                self.weighted((~missing).double()),
+            )
         self.tasks, T = None, Y.shape[1]
         if tasks is not None:
             if T != 1:
                 raise ValueError(f"With tasks=, Y has one target per row, but it has {T} columns.")
-            ids, T = _task_ids(tasks, self.n, n_tasks)
+            ids, T = _task_ids(tasks, n, d, n_tasks)
             self.tasks = ids.to(X.device)
         elif n_tasks is not None and n_tasks != T:
             raise ValueError(
                 f"n_tasks is {n_tasks}, but Y has {T} columns and tasks= is not given."
             )
         self.shape = T, d
-        self.counts = self.total(self.masked(torch.ones_like(Y)))
+        each = self.weighted(torch.ones_like(Y))
+        self.counts = self.total(each)
+        columns = measure(X, each.sum(1), self.tasks, 1 if tasks is None else T, intercept)
+        self.X, self.centre, self.blur = columns.X, columns.centre, columns.blur
+        self.scales = (columns.variances if intercept else columns.squares).sqrt()
 
     @functools.cached_property
     def matrix(self) -> Matrix:
@@ -179,7 +202,7 @@ class Design:
             return Matrix(self.X)
         X, (T, d) = self.X.to_sparse(), self.shape
         rows, columns = X.indices()
-        return Matrix(_coo(rows, columns + d * self.tasks[rows], X.values(), (self.n, T * d)))
+        return Matrix(_coo(rows, columns + d * self.tasks[rows], X.values(), (len(X), T * d)))
 
     def predict(self, W: Tensor) -> Tensor:
         if self.tasks is None:
@@ -191,9 +214,9 @@ class Design:
     def adjoint(self, Z: Tensor) -> Tensor:
         return self.matrix.adjoint(Z).view(self.shape)
 
-    def masked(self, Z: Tensor) -> Tensor:
-        """Return Z with zeros at the missing targets."""
-        return Z if self.observed is None else Z * self.observed
+    def weighted(self, Z: Tensor) -> Tensor:
+        """Return Z times the targets' weights, with zeros at the missing ones."""
+        return Z if self.weights is None else Z * self.weights
 
     def total(self, Z: Tensor) -> Tensor:
         """Return each task's sum."""
@@ -203,7 +226,7 @@ class Design:
 
     def mean(self, Z: Tensor) -> Tensor:
         """Return each task's mean over its observed targets, or 0 if it has none."""
-        return self.total(self.masked(Z)) / self.counts.clamp_min(1)
+        return self.total(self.weighted(Z)) / self.counts.clamp_min(1e-300)
 
     def spread(self, b: Tensor) -> Tensor:
         """Give each prediction its task's entry of b."""

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks
+from torchortho._core.numerics import dot
 from torchortho._core.tree import Parents, lineage, read_tree
 from torchortho.losses._base import Datafit, Loss
+from torchortho.losses._columns import measure
 from torchortho.losses._data import Matrix, design_matrix, result_dtype
 
 
@@ -25,11 +27,18 @@ def _contests(above: list[int]) -> list[list[tuple[int, int]]]:
 
 
 class Hinge(Datafit):
-    """The hinge on the rows of X less ``shift``, which is how a sparse X is centred."""
+    """The hinge of weighted examples, on the rows of X less ``shift``. A sparse X stays sparse."""
 
     smooth, piecewise = False, True
 
-    def __init__(self, X: Any, y: Any, parents: Parents, shift: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        X: Any,
+        y: Any,
+        parents: Parents,
+        shift: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
         rows, self._above = read_tree(parents)
         X, labels = design_matrix(X), checks.listed("y", y)
         if len(labels) != len(X) or not labels:
@@ -40,7 +49,16 @@ class Hinge(Datafit):
                     f"y holds {label!r}, which is not a node with a parent in the tree."
                 )
         self.shape, self.dtype, self.device = (len(rows), X.shape[1]), result_dtype(X), X.device
-        self.n, self._matrix = len(X), Matrix(X, shift)
+        X = X.double()
+        weights = torch.ones(len(X), dtype=X.dtype, device=X.device) if weights is None else weights
+        columns, self._shift = measure(X, weights, None, 1, shift is not None), shift
+        #: Each example's share of the loss, as a column.
+        self.weights = (weights / weights.sum())[:, None]
+        self.scales, self.blur = columns.squares.sqrt(), columns.blur
+        if shift is not None:
+            shift = shift - columns.centre[0]
+            self.scales = (columns.variances + (columns.means[0] - shift).square()).sqrt()
+        self._matrix = Matrix(columns.X, shift)
         self._labels = [rows[label] for label in labels]
         contests = _contests(self._above)
         width = max(1, *map(len, contests))
@@ -61,32 +79,41 @@ class Hinge(Datafit):
 
     def slope(self, shares: Tensor) -> Tensor:
         """Return the gradient of the mean of Σ shares·(threshold − margin)."""
-        scores = shares.new_zeros(self.n, self.shape[0])
+        scores = shares.new_zeros(len(shares), self.shape[0])
         scores.scatter_add_(1, self._rivals, shares).scatter_add_(1, self._winners, -shares)
-        return self._matrix.adjoint(scores.div_(self.n))
+        return self._matrix.adjoint(scores.mul_(self.weights))
 
     @functools.cached_property
     def gain(self) -> float:
-        """The largest eigenvalue of W ↦ −slope(margins(W)), by power iteration, with a margin."""
+        return self.gain_in(1.0)
+
+    def gain_in(self, metric: Tensor | float) -> float:
+        """Return 1.1 times the norm of W ↦ slope(margins(W))/metric, by power iteration."""
         generator = torch.Generator().manual_seed(0)
         W = torch.randn(self.shape, dtype=torch.float64, generator=generator, device="cpu")
-        W, gain = W.to(self.device), 0.0
+        W, gain, root = W.to(self.device), 0.0, metric**0.5
         for count in range(200):
-            W = self.slope(self.margins(W / W.norm()))
+            W = self.slope(self.margins(W / W.norm() / root)) / root
             before, gain = gain, W.norm().item()
             if gain == 0 or (count >= 10 and gain <= 1.001 * before):
                 break
         return 1.1 * gain or 1.0
 
     def __call__(self, W: Tensor) -> Tensor:
-        return (self.thresholds - self.margins(W)).amax(1).relu().mean()
+        return (self.thresholds - self.margins(W)).amax(1).relu() @ self.weights[:, 0]
+
+    def as_returned(self, W: Tensor) -> tuple[float, Tensor | None, float]:
+        # Whoever gave the shift will round the intercepts, −W·shift. A margin takes two of them.
+        offset = 0.0 if self._shift is None else (W.abs() @ self._shift.abs()).max().item()
+        return self(W).item(), None, 2 * torch.finfo(W.dtype).eps * offset
 
     def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
         violations = self.thresholds - self.margins(W)
         worst = violations.amax(1, keepdim=True).relu_()
         # Tied contests share the example, so that the order of the nodes does not matter.
         shares = ((violations == worst) & (worst > 0)).double()
-        return worst.mean().item(), self.slope(shares / shares.sum(1, keepdim=True).clamp_min_(1))
+        shares /= shares.sum(1, keepdim=True).clamp_min_(1)
+        return dot(worst, self.weights), self.slope(shares)
 
 
 class HierarchicalHinge(Loss):

@@ -17,20 +17,27 @@ class Squares(Linear):
 
     quadratic = True
 
-    def __init__(self, design: Design, intercept: bool) -> None:
-        super().__init__(design, intercept)
+    def __init__(self, design: Design) -> None:
+        super().__init__(design)
         self.dtype = design.dtypes[1]
         self.factored, self.shared = affordable(design), is_shared(design)
+        means = design.mean(design.targets)
+        self._targets = design.targets - design.spread(means)
+        if self.has_intercept:
+            self.level = means
+        else:
+            self.variation = self.total(torch.zeros_like(self._targets)).item() or torch.inf
+            self._targets = design.targets
 
     @functools.cached_property
     def spectrum(self) -> Spectrum:
-        return decompose(self.design, self.has_intercept)
+        return decompose(self.design, self._targets)
 
     def total(self, Z: Tensor) -> Tensor:
-        return self.design.masked(Z - self.design.targets).square().sum() / (2 * self.design.n)
+        return self.design.weighted((Z - self._targets).square()).sum() / (2 * self.design.n)
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
-        return self.design.mean(self.design.targets - Z)
+        return self.design.mean(self._targets - Z)
 
     def value(self, W: Tensor) -> float:
         if not self.factored:
@@ -44,12 +51,12 @@ class Squares(Linear):
             residual = spectrum.residual(W)
             value = dot(residual, residual) / 2 + spectrum.rest
             return value, spectrum.outward(residual * spectrum.sigma)
-        design = self.design
-        residual = design.masked(self._predict(W) - design.targets)
-        return dot(residual, residual) / (2 * design.n), design.adjoint(residual) / design.n
+        design, residual = self.design, self._predict(W) - self._targets
+        slopes = design.weighted(residual)
+        return dot(slopes, residual) / (2 * design.n), design.adjoint(slopes) / design.n
 
     def _curvatures(self, W: Tensor) -> Tensor:
-        return self.design.masked(torch.ones_like(self.design.targets)) / self.design.n
+        return self.design.weighted(torch.ones_like(self.design.targets)) / self.design.n
 
     def hessian(self, W: Tensor) -> Callable[[Tensor], Tensor]:
         if not self.factored:

@@ -19,19 +19,25 @@ class Linear(Datafit):
     of W alone, so no solver or duality gap needs to know about them.
     """
 
-    def __init__(self, design: Design, intercept: bool) -> None:
-        self.design, self.has_intercept = design, intercept
+    #: What a subclass has subtracted from each task's targets.
+    level: Tensor | float = 0.0
+
+    def __init__(self, design: Design) -> None:
+        self.design, self.has_intercept = design, design.intercept
         self.shape, self.device = design.shape, design.X.device
+        self.scales, self.blur = design.scales, design.blur
 
     def arguments(self) -> dict[str, Any]:
-        design, Y = self.design, self.design.targets
-        Y = Y if design.observed is None else Y.masked_fill(design.observed == 0, torch.nan)
-        layout = {"tasks": design.tasks, "n_tasks": self.shape[0]}
-        return {"X": design.X, "Y": Y, **layout, "intercept": self.has_intercept}
+        (X, Y), layout = self.design.given, {"tasks": self.design.tasks, "n_tasks": self.shape[0]}
+        return {"X": X, "Y": Y, **layout, "intercept": self.has_intercept}
 
     def total(self, Z: Tensor) -> Tensor:
         """Return the loss of the predictions Z, over every observed target."""
         raise NotImplementedError
+
+    def _fitted(self, Z: Tensor) -> Tensor:
+        """Return the same, less any task whose best intercept is infinite."""
+        return self.total(Z)
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
         raise NotImplementedError
@@ -56,11 +62,30 @@ class Linear(Datafit):
         Z = self.design.predict(W)
         return Z + self.design.spread(self._best_intercept(Z)) if self.has_intercept else Z
 
-    def intercept(self, W: Tensor) -> Tensor | None:
-        return self._best_intercept(self.design.predict(W)) if self.has_intercept else None
-
     def __call__(self, W: Tensor) -> Tensor:
-        return self.total(self._predict(W))
+        return self._fitted(self._predict(W))
+
+    def _centred(self, W: Tensor, intercept: Tensor) -> Tensor:
+        """Turn intercepts for the data as given into those for the centred data."""
+        return intercept.to(W) - self.level + (self.design.centre * W).sum(1)
+
+    def at(self, W: Tensor, intercept: Tensor | None) -> Tensor:
+        """Return the value with these intercepts, in place of the best ones."""
+        Z = self.design.predict(W)
+        return self.total(
+            Z if intercept is None else Z + self.design.spread(self._centred(W, intercept))
+        )
+
+    def as_returned(self, W: Tensor) -> tuple[float, Tensor | None, float]:
+        if not self.has_intercept:
+            return super().as_returned(W)
+        design, Z = self.design, self.design.predict(W)
+        best, offsets = self._best_intercept(Z), design.centre * W
+        intercept = ((best - offsets.sum(1) + self.level) * (design.counts > 0)).to(self.dtype)
+        b = self._centred(W, intercept)
+        error = (3 * torch.finfo(W.dtype).eps * offsets.abs().sum(1)).copysign(b - best)
+        value, worst = (self._fitted(Z + design.spread(b)).item() for b in (b, b + error))
+        return value, intercept, abs(worst - value)
 
 
 class LinearLoss(Loss):
@@ -79,7 +104,7 @@ class LinearLoss(Loss):
         intercept: bool = False,
     ) -> None:
         intercept = checks.flag("intercept", intercept)
-        self._adopt(self._datafit_type(Design(X, Y, tasks, n_tasks), intercept))
+        self._adopt(self._datafit_type(Design(X, Y, tasks, n_tasks, intercept)))
 
     def __call__(
         self, W: Tensor | np.ndarray, intercept: Tensor | np.ndarray | None = None
@@ -97,6 +122,5 @@ class LinearLoss(Loss):
         b = intercept if isinstance(intercept, Tensor) else as_tensor("intercept", intercept)
         if b.shape != self.shape[:1]:
             raise ValueError(f"intercept has shape {tuple(b.shape)}, but must be {self.shape[:1]}.")
-        Z = datafit.design.predict(datafit.checked("W", W))
-        value = datafit.total(Z + datafit.design.spread(b.to(Z)))
+        value = datafit.at(datafit.checked("W", W), b)
         return value.to(torch.promote_types(W.dtype, torch.float32))

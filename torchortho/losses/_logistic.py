@@ -21,10 +21,10 @@ def _softplus(Z: Tensor) -> Tensor:
 class LogOdds(Linear):
     """The logistic loss of scores that are log-odds."""
 
-    def __init__(self, design: Design, intercept: bool) -> None:
-        super().__init__(design, intercept)
+    def __init__(self, design: Design) -> None:
+        super().__init__(design)
         self.dtype, Y = design.dtypes[0], design.targets
-        labels = (Y if design.observed is None else Y[design.observed > 0]).unique().tolist()
+        labels = Y[~design.given[1].isnan()].unique().tolist()
         if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
             shown = ", ".join(f"{label:g}" for label in labels[:5]) + ", …" * (len(labels) > 5)
             raise ValueError(
@@ -32,16 +32,16 @@ class LogOdds(Linear):
                 "of a multiclass problem its own column."
             )
         self._flips = 1 - 2.0 * (Y > 0).double()
-        counts, positives = (
-            v.cpu().numpy() for v in (design.counts, design.total((Y > 0).double()))
+        positives, negatives = (
+            design.total(design.weighted(side.double())).cpu().numpy() for side in (Y > 0, Y <= 0)
         )
-        negatives = counts - positives
+        counts = positives + negatives
         mixed = (positives > 0) & (negatives > 0)
-        odds = np.log(positives.clip(1) / negatives.clip(1))
+        odds = np.log(positives.clip(1e-300)) - np.log(negatives.clip(1e-300))
         self._odds = np.where(mixed, odds, _CERTAIN * np.sign(positives - negatives))
-        self._mixed, self._positives, self._counts = mixed, positives * mixed, counts.clip(1)
-        #: 1 for each label that counts when the intercepts are the best ones.
-        self._weights = design.masked(torch.ones_like(Y))
+        self._mixed, self._positives, self._counts = mixed, positives * mixed, counts.clip(1e-300)
+        #: The weight of each label that counts when the intercepts are the best ones.
+        self._weights = design.weighted(torch.ones_like(Y))
         if self.has_intercept:
             self._weights = self._weights * design.spread(torch.from_numpy(mixed).to(Y.device))
         self.reset()
@@ -50,10 +50,10 @@ class LogOdds(Linear):
         self._correction = np.zeros_like(self._odds)
 
     def total(self, Z: Tensor) -> Tensor:
-        return self.design.masked(_softplus(self._flips * Z)).sum() / self.design.n
+        return self.design.weighted(_softplus(self._flips * Z)).sum() / self.design.n
 
-    def __call__(self, W: Tensor) -> Tensor:
-        return (_softplus(self._flips * self._predict(W)) * self._weights).sum() / self.design.n
+    def _fitted(self, Z: Tensor) -> Tensor:
+        return (_softplus(self._flips * Z) * self._weights).sum() / self.design.n
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
         """Match each task's expected count of positives, by Newton steps inside a bracket.
@@ -68,10 +68,11 @@ class LogOdds(Linear):
         low, high = guess - reach, guess + reach
         b = guess + self._correction.clip(-reach, reach)
         for _ in range(100):
-            p = (Z + design.spread(torch.from_numpy(b).to(Z.device))).sigmoid_().mul_(self._weights)
-            excess = design.total(p).cpu().numpy() - self._positives
+            p = (Z + design.spread(torch.from_numpy(b).to(Z.device))).sigmoid_()
+            expected = p * self._weights
+            excess = design.total(expected).cpu().numpy() - self._positives
             excess[abs(excess) <= 1e-15 * self._counts] = 0.0
-            slope = design.total(p.addcmul_(p, p, value=-1)).cpu().numpy()
+            slope = design.total(expected.addcmul_(expected, p, value=-1)).cpu().numpy()
             move = excess / np.maximum(slope, 1e-290)
             b, before, size = b - move, b, abs(move)
             if size.max() <= 1e-7:  # The next step would be lost in rounding.

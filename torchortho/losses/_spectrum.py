@@ -5,11 +5,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from torchortho._core.numerics import nonzero
 from torchortho.losses._data import Design
 
 _EPS = torch.finfo(torch.float64).eps
 _MAX_ENTRIES = 3e7
 _MAX_OPERATIONS = 5e10
+#: A design is *graded* if its columns' lengths differ by more than this factor.
+_GRADED = 1e3
 
 
 class Spectrum(NamedTuple):
@@ -19,6 +22,7 @@ class Spectrum(NamedTuple):
     sigma: Tensor  # (1, r) or (T, r)
     target: Tensor  # c, (T, r)
     rest: float
+    graded: bool
 
     def inward(self, W: Tensor) -> Tensor:
         if self.basis.ndim == 2:
@@ -35,85 +39,127 @@ class Spectrum(NamedTuple):
 
     def prox(self, W: Tensor, step: float) -> Tensor:
         """Return argmin ½‖X − W‖² + step·loss(X)."""
-        return W - self.outward(self.residual(W) * self.sigma / (self.sigma.square() + 1 / step))
+        curvature = self.sigma.square() + 1 / step
+        X = W - self.outward(self.residual(W) * self.sigma / curvature)
+        # A huge column's tiny weight is lost in that difference; iterative refinement finds it.
+        for _ in range(2 * self.graded):
+            X = X - self.outward(
+                (self.residual(X) * self.sigma + self.inward(X - W) / step) / curvature
+            )
+        return X
 
 
 def is_shared(design: Design) -> bool:
     """Say whether every task has the same rows."""
-    return design.observed is None and (design.tasks is None or design.shape[0] == 1)
+    alike = design.weights is None or design.weights.shape[1] == 1
+    return alike and (design.tasks is None or design.shape[0] == 1)
 
 
 def affordable(design: Design) -> bool:
     """Say whether the decomposition costs little beside the iterations that it saves."""
-    (T, d), n = design.shape, design.n
+    (T, d), n = design.shape, len(design.X)
     if is_shared(design):
         rows, rank, stored = n, min(n, d), 0
     else:
-        rows, rank = int(design.counts.sum()), min(int(design.counts.max()), d)
+        counts = design.total((design.weighted(torch.ones_like(design.targets)) > 0).double())
+        rows, rank = int(counts.sum()), min(int(counts.max()), d)
         stored = max(T * rank, rows) * d
     if design.X.is_sparse:
         stored = max(stored, 10 * n * d)
     return stored <= _MAX_ENTRIES and rows * d * rank <= _MAX_OPERATIONS
 
 
-def _by_svd(X: Tensor, Y: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return V, σ and Yᵀ U, with zeros for directions that are rounding error beside ``size``."""
-    U, sigma, V = torch.linalg.svd(X, full_matrices=False)
-    real = sigma > 4 * _EPS * size
-    return V * real.unsqueeze(-1), sigma * real, (Y.mT @ U) * real.unsqueeze(-2)
+def _is_graded(lengths: Tensor) -> bool:
+    shortest = lengths.masked_fill(lengths == 0, torch.inf).amin(-1)
+    return bool((lengths.amax(-1) > _GRADED * shortest).any())
 
 
-def _shared(X: Tensor, Y: Tensor, centre: bool) -> tuple[Tensor, Tensor, Tensor]:
-    size = torch.linalg.matrix_norm(X)
-    X = X - X.mean(0) if centre else X
+def _jacobi_svd(R: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Decompose a wide R of full rank, with each column's error relative to its own length.
+
+    The usual SVD errs by eps times the longest column. This is the preconditioned Jacobi method of
+    Drmač and Veselić (2008), with full pivoting and no truncation.
+    """
+    from scipy.linalg.lapack import dgejsv
+
+    sigma, V, U, (over, under, *_), _, _ = dgejsv(R.T.cpu().numpy(), 2, 0, 0, 0, 0, 0)
+    return R.new_tensor(U), R.new_tensor(sigma * (over / under)), R.new_tensor(V.T)
+
+
+def _by_svd(X: Tensor, Y: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return V, σ and Yᵀ U of each design, with zeros for directions that are rounding error.
+
+    That error is relative to ``lengths``, which are those of the columns before centring.
+    """
+    graded = _is_graded(lengths)
+    units = nonzero(lengths) if graded else torch.ones_like(lengths)
+    U, sigma, V = torch.linalg.svd(X / units.unsqueeze(-2), full_matrices=False)
+    real = sigma > 4 * _EPS * (lengths / units).norm(dim=-1, keepdim=True)
+    V, sigma, target = V * real.unsqueeze(-1), sigma * real, (Y.mT @ U) * real.unsqueeze(-2)
+    for i, rank in enumerate(real.sum(-1).tolist() if graded else []):
+        if rank:
+            R = sigma[i, :rank, None] * V[i, :rank] * lengths[i]
+            rotation, sigma[i, :rank], V[i, :rank] = _jacobi_svd(R)
+            target[i, :, :rank] = target[i, :, :rank] @ rotation
+    return V, sigma, target
+
+
+def _rooted(X: Tensor, weights: Tensor, centre: bool) -> tuple[Tensor, Tensor]:
+    """Return the rows, centred if asked, times √weights; and the columns' uncentred lengths."""
+    lengths = (weights.mT @ X.square()).sqrt()[..., 0, :]
+    if centre:
+        X = X - weights.mT @ X / weights.sum(-2, keepdim=True)
+    return X * weights.sqrt(), lengths
+
+
+def _shared(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
+    weights = design.weighted(Y.new_ones(len(Y), 1))
+    X, lengths = _rooted(design.X.to_dense(), weights, design.intercept)
     # The small side's Gram matrix is several times quicker than the SVD, and as good unless X is
     # ill-conditioned. Centring costs a wide X one rank.
-    tall = len(X) > X.shape[1]
+    tall, graded = len(X) > X.shape[1], _is_graded(lengths)
     squares, vectors = torch.linalg.eigh(X.T @ X if tall else X @ X.T)
-    if centre and not tall and len(X) > 1:
+    if design.intercept and not tall and len(X) > 1:
         squares, vectors = squares[1:], vectors[:, 1:]
-    if squares[0] > 1e-3 * squares[-1] + _EPS * size**2:
+    if not graded and squares[0] > 1e-3 * squares[-1] + _EPS * lengths.square().sum():
         sigma = squares.sqrt()
         if tall:
-            return vectors.T, sigma[None], (Y.T @ X @ vectors) / sigma
-        return (vectors / sigma).T @ X, sigma[None], Y.T @ vectors
-    V, sigma, target = _by_svd(X, Y, size)
+            return vectors.T, sigma[None], (Y.T @ X @ vectors) / sigma, False
+        return (vectors / sigma).T @ X, sigma[None], Y.T @ vectors, False
+    V, sigma, target = _by_svd(X[None], Y[None], lengths[None])
     rank = max(int(sigma.count_nonzero()), 1)
-    return V[:rank], sigma[None, :rank], target[:, :rank].contiguous()
+    return V[0, :rank], sigma[:, :rank], target[0, :, :rank].contiguous(), graded
 
 
-def _per_task(design: Design, X: Tensor, Y: Tensor, centre: bool) -> tuple[Tensor, Tensor, Tensor]:
-    tasks, rows = design.masked(torch.ones_like(Y)).T.nonzero().T
-    y = Y[rows, tasks]
+def _per_task(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
+    X, weights, graded = design.X.to_dense(), design.weighted(torch.ones_like(Y)), False
+    tasks, rows = weights.T.nonzero().T
+    y, weights = Y[rows, tasks], weights[rows, tasks]
     if design.tasks is not None:
         tasks, order = design.tasks[rows].sort(stable=True)
-        rows, y = rows[order], y[order]
-    (T, d), counts = design.shape, design.counts.long()
+        rows, y, weights = rows[order], y[order], weights[order]
+    (T, d), counts = design.shape, tasks.bincount(minlength=design.shape[0])
     starts, rank = counts.cumsum(0) - counts, min(int(counts.max()), d)
     basis, sigma, target = X.new_zeros(T, rank, d), X.new_zeros(T, rank), X.new_zeros(T, rank)
     # Tasks of similar size are padded to one length and decomposed together.
-    octave = design.counts.log2().ceil()
+    octave = counts.double().log2().ceil()
     for level in octave[counts > 0].unique():
         members = (octave == level).nonzero()[:, 0]
         slots = torch.arange(int(counts[members].max()), device=X.device)
         used = (slots < counts[members, None]).unsqueeze(-1)
         index = (starts[members, None] + slots).clamp_max(len(rows) - 1)
-        block = X[rows[index]] * used
-        size = torch.linalg.matrix_norm(block).unsqueeze(-1)
-        if centre:
-            block = (block - block.sum(1, keepdim=True) / counts[members, None, None]) * used
-        V, s, c = _by_svd(block, y[index].unsqueeze(-1) * used, size)
-        r = s.shape[-1]
+        block, lengths = _rooted(X[rows[index]], weights[index, None] * used, design.intercept)
+        V, s, c = _by_svd(block, y[index, None] * used, lengths)
+        r, graded = s.shape[-1], graded or _is_graded(lengths)
         basis[members, :r], sigma[members, :r], target[members, :r] = V, s, c[:, 0]
-    return basis, sigma, target
+    return basis, sigma, target, graded
 
 
-def decompose(design: Design, centre: bool) -> Spectrum:
-    """Return the spectrum of ‖Y − X Wᵀ‖²/(2n), after centring each task if asked."""
-    X, Y = design.X.to_dense(), design.targets
-    if centre:
-        Y = design.masked(Y - design.spread(design.mean(Y)))
-    parts = _shared(X, Y, centre) if is_shared(design) else _per_task(design, X, Y, centre)
-    basis, sigma, target = parts
+def decompose(design: Design, Y: Tensor) -> Spectrum:
+    """Return the spectrum of the weighted ‖Y − X Wᵀ‖²/(2n), with any intercepts minimised out."""
+    if design.intercept:
+        Y = Y - design.spread(design.mean(Y))
+    Y = Y if design.weights is None else Y * design.weights.sqrt()
+    basis, sigma, target, graded = (_shared if is_shared(design) else _per_task)(design, Y)
     rest = max((Y.square().sum() - target.square().sum()).item(), 0.0) / (2 * design.n)
-    return Spectrum(basis, sigma / design.n**0.5, target / design.n**0.5, rest)
+    return Spectrum(basis, sigma / design.n**0.5, target / design.n**0.5, rest, graded)

@@ -16,6 +16,7 @@ from torchortho.solvers._stopping import Run
 
 _MEMORY = 10  # steps that Anderson's extrapolation mixes
 _RELAXATION = 1.5  # 1 is plain ADMM, and any value below 2 converges
+_REVIEW = 12  # steps between reviews of ρ, after those at steps 2, 4 and 8
 _MAX_WIDTH = 1000  # for `_FreeMean`, which inverts a d × d matrix
 
 
@@ -64,17 +65,23 @@ class _FreeMean:
 def admm(problem: Problem, run: Run, W: Tensor) -> None:
     """Iterate, dropping any extrapolation that raises the residual.
 
-    ρ is reviewed each time the count of steps doubles. It becomes the geometric mean of the
-    loss's typical curvature and the penalty's, ‖U‖/‖W‖, if that is over a factor of 2 away.
+    ρ changes when a review finds a value that is over a factor of 2 away. The first reviews take
+    the geometric mean of the penalty's curvature, ‖U‖/‖W‖, and the loss's. Later ones move halfway
+    to ‖ΔU‖/‖ΔW‖ since the last review, as the primal weight of PDLP does (Applegate et al., 2021).
     """
     spectrum, warm = problem.loss.spectrum, problem.warm
     squares = spectrum.sigma[spectrum.sigma > 0].square()
-    typical = squares.log().mean().exp().item() if len(squares) else 1.0
-    rho = warm.get("rho", typical)
+    squares = squares if len(squares) else W.new_ones(1)
+    rho = warm.get("rho", squares.log().mean().exp().item())
     V = W + warm["subgradient"] / rho if "subgradient" in warm else spectrum.prox(W, 1 / rho)
     free = problem.conjugate is not None and problem.conjugate.free_mean
     mean = _FreeMean(spectrum) if free and W.shape[1] <= _MAX_WIDTH else None
     anderson, safe, least, review = _Anderson(W), None, math.inf, 2
+    anchor = W, W
+
+    def penalised(W: Tensor) -> float:
+        return length(W - W.mean(0) if free else W) or 1e-300
+
     for age in run:
         W = problem.prox(V, 1 / rho, rough=not run.due)
         if mean is not None:
@@ -85,19 +92,25 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
         size = length(residual)
         if run.due:
             at = problem.tangent(X)
-            error = math.inf
-            if not problem.provable:
-                error = length(problem.tangent(W).gradient + U) * max(length(W), length(X))
-            run.check(W, at, error)
+            slope = None if problem.provable else at.gradient + U
+            # The prox's rounding errors can outweigh the whole weight of a huge column.
+            iterate = min(W, problem.feasible(X), key=problem.objective) if spectrum.graded else W
+            run.check(iterate, at, slope, excess=length(U) * size)
         if safe is not None and size > least:
             V, safe, anderson.count = safe, None, 0
             continue
         if age >= review:
-            review = 2 * age
-            extent = max(length(Z - Z.mean(0) if free else Z) for Z in (W, X))
-            secant = length(U) / max(extent, 1e-300)
-            best = math.sqrt(secant) * math.sqrt(typical) if secant else rho / 100
-            best = max(best, 1e-12 * typical)
+            review = age + min(age, _REVIEW)
+            if age >= 8:
+                ratio = length(U - anchor[1]) / penalised(W - anchor[0]) / rho
+                best = rho * math.sqrt(min(max(ratio, 1e-4), 1e4))
+            elif 0 < (secant := length(U) / max(penalised(W), penalised(X))) < 1e200:
+                # The penalty alone decides flatter directions, and the loss far steeper ones.
+                typical = squares.clamp(secant, 1e4 * secant).log().mean().exp().item()
+                best = math.sqrt(secant) * math.sqrt(typical)
+            else:
+                best = rho / 100
+            anchor, best = (W, U), max(best, 1e-12 * squares.min().item())
             if not 0.5 < best / rho < 2:
                 V, rho, safe, anderson.count = X + U / best, best, None, 0
                 continue

@@ -8,16 +8,19 @@ from torch import Tensor
 
 from torchortho import optim
 from torchortho._core.numerics import dot
+from torchortho.solvers._lower_bounds import newton_step
 from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._stopping import Run
 
 
-def _default_rate(problem: Problem) -> float:
+def _default_rate(problem: Problem, metric: Tensor | None = None) -> float:
     """Return the reciprocal of the objective's curvature, as one gradient step finds it."""
-    at = problem.origin
-    curvature = problem.curvature(at)
-    W = at.point - at.gradient / curvature
-    return 1 / (curvature + length(problem.penalty_tangent(W)[1]) / (length(W) or 1.0))
+    at, root = problem.origin, 1.0 if metric is None else metric.sqrt()
+    curvature = problem.curvature(at, metric)
+    W = at.point - at.gradient / (curvature * root**2)
+    return 1 / (
+        curvature + length(problem.penalty_tangent(W)[1] / root) / (length(W * root) or 1.0)
+    )
 
 
 def subgradient(kind: Any, problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
@@ -35,14 +38,16 @@ def subgradient(kind: Any, problem: Problem, run: Run, W: Tensor, lr: float | No
 def rda(problem: Problem, run: Run, W: Tensor) -> None:
     W = W.clone()
     optimizer = optim.RDA([W], penalty=problem.penalty, alpha=problem.alpha)
+    worst = 0.0  # The bound averages terms of this size, and inherits their rounding errors.
     for _ in run:
         at = problem.tangent(W.clone())
         W.grad = at.gradient
         optimizer.step(loss=at.value)
+        worst = max(worst, at.value + length(at.gradient) * length(at.point))
         if run.due:
             bound = optimizer.lower_bound() if problem.loss.convex else None
             if bound is not None and math.isfinite(bound):
-                run.lower = max(run.lower, bound)
+                run.lower = max(run.lower, bound - 16 * problem.eps * worst)
             run.check(at.point, at, objective=at.value + problem.penalise(at.point), proximal=False)
 
 
@@ -73,21 +78,48 @@ def frank_wolfe(problem: Problem, run: Run, W: Tensor) -> None:
             )
 
 
+def _whole(problem: Problem, W: Tensor) -> tuple[Tangent, float, Tensor]:
+    """Return the loss's tangent at W, and the whole objective's value and gradient."""
+    at, (value, gradient) = problem.tangent(W), problem.penalty_tangent(W)
+    return at, at.value + value, at.gradient + gradient
+
+
+def _polished(problem: Problem, W: Tensor, tol: float) -> tuple[Tangent, float, Tensor]:
+    """Take Newton steps from a minimum of the values, by finite differences of the gradient."""
+    at, objective, G = _whole(problem, W)
+    size, root = math.sqrt(problem.scale), math.sqrt(problem.eps)
+
+    def hessian(V: Tensor) -> Tensor:
+        step = root * size / (length(problem.scales * V) or 1.0)
+        return (_whole(problem, at.point + step * V)[2] - G) / step
+
+    for _ in range(3):
+        if problem.unsettled(at.point, G, tol) <= tol * abs(objective):
+            break
+        trial = _whole(
+            problem, at.point + newton_step(problem, hessian, G, Tensor.clone, root**0.5)
+        )
+        if not trial[1] <= objective + 8 * problem.eps * problem.scale:
+            break
+        at, objective, G = trial
+    return at, objective, G
+
+
 def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     """L-BFGS on the whole objective, rescaled because torch's version has absolute thresholds."""
-    rate = _default_rate(problem)
-    unit = max(length(W), rate * length(problem.origin.gradient)) or 1.0
+    rate = _default_rate(problem, problem.metric)
+    root = 1.0 if problem.metric is None else problem.metric.sqrt()
+    size = max(length(W * root), rate * length(problem.origin.gradient / root)) or 1.0
+    unit = size / root
     x = W / unit
     # torch skips any update whose y·s is below 1e-10; at this gain only rounding errors are.
-    gain = 1e12 * rate / unit**2
+    gain = 1e12 * rate / size**2
     latest: list[Any] = [None]
 
     def evaluate() -> tuple[Tangent, float, Tensor]:
         point = unit * x
         if latest[0] is None or not torch.equal(latest[0].point, point):
-            at = problem.tangent(point)
-            value, gradient = problem.penalty_tangent(point)
-            latest[:] = at, at.value + value, at.gradient + gradient
+            latest[:] = _whole(problem, point)
         return latest[0], latest[1], latest[2]
 
     def closure() -> float:
@@ -109,11 +141,11 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
         at, objective, gradient = evaluate()
         least, stale = (objective, 0) if objective < least else (least, stale + 1)
         if run.due or stale > 10:
-            # A gradient whose full step gains less than rounding error is as small as can be seen.
-            slope = length(gradient)
-            residual = slope * max(length(at.point), rate * slope)
-            unseen = stale > 10 and rate * slope**2 <= 64 * problem.eps * problem.scale
-            run.check(at.point, at, 0.0 if unseen else residual, objective, proximal=False)
+            gain_left = rate * length(gradient / root) ** 2
+            # Values stop falling at half the gradient's digits, which is too soon to be sure.
+            if stale > 10 and gain_left <= 64 * problem.eps * problem.scale:
+                at, objective, gradient = _polished(problem, at.point, run.tol)
+            run.check(at.point, at, gradient, objective, proximal=False, excess=gain_left)
         if stale > 10:
             break
         optimizer.step(closure)

@@ -19,7 +19,7 @@ class _Diagonalised:
 
     def __init__(self, problem: Problem, run: Run, W: Tensor) -> None:
         self.run, self.alpha, self.warm = run, problem.alpha, problem.warm
-        self.basis, self.sigma, self.target, self.rest = problem.loss.spectrum
+        self.basis, self.sigma, self.target, self.rest, _ = problem.loss.spectrum
         (T, d), rank = W.shape, len(self.basis)
         if not problem.convex and rank < d:
             # Moving within X's null space can make rows orthogonal at no loss; T axes suffice.
@@ -28,12 +28,16 @@ class _Diagonalised:
                 d, extra, dtype=W.dtype, device="cpu", generator=torch.Generator().manual_seed(0)
             )
             unseen = torch.linalg.qr(torch.cat([self.basis.T, noise.to(W)], 1)).Q[:, rank:]
+            for _ in range(2):  # QR leaves errors of eps, which a huge column would see.
+                unseen = unseen - self.basis.T @ (self.basis @ unseen)
             self.basis = torch.cat([self.basis, unseen.T])
             self.sigma = torch.nn.functional.pad(self.sigma, (0, extra))
             self.target = torch.nn.functional.pad(self.target, (0, extra))
         curvature = self.sigma.square()
-        curvature = curvature.masked_fill(curvature == 0, 1e-16 * (curvature.max().item() or 1.0))
         C = problem.alpha * problem.K
+        # The dual needs some curvature everywhere. This much is lost beside both terms.
+        least = 1e-16 * (min(curvature.max().item(), 1e3 * C.max().item()) or 1.0)
+        curvature = curvature.masked_fill(curvature == 0, least)
         self.quadratic = dual.Quadratic((self.sigma * self.target)[None], curvature[None], C[None])
         self.constant = self.rest + dot(self.target, self.target) / 2
 

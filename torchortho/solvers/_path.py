@@ -11,16 +11,24 @@ from torchortho._core import checks
 from torchortho._core.numerics import dot
 from torchortho.losses._base import Datafit, Loss, datafit_of
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+from torchortho.solvers._lower_bounds import by_newton
 from torchortho.solvers._problem import Problem, length
+from torchortho.solvers._scales import levels
 from torchortho.solvers._solution import Solution
 from torchortho.solvers._solve import Start, check_terms, solve, starting_weight
 
 
-def _grid(loss: Datafit, penalty: Penalty, count: int, ratio: float | None) -> list[float]:
+@torch.inference_mode(False)
+@torch.no_grad()
+def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
+    """Return the largest and least useful alpha, for each size of column from the largest down."""
+    if traits_of(penalty).soft_penalty:
+        raise ValueError(f"{penalty!r} is a constraint, which no alpha changes; call solve once.")
     problem = Problem(loss, penalty, 1.0, None, starting_weight(loss, penalty, None))
     at, conjugate = problem.origin, problem.conjugate
     if conjugate is not None and conjugate.free_mean:
-        at = problem.settle(at)
+        at = by_newton(problem, at, conjugate.free_part)
         G = at.gradient - conjugate.free_part(at.gradient)
         at = at._replace(
             gradient=G if length(G) > 1e-10 * length(problem.origin.gradient) else 0 * G
@@ -33,13 +41,15 @@ def _grid(loss: Datafit, penalty: Penalty, count: int, ratio: float | None) -> l
         cost = problem.penalise(G / curvature)
         balance = dot(G, G) / (2 * curvature * cost) if cost > 0 else curvature
         top, span = 10 * balance, 1e-4 if loss.smooth else 1e-5
-    if loss.factored:
-        # Features of unequal scale put the useful strengths far below the strongest direction's.
+    shares = levels(problem.scales)
+    if loss.factored and len(shares) == 1:
+        # Correlated features put the useful strengths far below the strongest direction's.
         sigma = loss.spectrum.sigma
         if sigma.any():
             span *= min(1.0, 10 * sigma[sigma > 0].median().item() ** 2 / curvature)
     top = top if 0 < top < np.inf else 1.0
-    return np.geomspace(top, top * (max(span, 1e-10) if ratio is None else ratio), count).tolist()
+    tops = [top * share ** (problem.reach.degree or 2) for share in shares] if shares[1:] else [top]
+    return [(top, top * max(span, 1e-10)) for top in tops]
 
 
 def alpha_grid(
@@ -57,8 +67,9 @@ def alpha_grid(
     count = checks.integer("count", count)
     if ratio is not None and checks.number("ratio", ratio, strict=True) >= 1:
         raise ValueError(f"ratio must be below 1; got {ratio}.")
-    with torch.inference_mode(False), torch.no_grad():
-        return _grid(datafit_of(loss), penalty, count, ratio)
+    found = ranges(datafit_of(loss), penalty)
+    top, bottom = found[0][0], found[-1][1]
+    return np.geomspace(top, bottom if ratio is None else top * ratio, count).tolist()
 
 
 def path(

@@ -1,5 +1,6 @@
 """A primal-dual method for the hierarchical hinge."""
 
+import functools
 import math
 from typing import cast
 
@@ -8,7 +9,8 @@ from torch import Tensor
 
 from torchortho._core.numerics import dot
 from torchortho.losses._hinge import Hinge
-from torchortho.solvers._problem import Problem, Tangent, length
+from torchortho.solvers._lower_bounds import newton_step
+from torchortho.solvers._problem import Problem, Projection, Tangent
 from torchortho.solvers._stopping import Run
 
 
@@ -19,6 +21,23 @@ def _capped_simplex(Z: Tensor) -> Tensor:
     return (Z - level.relu_()).relu_()
 
 
+def _tangent(loss: Hinge, point: Tensor, shares: Tensor) -> Tangent:
+    slope = loss.slope(shares)
+    return Tangent(point, (loss.weights * shares).sum().item() + dot(slope, point), slope)
+
+
+def _settled(shares: Tensor, problem: Problem, at: Tangent, free: Projection) -> Tangent:
+    """Change the shares, as a softmax of the margins would, to leave no slope along ``free``."""
+    loss = cast(Hinge, problem.loss)
+
+    def change(V: Tensor) -> Tensor:
+        margins = loss.margins(V)
+        return shares * ((shares * margins).sum(1, keepdim=True) - margins)
+
+    move = newton_step(problem, lambda V: loss.slope(change(V)), at.gradient, free)
+    return _tangent(loss, at.point, _capped_simplex(shares + change(move)))
+
+
 def primal_dual(problem: Problem, run: Run, W: Tensor) -> None:
     """Chambolle–Pock steps with reflection, a Halpern anchor and restarts (Lu and Yang, 2024).
 
@@ -26,36 +45,43 @@ def primal_dual(problem: Problem, run: Run, W: Tensor) -> None:
     function below the loss, and so a lower bound.
     """
     loss = cast(Hinge, problem.loss)
-    n, thresholds = loss.n, loss.thresholds
+    weights, thresholds = loss.weights, loss.thresholds
+    metric = 1.0 if problem.metric is None else problem.metric
+    gain = loss.gain if problem.metric is None else loss.gain_in(metric)
     shares = problem.warm.get("shares")
     if shares is None or shares.shape != thresholds.shape:
         shares = torch.zeros_like(thresholds)
     shares = shares.to(thresholds) * thresholds
     # The primal step. The dual one follows, since their product is at most 1/gain.
-    step = problem.warm.get("step", 1 / loss.gain)
+    step = problem.warm.get("step", 1 / gain)
     anchor, count, first, last = (W, shares), 0, math.inf, math.inf
+
+    def distances(move: Tensor, change: Tensor) -> tuple[float, float]:
+        return math.sqrt(dot(move, metric * move)), math.sqrt(dot(change, weights * change))
+
     for age in run:
-        dual_step = 1 / (step * loss.gain)
+        dual_step = 1 / (step * gain)
         slope = loss.slope(shares)
-        new = problem.prox(W.sub(slope, alpha=step), step, rough=not run.due)
+        new = problem.scaled_prox(W.sub(slope / metric, alpha=step), step, W, rough=not run.due)
         reflected = W.lerp(new, 2.0)
         violations = thresholds - loss.margins(reflected)
         new_shares = _capped_simplex(shares.add(violations, alpha=dual_step))
-        moved = length(new - W)
-        size = math.sqrt(moved**2 / step + length(new_shares - shares) ** 2 / (n * dual_step))
+        primal, dual = distances(new - W, new_shares - shares)
+        size = math.sqrt(primal**2 / step + dual**2 / dual_step)
         if run.due:
-            slope, value = loss.slope(new_shares), loss.value(new)
-            below = new_shares.sum().item() / n + dot(slope, new)
-            residual = moved / step * max(length(new), length(W)) + (value - below)
-            residual += size * math.sqrt(1 / dual_step) if age == 1 else 0.0
-            run.check(new, Tangent(new, below, slope), residual, value + problem.penalise(new))
+            point = new if problem.metric is None else problem.feasible(new)
+            at, value = _tangent(loss, point, new_shares), loss.value(point)
+            excess = value - at.value + (size / math.sqrt(dual_step) if age == 1 else 0.0)
+            objective, slope = value + problem.penalise(point), metric * (W - new) / step
+            settle = functools.partial(_settled, new_shares)
+            run.check(point, at, slope, objective, settle=settle, excess=excess)
         first = size if count == 0 else first
         count += 1
         if size <= 0.2 * first or 0.8 * first >= size > last or count >= 0.36 * age:
             # Restart, and move the ratio of the two steps towards that of the distances covered.
-            primal, dual = length(new - anchor[0]), length(new_shares - anchor[1]) / math.sqrt(n)
+            primal, dual = distances(new - anchor[0], new_shares - anchor[1])
             if primal > 0 and dual > 0:
-                balanced = primal / dual / math.sqrt(loss.gain)
+                balanced = primal / dual / math.sqrt(gain)
                 step *= min(max(balanced / step, 1e-2), 1e2) ** 0.5
             W, shares = anchor = new, new_shares
             count = 0

@@ -1,5 +1,6 @@
 """A loss and a penalty together: the objective, its operators and its lower bounds."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import dot, value_and_gradient
+from torchortho._core.numerics import nonzero, value_and_gradient
 from torchortho.losses._base import Datafit
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._conjugates import Conjugate
 from torchortho.penalties._prox.orthogonality import orthogonality_prox
 from torchortho.penalties._traits import traits_of
+from torchortho.solvers._scales import SPREAD, Reach, probed_scales
 from torchortho.solvers._small_spectra import SmallSpectra
 
 
@@ -26,6 +28,9 @@ class Tangent(NamedTuple):
     point: Tensor
     value: float
     gradient: Tensor
+
+
+Projection = Callable[[Tensor], Tensor]
 
 
 class Problem:
@@ -47,6 +52,7 @@ class Problem:
         self.unpenalised = alpha == 0 and radius is None
         self.warm: dict[str, Any] = {"prox": {}}
         self._last: Tensor | None = None
+        self._previous: Tensor | None = None
         loss.reset()
         # A user's function may be undefined at 0.
         self.origin = self.tangent(torch.zeros_like(start) if loss.least == 0 else start)
@@ -71,10 +77,65 @@ class Problem:
             # A plain norm's bound scales the tangent down, which needs a floor under the loss.
             self.provable &= not conjugate.plain or loss.least > -math.inf
         if self.provable and conjugate is not None and conjugate.free:
-            self.provable = self._settled(self.origin) or loss.hessian(start) is not None
+            self.provable = self.flat(self.origin, conjugate.free_part) or bool(loss.hessian(start))
 
     def tangent(self, W: Tensor) -> Tangent:
         return Tangent(W, *self.loss.evaluate(W))
+
+    @functools.cached_property
+    def scales(self) -> Tensor:
+        """The root of the loss's curvature in each entry of W, up to a modest factor."""
+        if self.loss.scales is not None:
+            return self.loss.scales
+        (W, value, G), curvature = self.origin, self.curvature(self.origin)
+        return probed_scales(lambda W: self.tangent(W).gradient, W, G, value, curvature)
+
+    @functools.cached_property
+    def reach(self) -> Reach:
+        """How long a weight the penalty allows at a cost. A ball's edge costs ``scale``."""
+        if not self.radius:
+            return Reach(self.penalise, self.origin.point)
+        norm, price = self.traits.operator("norm"), self.scale / self.radius
+        return Reach(lambda W: price * norm(W).max().item(), self.origin.point)
+
+    def far(self, W: Tensor) -> float:
+        """Return how long a weight better than W may be. Without a penalty, that is a guess."""
+        return min(self.reach(self.scale), max(1e5 * length(W), 1.0))
+
+    def cheap_scale(self, share: float) -> float:
+        """Return the scale from which a column's weights cost under ``share`` of the loss at 0."""
+        scale = self.scale or 1.0
+        return math.sqrt(2 * scale) / max(self.reach(share * scale), 1e-300)
+
+    @functools.cached_property
+    def metric(self) -> Tensor | None:
+        """How many times shorter each entry's step should be; None where one step suits all.
+
+        Columns that are too small to escape the penalty keep the common step. A constraint to
+        an unknown set has no metric, since `scaled_prox` meets it only in the limit.
+        """
+        scales = self.scales
+        least, most = scales.masked_fill(scales == 0, math.inf).min().item(), scales.max().item()
+        confined = self.traits.soft_penalty or self.radius == 0
+        if most <= SPREAD * least or confined or not self.reach.finite:
+            return None
+        base = max(least, self.cheap_scale(1.0))
+        return (scales / base).clamp_min(1).square() if most > 3 * base else None
+
+    def resume(self, warm: dict[str, Any]) -> None:
+        """Take over a neighbouring problem's warm start, whose steps were for another metric."""
+        self.warm.update(warm)
+        ratio = self.unit / warm.get("unit", self.unit)
+        for key, power in ("curvature", 1), ("step", -1):
+            if key in warm:
+                self.warm[key] = warm[key] * ratio**power
+
+    @property
+    def unit(self) -> float:
+        """The largest curvature of a column, in the `metric`. Steps are inverse to it."""
+        return (
+            self.scales.square() / (1 if self.metric is None else self.metric)
+        ).max().item() or 1.0
 
     def rescale(self, W: Tensor) -> None:
         """Estimate the loss at 0 by a parabola along W, and take that as the scale."""
@@ -91,9 +152,8 @@ class Problem:
     def penalty_tangent(self, W: Tensor) -> tuple[float, Tensor]:
         """Return alpha·penalty(W) and a subgradient of it."""
         value, gradient = value_and_gradient(self.penalty, W) if self.alpha else (0.0, None)
-        return self.alpha * value, torch.zeros_like(
-            W
-        ) if gradient is None else self.alpha * gradient
+        gradient = torch.zeros_like(W) if gradient is None else gradient
+        return self.alpha * value, self.alpha * gradient
 
     def objective(self, W: Tensor) -> float:
         return self.loss.value(W) + self.penalise(W)
@@ -124,97 +184,87 @@ class Problem:
         self._last = Z
         return orthogonality_prox(Z, K, K.new_tensor(step * self.alpha), warm, tol)
 
-    def curvature(self, at: Tangent) -> float:
-        """Estimate the loss's curvature along its gradient."""
-        slope, size = length(at.gradient), length(at.point)
+    def scaled_prox(self, Z: Tensor, step: float, start: Tensor, *, rough: bool = False) -> Tensor:
+        """Return the prox in the `metric`, to within a hundredth of its distance from ``start``.
+
+        Momentum would amplify a larger error.
+        """
+        if self.metric is None or self.unpenalised:
+            return self.prox(Z, step, rough=rough)
+        W, root = self._dual_step(Z, step, self.metric, rough), self.metric.sqrt()
+        for _ in range(8):
+            before, W = W, self._dual_step(Z, step, self.metric, rough)
+            if length((W - before) * root) <= 0.01 * length((W - start) * root):
+                break
+        return W
+
+    def _dual_step(self, Z: Tensor, step: float, metric: Tensor, rough: bool) -> Tensor:
+        """Improve the subgradient U for which that prox is Z − step·U/metric, and return this.
+
+        This is a proximal gradient step on the dual, as in Loris and Verhoeven (2011). Entries of
+        metric 1 keep the prox's exact structure. Those of a larger metric allow longer dual steps,
+        and need them: if U moves some times faster than W, they take one that many times longer.
+        """
+        U = self.warm.get("subgradient", torch.zeros_like(Z))
+        V = Z + step * U * (1 - 1 / metric)
+        P = self.prox(V, step, rough=rough)
+        U = (V - P) / step
+        W = torch.where(metric == 1, P, Z - step * U / metric)
+        before, self._previous = self._previous, W
+        factor = 0.0 if before is None else length(W - P) / (length(W - before) + 1e-300)
+        factor = min(factor, metric.max().item(), 0.01 * self.eps**-0.5)
+        if self.convex and factor > 2:
+            V = W + step / factor * U
+            U = torch.where(metric >= factor, (V - self.prox(V, step / factor)) * factor / step, U)
+        self.warm["subgradient"] = U
+        return W
+
+    def feasible(self, W: Tensor) -> Tensor:
+        """Return W scaled into the ball, or projected onto a constraint's set, if there is one."""
+        if self.traits.soft_penalty and W.any():
+            return self.traits.prox(W, 1.0)
+        if self.radius is None or not W.any():
+            return W
+        norm = self.traits.operator("norm")(W).max().item()
+        return W * (self.radius / max(norm, self.radius, 1e-300))
+
+    def curvature(self, at: Tangent, metric: Tensor | None = None) -> float:
+        """Estimate the loss's curvature along its gradient, in ``metric``."""
+        root = 1.0 if metric is None else metric.sqrt()
+        slope, size = length(at.gradient / root), length(at.point * root)
         if slope == 0:
             return (self.scale or 1.0) / (size**2 or 1.0)
-        reach = abs(at.value) / slope or size or 1.0
+        stride = abs(at.value) / slope or size or 1.0
         if not self.loss.smooth:
-            return slope / reach
-        reach = 1e-2 * min(reach, size or math.inf)
-        moved = self.tangent(at.point - reach / slope * at.gradient)
-        estimate = length(moved.gradient - at.gradient) / reach
-        return estimate if 0 < estimate < math.inf else slope / reach
+            return slope / stride
+        stride = 1e-2 * min(stride, size or math.inf)
+        moved = self.tangent(at.point - stride / slope * at.gradient / root**2)
+        estimate = length((moved.gradient - at.gradient) / root) / stride
+        return estimate if 0 < estimate < math.inf else slope / stride
+
+    def unsettled(self, W: Tensor, slope: Tensor, tol: float) -> float:
+        """Return what a subgradient ``slope`` at W leaves to gain, to compare with tol·objective.
+
+        The first measure is a move as long as W. But W is tiny until the directions of low
+        curvature have been found, so the second is a move as far as the penalty allows, which
+        must gain under √tol. Slopes within the rounding error of the gradient do not count there.
+        """
+        root = 1.0 if self.metric is None else self.metric.sqrt()
+        noise = 4 * self.eps * self.scales * (length(self.scales * W) + math.sqrt(2 * self.scale))
+        distant = math.sqrt(tol) * self.far(W) * length((slope.abs() - noise).relu())
+        return max(length(slope / root) * length(W * root), distant)
 
     def multipliers(self, at: Tangent) -> Tensor:
         """Return the multipliers of K's products, by a proximal step from ``at``."""
         if "curvature" not in self.warm:
-            self.warm["curvature"] = self.curvature(self.origin)
+            self.warm["curvature"] = self.curvature(self.origin, self.metric)
         step = 1 / self.warm["curvature"]
-        self.prox(at.point - step * at.gradient, step)
+        metric = 1 if self.metric is None else self.metric
+        self.scaled_prox(at.point - step * at.gradient / metric, step, at.point)
         return self.warm["prox"]["multipliers"]
 
-    def lower(self, W: Tensor, at: Tangent, wanted: float, *, proximal: bool) -> float:
-        """Return a lower bound on the optimum from a tangent near the iterate W, or −inf.
-
-        A bound that would need a costly extra solve is skipped unless it can reach ``wanted``.
-        """
-        if self.conjugate is None:
-            return -math.inf
-        if not proximal and self.alpha and self.K is not None:
-            self.multipliers(at)
-        bound = self._bound(W, at)
-        if self.conjugate.free and not self._settled(at):
-            if bound < wanted:
-                return -math.inf
-            at = self.settle(at)
-            bound = self._bound(W, at) if self._settled(at) else -math.inf
-        return bound if bound == bound else -math.inf
-
-    def _bound(self, W: Tensor, at: Tangent) -> float:
-        assert self.conjugate is not None
-        V, G = at.point.double(), at.gradient.double()
-        offset = at.value - dot(G, V)
-        if self.conjugate.free:
-            drift = self.conjugate.free_part(G)
-            G, offset = G - drift, offset + dot(drift, V)
-        mu = self.loss.strong_convexity() if self.conjugate.curved else 0.0
-        if mu:
-            G, offset = G - mu * V, offset + mu / 2 * dot(V, V)
-        share, floor = self.conjugate.floor(G, mu, W.double(), self.warm["prox"].get("multipliers"))
-        return self.loss.minorant(at.value, offset, share) + floor
-
-    def _settled(self, at: Tangent) -> bool:
-        """Say whether the gradient along the unpenalised directions is only rounding error."""
-        assert self.conjugate is not None
-        return length(self.conjugate.free_part(at.gradient)) <= 1e-12 * length(self.origin.gradient)
-
-    def settle(self, at: Tangent) -> Tangent:
-        """Minimise the loss along the unpenalised directions, by damped Newton steps."""
-        assert self.conjugate is not None
-        free, allowed = self.conjugate.free_part, 1e-13 * length(self.origin.gradient)
-        for _ in range(20):
-            if self._settled(at) or (hessian := self.loss.hessian(at.point)) is None:
-                break
-            move = _conjugate_gradients(hessian, free, -free(at.gradient), allowed)
-            for size in (1.0, 0.25, 0.05):
-                trial = self.tangent(at.point + size * move)
-                if trial.value <= at.value + 8 * self.eps * self.scale:
-                    break
-            else:
-                break
-            at = trial
-        return at
-
-
-def _conjugate_gradients(
-    product: Callable[[Tensor], Tensor],
-    project: Callable[[Tensor], Tensor],
-    residual: Tensor,
-    allowed: float,
-) -> Tensor:
-    x, direction, size = torch.zeros_like(residual), residual, dot(residual, residual)
-    allowed = max(allowed**2, 1e-16 * size)
-    for _ in range(500):
-        image = project(product(direction))
-        curvature = dot(direction, image)
-        if curvature <= 0:
-            break
-        x = x.add(direction, alpha=size / curvature)
-        residual = residual.sub(image, alpha=size / curvature)
-        before, size = size, dot(residual, residual)
-        if size <= allowed:
-            break
-        direction = residual.add(direction, alpha=size / before)
-    return x
+    def flat(self, at: Tangent, free: Projection) -> bool:
+        """Say whether the gradient along ``free`` is only rounding error, for each column."""
+        if self.loss.scales is None:
+            return length(free(at.gradient)) <= 1e-12 * length(self.origin.gradient)
+        return length(free(at.gradient) / nonzero(self.scales)) <= 1e-12 * math.sqrt(self.scale)

@@ -145,16 +145,6 @@ def _copied(warm: Any, device: torch.device) -> Any:
     return warm.to(device, copy=True) if isinstance(warm, Tensor) else warm
 
 
-def _feasible(problem: Problem, W: Tensor) -> Tensor:
-    """Return W scaled into the ball, or projected onto a constraint's set, if there is one."""
-    if problem.traits.soft_penalty and W.any():
-        return problem.traits.prox(W, 1.0)
-    if problem.radius is None or not W.any():
-        return W
-    norm = problem.traits.operator("norm")(W).max().item()
-    return W * (problem.radius / max(norm, problem.radius, 1e-300))
-
-
 def _with_restarts(
     method: Method, problem: Problem, run: Run, W: Tensor, restarts: int, seed: int
 ) -> None:
@@ -165,7 +155,7 @@ def _with_restarts(
         if run.proved or run.weight is None:
             break
         noise = torch.randn(W.shape, dtype=W.dtype, generator=generator, device="cpu").to(W.device)
-        start = _feasible(problem, noise * ((length(run.weight) or 1.0) / length(noise)))
+        start = problem.feasible(noise * ((length(run.weight) or 1.0) / length(noise)))
         before, problem.warm = run.weight, {"prox": {}}
         run.restart()
         method(problem, run, start)
@@ -257,31 +247,31 @@ def solve(
         if pairwise is not None:
             check_pairwise(problem)
         if isinstance(init, Solution) and init.solver == solver:
-            problem.warm.update(_copied(init._warm, W.device))
+            problem.resume(_copied(init._warm, W.device))
         with progress_bar(max_iter, progress) as bar:
-            # Rounding the weight to float32 will use up some of the tolerance.
-            run = Run(problem, tol if datafit.dtype == W.dtype else tol / 2, max_iter, bar)
+            # Rounding will use up some of the tolerance, above all that of float32 weights.
+            run = Run(problem, tol * (0.99 if datafit.dtype == W.dtype else 0.5), max_iter, bar)
             method = functools.partial(_METHODS[solver], **options)
-            _with_restarts(method, problem, run, _feasible(problem, W), restarts, seed)
+            _with_restarts(method, problem, run, problem.feasible(W), restarts, seed)
 
-        weight = _feasible(problem, W) if run.weight is None else run.weight
+        weight = problem.feasible(W) if run.weight is None else run.weight
         weight = weight.to(datafit.dtype, copy=True)
         W = weight.to(W.dtype)
-        objective, intercept = datafit(W).item() + problem.penalise(W), datafit.intercept(W)
-        rounding = 16 * problem.eps * max(problem.scale, abs(objective))
-        gap = abs(objective - run.lower) + rounding if run.lower > -math.inf else None
+        value, intercept, doubt = datafit.as_returned(W)
+        objective = value + problem.penalise(W)
+        gap, converged = run.verdict(W, objective, doubt, tol)
         solution = Solution(
             weight=weight,
-            intercept=None if intercept is None else intercept.to(datafit.dtype),
+            intercept=intercept,
             objective=objective,
             gap=gap,
-            converged=bool(run.converged),
+            converged=converged,
             n_iter=run.n_iter,
             history=tuple(run.history),
             solver=solver,
             alpha=alpha,
             radius=radius,
-            _warm=_copied(problem.warm, W.device),
+            _warm=_copied(problem.warm | {"unit": problem.unit}, W.device),
             pairwise_bound=None if pairwise is None else pairwise_bound(problem, W, pairwise),
         )
     if not solution.converged:
@@ -291,7 +281,12 @@ def solve(
 
 def _complaint(solution: Solution, run: Run, tol: float) -> str:
     evidence = "no gap" if solution.gap is None else f"a gap of {solution.gap:.3g}"
-    if run.age >= run.max_iter:
+    if run.converged:
+        remedy = (
+            "The rest is rounding error. Raise tol, use float64, or subtract the means of columns "
+            "and targets that lie far from 0."
+        )
+    elif run.age >= run.max_iter:
         remedy = "Raise max_iter or tol, or go on from here with init="
         remedy += (
             ", or try solver='auto'." if solution.solver.endswith(("gradient", "rda")) else "."

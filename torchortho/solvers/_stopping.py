@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from torch import Tensor
 from tqdm import tqdm
 
-from torchortho.solvers._problem import Problem, Tangent
+from torchortho.solvers._lower_bounds import Settle, by_newton, lower_bound
+from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._solution import Record
 
 _PROGRESS_DELAY = 2.0
@@ -62,18 +63,28 @@ class Run:
         self,
         W: Tensor,
         at: Tangent,
-        residual: float = math.inf,
+        slope: Tensor | None = None,
         objective: float | None = None,
         *,
         proximal: bool = True,
+        settle: Settle = by_newton,
+        excess: float = 0.0,
     ) -> None:
-        """Report W, with the bound from a tangent near it."""
-        objective = self.problem.objective(W) if objective is None else objective
-        lower = -math.inf
-        if math.isfinite(objective + at.value):
-            wanted = objective - self.allowance(objective)
-            wanted = -math.inf if self.age >= self.max_iter else wanted
-            lower = self.problem.lower(W, at, wanted, proximal=proximal)
+        """Report W, with the bound from a tangent near it.
+
+        ``slope`` is a subgradient of the objective at W, up to an error of ``excess``. A method
+        that is not ``proximal`` has left no multipliers for the bound.
+        """
+        problem, lower, residual = self.problem, -math.inf, math.inf
+        objective = problem.objective(W) if objective is None else objective
+        if math.isfinite(objective + at.value) and problem.conjugate is not None:
+            if not proximal and problem.alpha and problem.K is not None:
+                problem.multipliers(at)
+            slack = self.allowance(objective)
+            wanted = -math.inf if self.age >= self.max_iter else objective - slack
+            lower = lower_bound(problem, W, at, wanted, slack, settle)
+        if slope is not None and not problem.provable:
+            residual = problem.unsettled(W, slope, self.tol) + excess
         self.report(W, objective, lower, residual)
 
     def report(self, W: Tensor, objective: float, lower: float, residual: float = math.inf) -> None:
@@ -109,6 +120,27 @@ class Run:
             evidence = "" if gap is None else f", gap {gap:.1e}"
             self.bar.set_postfix_str(f"objective {self.objective:.6g}{evidence}", refresh=False)
             self.bar.update(self.age - self.bar.n)
+
+    def verdict(
+        self, W: Tensor, objective: float, doubt: float, tol: float
+    ) -> tuple[float | None, bool]:
+        """Return the gap and the convergence of W, the best point as the user will get it.
+
+        ``doubt`` is the rounding error of its objective. To that come the effects of rounding each
+        column, which are large where big terms cancel, and of any spread that rounding hid.
+        """
+        problem, loss = self.problem, self.problem.loss
+        if loss.scales is not None:
+            hidden = loss.blur and loss.blur * problem.far(W)
+            doubt += math.sqrt(2 * abs(objective)) * (
+                4 * problem.eps * length(loss.scales * W) + hidden
+            )
+        rounding = 16 * problem.eps * max(problem.scale, abs(objective))
+        gap = abs(objective - self.lower) + rounding + doubt
+        # An optimum near 0 can only be met to rounding. One far below the loss at 0 is no excuse.
+        allowed = tol * abs(objective) + min(8 * rounding, 1e-8 * loss.variation)
+        excess = gap if self.proved else objective + doubt - self.objective
+        return (gap if self.lower > -math.inf else None), bool(self.converged and excess <= allowed)
 
     def _drop_bounds(self) -> None:
         """Go on without a gap, once a bound has exceeded the objective by more than rounding."""

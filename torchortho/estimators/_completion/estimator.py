@@ -17,7 +17,10 @@ from torchortho.estimators._completion.search import Search, Trial, stated_stren
 from torchortho.estimators._completion.shrinkage import Form
 from torchortho.estimators._settings import Penalised, check_device, own_penalty
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._spectral import SpectralKSupportNorm
 from torchortho.penalties._traits import Family, traits_of
+
+_NARROW = 10  # rows or columns
 
 
 def _family(penalty: Penalty) -> Family:
@@ -51,19 +54,31 @@ class Completer(Penalised):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "rank_")
 
-    def _options(self, **own: Any) -> Options:
-        """Check the shared parameters, and join them to a subclass's checked ones."""
+    def _options(self, shape: tuple[int, int], *, wary: bool = False, **own: Any) -> Options:
+        """Check the shared parameters, and join them to a subclass's checked ones.
+
+        The default search tries k = 1 after k = 2 in a narrow matrix, and if it is ``wary`` also
+        where one direction dominates, as it can without biases.
+        """
         listed = self.penalty if isinstance(self.penalty, (list, tuple)) else [self.penalty]
         if not listed:
             raise ValueError("penalty is an empty list; give at least one penalty, or None.")
         fraction = checks.number("validation_fraction", self.validation_fraction, strict=True)
         if fraction >= 1:
             raise ValueError(f"validation_fraction must be below 1; got {fraction:g}.")
+        alpha = checks.auto_or_number("alpha", self.alpha, strict=True)
         penalties = [own_penalty(item) for item in listed]
+        searching = self.penalty is None and not (alpha or own.get("radius"))
+        reserve = searching and wary and min(shape) > _NARROW
+        if self.penalty is None and min(shape) <= 2:  # k = 2 would be a ridge, and predict 0.
+            penalties = [SpectralKSupportNorm(1, squared=True)]
+        elif reserve or (searching and min(shape) <= _NARROW):
+            penalties.append(SpectralKSupportNorm(1, squared=True))
         return Options(
             penalties=penalties,
             families=[_family(penalty) for penalty in penalties],
-            alpha=checks.auto_or_number("alpha", self.alpha, strict=True),
+            reserve=reserve,
+            alpha=alpha,
             max_rank=None if self.max_rank is None else checks.integer("max_rank", self.max_rank),
             tol=checks.number("tol", self.tol),
             max_iter=checks.integer("max_iter", self.max_iter),
@@ -75,11 +90,11 @@ class Completer(Penalised):
 
     def _complete(self, data: Observations, validation: Entries | None) -> tuple[Trial, Triplets]:
         """Fit ``data``, record the shared attributes, and return the fit with W after its cut."""
-        options, noise = data.options, data.sides[0].rounding * data.scale * data.scale
+        options = data.options
         with torch.no_grad(), torch.autocast(options.device.type, enabled=False):
             best, path = _validated(data, validation)
             fit, triplets = best.fit, cut(data, best.fit, best.threshold)
-        refuted = fit.gap < -noise
+        refuted = fit.gap < -2 * fit.rounding
         capped = fit.factors.rank == options.max_rank and fit.n_iter < options.max_iter
         if refuted:
             warnings.warn(
@@ -98,7 +113,7 @@ class Completer(Penalised):
         self.singular_values_, self.rank_ = triplets.spectrum, len(triplets.spectrum)
         self.penalty_ = options.penalties[best.candidate]
         self.alpha_ = None if options.radius else fit.setting.strength
-        self.objective_, self.gap_ = fit.objective, None if refuted else abs(fit.gap)
+        self.objective_, self.gap_ = fit.objective, None if refuted else abs(fit.gap) + fit.rounding
         self.converged_, self.n_iter_, self.path_ = fit.converged and not refuted, fit.n_iter, path
         self._ridges = fit.factors.ridges.numpy()
         return best, triplets
@@ -115,16 +130,14 @@ def _validated(data: Observations, validation: Entries | None) -> tuple[Trial, l
     ]
     settled = strength and len(settings) == 1 and options.threshold is not None
     if settled or (validation is None and len(entries) < 2):
-        return Trial(0, data.fit(settings[0]), options.threshold or 0.0, np.nan), []
+        return Trial(0, data.final_fit(settings[0]), options.threshold or 0.0, np.nan), []
 
     training = data
     if validation is None:
         count = min(max(round(options.fraction * len(entries)), 1), len(entries) - 1)
         held = options.random.permutation(len(entries)) < count
-        training, validation = (
-            Observations(entries.where(~held), options, data),
-            entries.where(held),
-        )
+        training = Observations(entries.where(~held), options, like=data)
+        validation = entries.where(held)
     search = Search(training, validation)
     best = search.best_setting(settings) if strength else search.best_path()
     start, setting = best.fit, best.fit.setting
@@ -132,4 +145,4 @@ def _validated(data: Observations, validation: Entries | None) -> tuple[Trial, l
         if training is not data:
             start = data.fit(setting, start, rough=True)
         setting = replace(setting, form="plain", strength=stated_strength(start))
-    return replace(best, fit=data.fit(setting, start)), search.records
+    return replace(best, fit=data.final_fit(setting, start)), search.records

@@ -23,10 +23,11 @@ from torchortho.penalties._traits import Family
 
 @dataclass(frozen=True)
 class Options:
-    """An estimator's checked parameters, with None for "auto". Only ratings need the last six."""
+    """An estimator's checked parameters, with None for "auto". Only ratings set the last six."""
 
     penalties: list[Penalty]
     families: list[Family]
+    reserve: bool  # whether the second penalty is tried only if the first seems unsuited
     alpha: float | None
     max_rank: int | None
     tol: float
@@ -34,6 +35,7 @@ class Options:
     fraction: float
     random: np.random.RandomState
     device: torch.device
+    precise: bool = False  # whether to use float64 at any tol
     radius: float | None = None
     biases: bool = False
     bias_alpha: float | None = None
@@ -64,6 +66,7 @@ class Fit:
     norm: float
     objective: float
     gap: float  # objective − bound, which rounding can make negative
+    rounding: float  # of the objective and the gap
     converged: bool
     n_iter: int
 
@@ -82,9 +85,12 @@ class Observations:
         values = entries.values - self.mean
         self.scale: float = like.scale if like else float(np.abs(values).max()) or 1.0
         values /= self.scale
-        dtype = torch.float32 if options.tol >= 1e-4 else torch.float64
+        dtype = torch.float64 if options.precise or options.tol < 1e-4 else torch.float32
         self.sides = sides(entries, torch.as_tensor(values, dtype=dtype, device=options.device))
-        self.density = len(entries) / math.prod(entries.shape)
+        rows, columns = (count / len(entries) for count in entries.counts())
+        #: The loss's curvature along the best observed rows and columns: if all are alike, the
+        #: share of the entries that is observed. A squared penalty of this strength halves W there.
+        self.curvature = float(rows @ (entries.csr(np.ones(len(entries), np.float32)) @ columns))
 
     @cached_property
     def estimated_bias_ridge(self) -> float:
@@ -104,6 +110,17 @@ class Observations:
             ridge = min(max(noise / spread, 0.01), 1000.0) if spread else 1000.0
         return ridge
 
+    def final_fit(self, setting: Setting, start: Fit | None = None) -> Fit:
+        """Solve one problem, and go on in float64 if float32 cannot resolve its gap."""
+        fit = self.fit(setting, start)
+        if (
+            self.sides[0].values.dtype == torch.float64
+            or 4 * fit.rounding < self.options.tol * fit.objective
+        ):
+            return fit
+        precise = Observations(self.entries, replace(self.options, precise=True), self)
+        return precise.fit(setting, replace(fit, factors=fit.factors.double()))
+
     def fit(self, setting: Setting, start: Fit | None = None, *, rough: bool = False) -> Fit:
         """Solve one problem. A ``rough`` fit is for validation, and its gap is only an estimate."""
         family, form, strength = setting.family, setting.form, setting.strength
@@ -115,7 +132,7 @@ class Observations:
 
         # Only the squared box norm reduces, so find the squared penalty that has the same solution,
         # by the secant method. In logarithms the equation's slope lies between 0 and 1.
-        alpha = family.b * self.density
+        alpha = family.b * self.curvature
         if start and 0 < start.share < 1:
             alpha = family.a * (1 / start.share - 1)
         slope, n_iter, before = 0.5, 0, None
@@ -189,6 +206,7 @@ class Observations:
         dual = math.sqrt(family.a * squares + (family.b - family.a) * result.dual**2)
         quadratic = squares + max(quadratic - squares, 0.0) / kept
         gap = objective - shrinkage.lower_bound(linear, quadratic, dual)
+        rounding = self.sides[0].rounding
         return Fit(
             setting,
             factors,
@@ -198,7 +216,8 @@ class Observations:
             norm=norm * self.scale,
             objective=objective * self.scale * self.scale,
             gap=gap * self.scale * self.scale,
-            # One more rounding error, as the solver stopped on another way of summing the gap.
-            converged=gap <= problem.slack(objective, self.options.tol) + self.sides[0].rounding,
+            rounding=rounding * self.scale * self.scale,
+            # The solver stopped on another way of summing the gap, which rounds differently.
+            converged=gap <= problem.slack(objective, self.options.tol) + rounding,
             n_iter=result.n_iter,
         )

@@ -35,6 +35,12 @@ class Factors:
     def transposed(self) -> "Factors":
         return replace(self, bases=self.bases[::-1], biases=self.biases[::-1])
 
+    def double(self) -> "Factors":
+        """The same in float64, with bases that are orthonormal to that precision."""
+        (U, R), (V, S) = (torch.linalg.qr(basis.double()) for basis in self.bases)
+        bases = U * R.diagonal().sign(), V * S.diagonal().sign()
+        return replace(self, bases=bases, biases=(self.biases[0].double(), self.biases[1].double()))
+
     def residual(self, side: Side) -> Tensor:
         """What W and the biases leave of the values of ``side``."""
         (left, right), (b, c) = self.vectors, (bias[:, None] for bias in self.biases)
@@ -76,5 +82,6 @@ class Reduced:
         return inner(residual, side.values), quadratic
 
     def slack(self, objective: float, tol: float) -> float:
-        """The gap that counts as closed. An optimum of 0 can only be met to rounding."""
-        return tol * objective + self.sides[0].rounding
+        """The gap that closes with room for rounding. An optimum of 0 is only met to rounding."""
+        rounding = self.sides[0].rounding
+        return max(tol * objective - 2 * rounding, rounding)

@@ -18,7 +18,10 @@ from torchortho.penalties._traits import Family
 _RATIO = 2.0  # between neighbouring strengths on a path
 _BIAS_RATIO = 4.0
 _PATH_LENGTH = 20
+_CLIPPED = 0.9  # of the unclipped error, which guides a walk where clipping hides more than this
+_STRONGEST = 1e8  # a strength that leaves the biases alone
 _GAIN = 5e-4  # the least share of the error that a move must save for a walk to go on
+_ERROR = attrgetter("error")
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,8 @@ class Trial:
     fit: Fit
     threshold: float
     error: float
+    #: What a walk descends: the error, unless clipping has made that flat.
+    guide: float = math.nan
 
 
 class Search:
@@ -46,35 +51,35 @@ class Search:
         self.records: list[dict[str, Any]] = []
 
     def _errors(self, fit: Fit, triplets: Triplets, ranks: Sequence[int]) -> np.ndarray:
-        """The validation error when only the leading ``triplets`` are kept, for each rank."""
+        """The error and the unclipped error, when only each rank's ``triplets`` are kept."""
         data, factors = self.data, fit.factors
         left, spectrum, right = triplets
         left = left * left.new_tensor(spectrum / data.scale)
         # Column r of this matrix adds up the first ranks[r] terms of a product.
         keep = left.new_tensor(np.arange(len(spectrum))[:, None] < np.array(ranks))
         low, high, baseline = ((x - data.mean) / data.scale for x in (*data.range, data.baseline))
-        total = left.new_zeros(len(ranks), dtype=torch.float64)
+        total = left.new_zeros(2, len(ranks), dtype=torch.float64)
         parts = (part.split(2**12) for part in (self.rows, self.columns, self.values))
         for rows, columns, values in zip(*parts, strict=True):
             known = data.sides[0].occupied[rows] * data.sides[1].occupied[columns]
             offset = factors.biases[0][rows] + factors.biases[1][columns] + (1 - known) * baseline
             terms = left.index_select(0, rows) * right.index_select(0, columns)
             predicted = torch.addmm(offset[:, None], terms, keep)
-            errors = (predicted.clamp_(low, high) if self.options.clip else predicted) - values[
-                :, None
-            ]
-            total += (errors.abs_() if self.options.metric == "mae" else errors.square_()).sum(0)
+            clipped = predicted.clamp(low, high) if self.options.clip else predicted
+            errors = torch.stack([clipped, predicted]) - values[:, None]
+            total += (errors.abs_() if self.options.metric == "mae" else errors.square_()).sum(1)
         mean = total.cpu().numpy() / len(self.values)
         return data.scale * (mean if self.options.metric == "mae" else np.sqrt(mean))
 
-    def _cuts(self, fit: Fit, level: float) -> Iterator[tuple[float, float, int]]:
-        """The error, level and rank of the cut at ``level``, and of any higher ones to try."""
+    def _cuts(self, fit: Fit, level: float) -> Iterator[tuple[float, float, int, float]]:
+        """The error, level, rank and unclipped error of this cut, and of higher ones to try."""
         triplets = cut(self.data, fit, level)
         levels, spectrum = [level], triplets.spectrum
         if self.options.threshold is None and (level or not fit.share):
             levels += np.sqrt(spectrum[1:] * spectrum[:-1])[::-1].tolist()  # one in each gap
         ranks = [int((spectrum > level).sum()) for level in levels]
-        return zip(self._errors(fit, triplets, ranks).tolist(), levels, ranks, strict=True)
+        errors, unclipped = self._errors(fit, triplets, ranks).tolist()
+        return zip(errors, levels, ranks, unclipped, strict=True)
 
     def trial(self, candidate: int, setting: Setting, start: Trial | None) -> Trial:
         fit = self.data.fit(setting, start.fit if start else None, rough=True)
@@ -83,8 +88,8 @@ class Search:
             # Halfway up to the last leading value, so that a refit still drops all of R⊥.
             last = self.data.scale * float(fit.factors.spectrum[-1])
             cuts += self._cuts(fit, remainder_bound(self.data, fit) + last / 2)
-        error, threshold, rank = min(cuts)
-        trial = Trial(candidate, fit, threshold, error)
+        error, threshold, rank, unclipped = min(cuts)
+        trial = Trial(candidate, fit, threshold, error, max(error, _CLIPPED * unclipped))
         self.records.append(
             {
                 "candidate": candidate,
@@ -100,10 +105,10 @@ class Search:
     def _first_strength(self, family: Family, near: Trial | None) -> float:
         """A strength for the reduced problem: strong, or else one that shrinks as ``near`` does."""
         if near is None or not near.fit.factors.rank:
-            return self.data.density
+            return self.data.curvature
         factors, shrinkage = near.fit.factors, Shrinkage(family.k, family.p, "squared", 1.0)
         dual = shrinkage.dual(factors.slopes, min(self.data.sides[0].shape))
-        return dual / shrinkage.norm(factors.spectrum) or self.data.density
+        return dual / shrinkage.norm(factors.spectrum) or self.data.curvature
 
     def path(self, candidate: int, family: Family, near: Trial | None, bias: float | None) -> Trial:
         """Walk along the strengths while the error falls, then try the vertex of a parabola.
@@ -118,24 +123,25 @@ class Search:
             alpha = max(origin * _RATIO**place, floor) * (family.b - family.a) - family.a
             return self.trial(candidate, Setting(family, "squared", alpha, bias), start)
 
-        best, place = visit(0, near), 0
-        errors = {0: best.error}
-        for direction in (-1, 1):
-            while len(errors) < _PATH_LENGTH and place + direction not in errors:
+        best = here = visit(0, near)
+        place, guides = 0, {0: here.guide}
+        # Upwards first: a stronger penalty has a lower rank, and so costs less to try.
+        for direction in (1, -1):
+            while len(guides) < _PATH_LENGTH and place + direction not in guides:
                 if direction < 0 and origin * _RATIO**place <= floor:
                     break
-                trial = visit(place + direction, best)
-                errors[place + direction] = trial.error
-                gain = best.error - trial.error
+                trial = visit(place + direction, here)
+                guides[place + direction], best = trial.guide, min(best, trial, key=_ERROR)
+                gain = here.guide - trial.guide
                 if gain > 0:
-                    best, place = trial, place + direction
-                if gain <= _GAIN * best.error:
+                    here, place = trial, place + direction
+                if gain <= _GAIN * here.guide:
                     break
-        if place - 1 in errors and place + 1 in errors:
-            below, above = errors[place - 1] - best.error, errors[place + 1] - best.error
+        if place - 1 in guides and place + 1 in guides:
+            below, above = guides[place - 1] - here.guide, guides[place + 1] - here.guide
             offset = (below - above) / (2 * (below + above)) if below + above else 0.0
-            if (below + above) * offset**2 / 2 > _GAIN / 5 * best.error:
-                best = min(best, visit(place + offset, best), key=attrgetter("error"))
+            if (below + above) * offset**2 / 2 > _GAIN / 5 * here.guide:
+                best = min(best, visit(place + offset, here), key=_ERROR)
         return best
 
     def bias_walk(self, best: Trial) -> Trial:
@@ -160,16 +166,26 @@ class Search:
         best = last = self.path(0, families[0], None, bias)
         if bias is None and self.options.biases:
             best = last = self.bias_walk(best)
+        # k = 2 puts a plain ridge on a singular value that exceeds the sum of the rest, and so
+        # draws that direction's unobserved entries to 0.
+        spectrum = best.fit.factors.spectrum
+        if self.options.reserve and 2 * spectrum[:1].sum() <= spectrum.sum():
+            families = families[:1]
         for candidate, family in enumerate(families[1:], 1):
             last = self.path(candidate, family, last, best.fit.setting.bias_alpha)
-            best = min(best, last, key=attrgetter("error"))
-        return best
+            best = min(best, last, key=_ERROR)
+        if not self.options.biases:
+            return best
+        alone = self.trial(0, Setting(families[0], "squared", _STRONGEST, bias), None)
+        if bias is None and alone.error < 1.01 * best.error:
+            alone = self.bias_walk(alone)
+        return min(best, alone, key=_ERROR)
 
     def best_setting(self, settings: Sequence[Setting]) -> Trial:
         best = last = self.trial(0, settings[0], None)
         for candidate, setting in enumerate(settings[1:], 1):
             last = self.trial(candidate, setting, last)
-            best = min(best, last, key=attrgetter("error"))
+            best = min(best, last, key=_ERROR)
         return best
 
 
