@@ -193,7 +193,8 @@ class Design:
         self.counts = self.total(each)
         columns = measure(X, each.sum(1), self.tasks, 1 if tasks is None else T, intercept)
         self.X, self.centre, self.blur = columns.X, columns.centre, columns.blur
-        self.scales = (columns.variances if intercept else columns.squares).sqrt()
+        self.sizes = columns.squares.sqrt()
+        self.scales = columns.variances.sqrt() if intercept else self.sizes
 
     @functools.cached_property
     def matrix(self) -> Matrix:

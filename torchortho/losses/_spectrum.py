@@ -104,17 +104,18 @@ def _by_svd(X: Tensor, Y: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tens
     return V, sigma, target
 
 
-def _rooted(X: Tensor, weights: Tensor, centre: bool) -> tuple[Tensor, Tensor]:
-    """Return the rows, centred if asked, times √weights; and the columns' uncentred lengths."""
-    lengths = (weights.mT @ X.square()).sqrt()[..., 0, :]
+def _rooted(X: Tensor, weights: Tensor | None, centre: bool) -> Tensor:
+    """Return the rows, centred if asked, times √weights."""
+    if weights is None:
+        return X - X.mean(0) if centre else X
     if centre:
         X = X - weights.mT @ X / weights.sum(-2, keepdim=True)
-    return X * weights.sqrt(), lengths
+    return X * weights.sqrt()
 
 
 def _shared(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
-    weights = design.weighted(Y.new_ones(len(Y), 1))
-    X, lengths = _rooted(design.X.to_dense(), weights, design.intercept)
+    X = _rooted(design.X.to_dense(), design.weights, design.intercept)
+    lengths = design.sizes * design.counts[0].sqrt()
     # The small side's Gram matrix is several times quicker than the SVD, and as good unless X is
     # ill-conditioned. Centring costs a wide X one rank.
     tall, graded = len(X) > X.shape[1], _is_graded(lengths)
@@ -148,8 +149,9 @@ def _per_task(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
         slots = torch.arange(int(counts[members].max()), device=X.device)
         used = (slots < counts[members, None]).unsqueeze(-1)
         index = (starts[members, None] + slots).clamp_max(len(rows) - 1)
-        block, lengths = _rooted(X[rows[index]], weights[index, None] * used, design.intercept)
-        V, s, c = _by_svd(block, y[index, None] * used, lengths)
+        block, each = X[rows[index]], weights[index, None] * used
+        lengths = (each * block.square()).sum(1).sqrt()
+        V, s, c = _by_svd(_rooted(block, each, design.intercept), y[index, None] * used, lengths)
         r, graded = s.shape[-1], graded or _is_graded(lengths)
         basis[members, :r], sigma[members, :r], target[members, :r] = V, s, c[:, 0]
     return basis, sigma, target, graded

@@ -26,7 +26,7 @@ def lower_bound(
     assert problem.conjugate is not None
     ignored = problem.conjugate.free_part if problem.conjugate.free else None
     options = [ignored]
-    if problem.loss.scales is not None and problem.scale and not problem.unpenalised:
+    if problem.loss.scales is not None and slack and problem.scale and not problem.unpenalised:
         huge = problem.scales > problem.cheap_scale(0.1 * slack / problem.scale)
         if huge.any():
             options.append(lambda G: torch.where(huge, G, ignored(G) if ignored else 0.0))

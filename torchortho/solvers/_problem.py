@@ -213,7 +213,7 @@ class Problem:
         before, self._previous = self._previous, W
         factor = 0.0 if before is None else length(W - P) / (length(W - before) + 1e-300)
         factor = min(factor, metric.max().item(), 0.01 * self.eps**-0.5)
-        if self.convex and factor > 2:
+        if factor > 2:
             V = W + step / factor * U
             U = torch.where(metric >= factor, (V - self.prox(V, step / factor)) * factor / step, U)
         self.warm["subgradient"] = U

@@ -82,6 +82,8 @@ class Run:
                 problem.multipliers(at)
             slack = self.allowance(objective)
             wanted = -math.inf if self.age >= self.max_iter else objective - slack
+            # Most runs on columns of one scale end before a search for huge ones could pay.
+            slack *= self.age > 12 or problem.metric is not None
             lower = lower_bound(problem, W, at, wanted, slack, settle)
         if slope is not None and not problem.provable:
             residual = problem.unsettled(W, slope, self.tol) + excess
