@@ -40,6 +40,7 @@ Entries = dict[str, Any]
 _WINDOW = 100.0  # In steps. Noise grows as the root of a cycle's length, so it is divided by that.
 _NEWEST = 0.1  # The newest cycle's weight in the two running means whose ratio is the rate.
 _REACH = 0.1  # sU is at most about this share of W's length.
+_NON_CONVEX_REACH = 0.2  # At 0.3 a rank constraint can swap directions for ever.
 WARM = "warm_start."  # Marks the entries that belong to the penalty's own prox.
 _MULTIPLIERS = WARM + "multipliers"
 
@@ -212,7 +213,7 @@ class ProxStep:
             reach = torch.addcmul(size, cycle.moved, cycle.window).div_(self.length(origin).sign_())
             reach, least = reach.mul_(_REACH), cycle.plain
         else:
-            reach, least = cycle.moved.add(size, alpha=_REACH), cycle.single
+            reach, least = _NON_CONVEX_REACH * size, cycle.single
         limit = reach.div_(force)
         if self.traits.safe_step:
             # A longer step than is safe snaps W to the structure, which only a large alpha may.

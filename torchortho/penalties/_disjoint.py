@@ -193,9 +193,9 @@ class DisjointSupport(Coupled):
 
     @property
     def _safe_step(self) -> float:
-        """Half the step from which the prox of a uniform K is no longer a convex problem."""
+        """A tenth of the step from which the prox of a uniform K is no longer a convex problem."""
         gamma = self._given if isinstance(self._given, float) else 0.0
-        return math.inf if gamma >= 1 or isinstance(self._given, str) else 0.5 / (1 - gamma)
+        return math.inf if gamma >= 1 or isinstance(self._given, str) else 0.1 / (1 - gamma)
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
         if W.ndim != 2:

@@ -86,7 +86,7 @@ class KSparse(Builtin):
         return {}
 
     def _traits(self) -> Traits:
-        return super()._traits()._replace(safe_step=0.5)
+        return super()._traits()._replace(safe_step=0.1)
 
     def _values(self, W: Tensor) -> Tensor:
         return _values(W, int(self.k))

@@ -65,7 +65,7 @@ class Traits(NamedTuple):
     #: For a constraint: the penalty to suggest for use by gradient, and each item's distance.
     soft_penalty: str | None = None
     distance: Callable[[Tensor], Tensor] | None = None
-    #: A step up to which the prox is a convex problem, and in training need not be shortened.
+    #: A step up to which the prox magnifies no move by much over a tenth, so training may take it.
     safe_step: float = 0.0
     #: Given an item's shape, what replaces the prox in training by matrix products, if anything.
     multipliers: Callable[[tuple[int, ...]], Multipliers | None] | None = None
