@@ -276,8 +276,8 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     quick, floors = options.quick, {}
     parts = {
-        "steps-square": partial(steps, (8, 8) if quick else (512, 512), 3 if quick else 32),
-        "steps-wide": partial(steps, (4, 16) if quick else (256, 1024), 3 if quick else 32),
+        "steps-square": partial(steps, (8, 8) if quick else (512, 512), 3 if quick else 24),
+        "steps-wide": partial(steps, (4, 16) if quick else (256, 1024), 3 if quick else 24),
         "optima": partial(optima, 4 if quick else 1000),
         "ramp": partial(ramp, 4 if quick else 400),
     }

@@ -1,6 +1,6 @@
 """The penalty's share of a training step, for ResNet-50 and distilgpt2.
 
-    python -m benchmarks.training [--quick] [--device cuda] [--model resnet-50]
+    python -m benchmarks.training [--quick] [--device cuda] [--model resnet-50] [--mode prox]
 
 Both models are built from their configurations with random weights, so nothing is downloaded. The
 step (forward, backward and AdamW) and the penalty (its gradient, added to ``.grad``) are timed
@@ -8,13 +8,18 @@ apart, because the difference of two whole steps would be mostly noise.
 """
 
 import argparse
+import copy
+import itertools
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
 import torchortho
+from benchmarks import _handwritten
 from benchmarks._harness import describe, race, table
 
 ALPHA = 1e-3
@@ -40,16 +45,17 @@ def orthogonality_by_hand(rows: Tensor) -> Tensor:
     return (gram.abs().sum() - gram.trace()) / 2
 
 
-def trace_norm_by_hand(rows: Tensor) -> Tensor:
-    # LAPACK is faster on the tall orientation.
-    return torch.linalg.svdvals(rows.T).sum()
-
-
 MODELS = {"resnet-50": resnet, "distilgpt2": distilgpt2}
 PENALTIES = {
     "Orthogonality(gamma=0)": (torchortho.Orthogonality(gamma=0), orthogonality_by_hand),
-    "TraceNorm()": (torchortho.TraceNorm(), trace_norm_by_hand),
+    "TraceNorm()": (torchortho.TraceNorm(), partial(_handwritten.trace_norm, gram=True)),
 }
+#: The proxes, each with an alpha that reaches its structure.
+PROXES = [
+    (torchortho.Orthogonality(gamma=0), 1.0),
+    (torchortho.constraints.Orthonormal(), 1.0),
+    (torchortho.TraceNorm(), ALPHA),
+]
 
 
 class Idle(torch.optim.Optimizer):
@@ -87,7 +93,25 @@ def contestants(model: nn.Module, name: str) -> dict[str, Callable[[], object]]:
     }
 
 
-def measure(name: str, device: str, quick: bool, rounds: int) -> list[dict[str, str]]:
+def update(model: nn.Module, gradients: list[list[Tensor]], prox: Any = None) -> Callable[[], None]:
+    """Return AdamW's step on a copy of the model, with any prox, taking the gradients in turn."""
+    model, turns = copy.deepcopy(model), itertools.cycle(gradients)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
+    if prox is not None:
+        reg = torchortho.Regularizer(model, prox[0], alpha=prox[1], layout="wide")
+        reg.attach(optimizer, "prox")
+
+    def step() -> None:
+        for parameter, gradient in zip(model.parameters(), next(turns), strict=True):
+            parameter.grad = gradient.clone()
+        optimizer.step()
+
+    for _ in range(3):  # The first steps take a random start to the structure.
+        step()
+    return step
+
+
+def measure(name: str, device: str, quick: bool, rounds: int, mode: str) -> list[dict[str, str]]:
     model, batch = MODELS[name](quick)
     model, batch = model.to(device), {key: value.to(device) for key, value in batch.items()}
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
@@ -100,6 +124,18 @@ def measure(name: str, device: str, quick: bool, rounds: int) -> list[dict[str, 
     timing = {"device": device, "rounds": rounds, "min_seconds": 0.0 if quick else 1.0}
     step = race({"step": train}, **timing)["step"]
     rows = []
+    if mode == "prox":
+        gradients = []
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(**{k: v.to(device) for k, v in MODELS[name](quick)[1].items()}).loss.backward()
+            gradients.append([parameter.grad for parameter in model.parameters()])
+        alone = race({"update": update(model, gradients)}, **timing)["update"]
+        for prox in PROXES:
+            t = race({"update": update(model, gradients, prox)}, **timing)["update"] - alone
+            row = {"model": name, "step": f"{step * 1e3:.0f} ms", "penalty": repr(prox[0])}
+            rows.append(row | {'mode="prox"': f"{t * 1e3:.0f} ms ({t / (step + t):.0%})"})
+        return rows
     for penalty in PENALTIES:
         times = race(contestants(model, penalty), **timing)
         shares = {way: f"{t * 1e3:.0f} ms ({t / (step + t):.0%})" for way, t in times.items()}
@@ -114,12 +150,15 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--quick", action="store_true", help="tiny models of the same kinds")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--model", choices=MODELS, help="measure only this one")
+    parser.add_argument("--mode", choices=["grad", "prox"], default="grad")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args(arguments)
     torch.manual_seed(0)
     names = [options.model] if options.model else MODELS
     rows = [
-        r for name in names for r in measure(name, options.device, options.quick, options.rounds)
+        r
+        for name in names
+        for r in measure(name, options.device, options.quick, options.rounds, options.mode)
     ]
     print(describe(options.device), table(rows), sep="\n\n")
 

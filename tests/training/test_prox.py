@@ -11,6 +11,7 @@ import torchortho as to
 from tests.training.common import adam, assert_same, network, task, train
 from torchortho import DisjointSupport, Orthogonality, Regularizer, TraceNorm, optim
 from torchortho.losses import LeastSquares
+from torchortho.penalties._prox import multipliers
 
 OPTIMIZERS = {
     "sgd": lambda p: torch.optim.SGD(p, 0.3),
@@ -124,6 +125,31 @@ def test_any_coupling_takes_the_products(device):
         W.grad = W - A
         optimizer.step()
     torch.testing.assert_close(W, penalty.prox(A, 2.0), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "penalty", [Orthogonality(gamma=0), to.constraints.Orthonormal()], ids=repr
+)
+def test_the_bfloat16_parts_that_a_gpu_multiplies_keep_the_cosines_small(penalty, monkeypatch):
+    results = []
+    for split in (False, True):
+        monkeypatch.setattr(multipliers, "_splits", lambda W, split=split: split)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 256))
+        optimizer, reg = (
+            torch.optim.Adam(model.parameters()),
+            Regularizer(model, penalty, layout="wide"),
+        )
+        reg.attach(optimizer, "prox")
+        for x in torch.randn(10, 32, 256):
+            optimizer.zero_grad()
+            (model(x) - x).square().mean().backward()
+            optimizer.step()
+        assert max(row["max_cosine"] for row in reg.report()) < 1e-5
+        reg.finish()
+        assert max(row["max_cosine"] for row in reg.report()) < 3e-7
+        results.append(model)
+    assert_same(*results, 2e-3)
 
 
 def test_a_large_alpha_does_not_stall_adam():

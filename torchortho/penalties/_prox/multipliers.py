@@ -193,7 +193,7 @@ class OrthogonalRows:
             cosines = (G / lengths).div_(lengths.mT)
             damping, remaining = _damping(cosines), _longest_row(cosines)
             if rounds is None and total is None and not (final or finished(remaining < 0.999)):
-                apart = K > K.diagonal()  # Where the penalty of two equal rows has a saddle.
+                apart = K.diagonal() < K  # Where the penalty of two equal rows has a saddle.
                 twins.append(((cosines.abs() > 1 - 1e-6) & apart).any(2, keepdim=True))
             squares = squares * (damping if brake is None else damping * brake)
             E = G.div_(torch.add(squares, squares.mT, out=cosines))
