@@ -161,7 +161,7 @@ def steps(shape: tuple[int, int], count: int, device: str, floors: dict[str, boo
     times = {}
     # The slow methods take their turns apart, so that the quick ones get many.
     for names in ([*methods][:3], [*methods][3:]):
-        times |= race({name: runs[name].step for name in names}, device, min_seconds=count / 15)
+        times |= race({name: runs[name].step for name in names}, device, min_seconds=min(count / 12, 2))
     rows = []
     for name, run in runs.items():
         W = run.layer.weight.detach().double()
@@ -276,7 +276,7 @@ def main(arguments: list[str] | None = None) -> int:
     options = parser.parse_args(arguments)
     quick, floors = options.quick, {}
     parts = {
-        "steps-square": partial(steps, (8, 8) if quick else (512, 512), 3 if quick else 24),
+        "steps-square": partial(steps, (8, 8) if quick else (512, 512), 3 if quick else 96),
         "steps-wide": partial(steps, (4, 16) if quick else (256, 1024), 3 if quick else 24),
         "optima": partial(optima, 4 if quick else 1000),
         "ramp": partial(ramp, 4 if quick else 400),
