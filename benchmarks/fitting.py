@@ -17,7 +17,8 @@ from torchortho.estimators import MatrixCompletion, MultiTaskRegressor
 
 def raw_ids(rng, size):
     """Ratings in a sparse matrix whose row ids reach 3 million, and as pairs."""
-    users, items = rng.integers([300, 200], size=(int(12_000 * size), 2)).T
+    shape = [int(300 * size), int(200 * size)]
+    users, items = rng.integers(shape, size=(int(12_000 * size), 2)).T
     y = 3 + (rng.normal(size=(300, 3))[users] * rng.normal(size=(200, 3))[items]).sum(1) / 2
     y, pairs = y + 0.2 * rng.normal(size=len(y)), np.column_stack([10_000 * users, items])
     matrix = scipy.sparse.coo_array((y, pairs.T))
@@ -26,8 +27,9 @@ def raw_ids(rng, size):
 
 def sparse_ratings(rng, size):
     """Some 5,000 ratings, four or so for each user, with no limit on the rank and with 20."""
-    popularity = 1 / np.arange(1, 1401)
-    ids = [rng.choice(1400, int(6000 * size), p=p / p.sum()) for p in (popularity**0.7, popularity)]
+    side = int(1400 * size)
+    popularity = 1 / np.arange(1, side + 1)
+    ids = [rng.choice(side, int(6000 * size), p=p / p.sum()) for p in (popularity**0.7, popularity)]
     pairs = np.unique(np.column_stack(ids), axis=0)
     y = 60 + rng.normal(size=(1400, 2))[pairs, [0, 1]] @ [25, 8] + 17 * rng.normal(size=len(pairs))
     return [lambda rank=rank: MatrixCompletion(max_rank=rank).fit(pairs, y) for rank in (None, 20)]
