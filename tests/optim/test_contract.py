@@ -336,3 +336,20 @@ def test_rda_gives_no_bound_once_its_penalty_has_changed():
     optimizer.param_groups[0]["penalty"] = DisjointSupport(gamma=2)  # The same convexity.
     optimizer.step(loss=1.0)
     assert optimizer.lower_bound() is None
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name != "Subgradient"])
+@pytest.mark.parametrize("fault", ["not finite", "a tensor of shape"])
+def test_a_spoilt_state_is_refused_with_nothing_changed(name, fault):
+    optimizer = build(name, [nn.Parameter(torch.randn(3, 5))])
+    train(optimizer, range(2))
+    before = copy.deepcopy(optimizer.state_dict())
+    keys = [k for k, value in before["state"][0].items() if torch.is_tensor(value) and k != "step"]
+    assert keys
+    for key in keys:
+        saved = copy.deepcopy(before)
+        own = saved["state"][0]
+        own[key] = own[key] * torch.nan if fault == "not finite" else own[key][None]
+        with pytest.raises(ValueError, match=f"{key} of parameter 0 is.*{fault}"):
+            optimizer.load_state_dict(saved)
+    torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], atol=0, rtol=0)

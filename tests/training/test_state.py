@@ -176,3 +176,19 @@ def test_distributed_checkpointing_fills_a_fresh_regularizer(tmp_path):
     found, expected = (dict(each.state_dict()["state"]) for each in (fresh, reg))
     assert (fresh.alpha, fresh.steps, len(found)) == (0.3, 3, 3)
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("penalty", [TraceNorm(), Orthogonality(gamma=0)], ids=repr)
+@pytest.mark.parametrize("fault", ["not finite", "a tensor of shape"])
+def test_a_spoilt_entry_is_refused_with_nothing_changed(penalty, fault):
+    reg, target = prox_run(network(), penalty), prox_run(network(seed=1), penalty)
+    target.steps, target.alpha = 9, 0.5
+    before = dict(target.state_dict()["state"])
+    for key in dict(reg.state_dict()["state"])["4.weight"]:
+        saved = reg.state_dict()
+        own = dict(saved["state"])["4.weight"]
+        own[key] = own[key] + torch.inf if fault == "not finite" else own[key][0]
+        with pytest.raises(ValueError, match=f"{key} of 4.weight is.*{fault}"):
+            target.load_state_dict(saved)
+    assert (target.steps, target.alpha) == (9, 0.5)
+    torch.testing.assert_close(dict(target.state_dict()["state"]), before, atol=0, rtol=0)

@@ -14,11 +14,17 @@ from torchortho._core.layouts import as_matrix, check_layout
 from torchortho.optim._penalty import working
 from torchortho.optim._prox_checks import check_fixed
 from torchortho.optim._prox_step import adapted
+from torchortho.optim._saved import Shape, check_entries
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 
 Group = dict[str, Any]
 Closure = Callable[[], Any] | None
+
+_LIKE_PARAM = (
+    *("master", "momentum_buffer", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    *("slope", "bound"),
+)
 
 
 class PenalizedOptimizer(torch.optim.Optimizer):
@@ -159,6 +165,10 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         if weight is not param:
             param.copy_(weight)
 
+    def _shapes(self, group: Group, param: Tensor) -> dict[str, Shape]:
+        """Return the shapes of the tensors that a parameter's state may hold."""
+        return dict.fromkeys(_LIKE_PARAM, tuple(param.shape)) | {"gap": (), "intercept": ()}
+
     def state_dict(self) -> dict[str, Any]:
         """Return the state as tensors and plain values, with no penalty object."""
         saved = super().state_dict()
@@ -192,6 +202,10 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                         f"{type(self).__name__}; load it into the class that saved it."
                     )
                 self._check_settings({**group, self._object: own})
+            for group, here in zip(saved["param_groups"], self.param_groups, strict=False):
+                for key, param in zip(group["params"], here["params"], strict=False):
+                    shapes = self._shapes({**here, **group}, param)
+                    check_entries(f"parameter {key}", saved["state"].get(key, {}), shapes)
             loaded.update(saved)
             return saved
 

@@ -14,6 +14,7 @@ from torchortho._core.layouts import Layout, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.optim._prox_checks import ZeroWatch, check_prox
 from torchortho.optim._prox_step import Entries, ProxStep
+from torchortho.optim._saved import Shape, prox_shapes
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import settings_of, traits_of
 
@@ -45,6 +46,13 @@ class _Proximal(PenalizedOptimizer):
     def _prepared(self) -> dict[Tensor, tuple[list[Any], ProxStep, Entries]]:
         """For each parameter: the settings that its step was made for, and its unsaved entries."""
         return {}
+
+    def _shapes(self, group: Group, param: Tensor) -> dict[str, Shape]:
+        shapes = super()._shapes(group, param)
+        if group["penalty"] is not None:
+            rows = tuple(as_matrix(param.detach(), group["layout"]).shape)
+            shapes |= {_PROX + k: v for k, v in prox_shapes(group["penalty"], rows).items()}
+        return shapes
 
     def _forget(self, state: dict[str, Any]) -> None:
         for key in [key for key in state if key.startswith(_PROX)]:

@@ -1,28 +1,24 @@
 """What the frameworks' callbacks have in common."""
 
-import hashlib
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from torchortho._core import checks
-from torchortho._core.layouts import split_blocks
+from torchortho.penalties._traits import traits_of
+from torchortho.training._keys import keys
 from torchortho.training._regularizer import MODES, Handle, Regularizer, check_options
-from torchortho.training._terms import Term
+from torchortho.training._terms import batches, evaluate
+from torchortho.training._wrappers import averaging, unwrap
 
-# The names under which the callbacks that are attached to each optimizer save their states.
-_IN_USE: "weakref.WeakKeyDictionary[Optimizer, set[str]]" = weakref.WeakKeyDictionary()
-
-
-def _label(term: Term) -> str:
-    """Name a term, so that a weight's rows differ from its columns, its blocks and its update."""
-    layout, size = split_blocks(term.weights[0].layout or "")
-    columns = (layout if isinstance(layout, str) else layout[0]).endswith(".T")
-    # A LoRA takes a reference unasked, and its released checkpoints must still be found.
-    update = type(term) is Term and term.weights[0].reference is not None
-    return term.name + ".T" * columns + (f":{size}" if size else "") + "-reference" * update
+# For the callbacks that are attached to each optimizer: their keys, and their names in the logs.
+_IN_USE: "weakref.WeakKeyDictionary[Optimizer, dict[str, str]]" = weakref.WeakKeyDictionary()
+# The count at which a trainer left each regularizer, or None if its run has not ended.
+_LEFT_AT: "weakref.WeakKeyDictionary[Regularizer, int | None]" = weakref.WeakKeyDictionary()
 
 
 class Attacher:
@@ -36,6 +32,7 @@ class Attacher:
         every: int = 1,
         ramp: int = 0,
         process_group: Any = None,
+        log: bool = False,
     ) -> None:
         if not isinstance(regularizer, Regularizer):
             raise TypeError(
@@ -45,38 +42,107 @@ class Attacher:
         self._regularizer = regularizer
         self._mode = checks.choice("mode", mode, MODES)
         self._options = check_options(every, ramp, process_group)
+        self._log = checks.flag("log", log)
         self._handle: Handle | None = None
-        self._in_use: set[str] = set()
-        # Tells this callback's saved state from that of another in the same run.
-        text = " ".join([repr(regularizer.penalty), mode, *map(_label, regularizer._terms)])
-        self._identity = hashlib.sha256(text.encode()).hexdigest()[:8]
+        self._in_use: dict[str, str] = {}
+        self._averaging: list[Any] = []
+        self._name_state()
+
+    def _name_state(self) -> None:
+        """Tell this callback's saved state from that of another in the same run."""
+        regularizer = self._regularizer
+        self._identity, *others = keys(regularizer.penalty, self._mode, regularizer._terms)
+        #: The state is saved under the first of these, and looked for under each.
+        self._keys = list(dict.fromkeys([others[0], self._identity, *others]))
+
+    def _restart(self) -> None:
+        """Drop what an earlier run left, unless the user has since set the count."""
+        regularizer = self._regularizer
+        if _LEFT_AT.get(regularizer, -1) in (None, regularizer.steps):
+            self._reset(0)
+
+    def _reset(self, steps: int) -> None:
+        self._regularizer._rewind(steps)
+        self._regularizer._progress.forget()
+
+    def _go_on_afresh(self, step: int, reason: str) -> None:
+        """Resume from a checkpoint that lacks the state, unless the user has loaded one."""
+        if self._regularizer.steps == 0:
+            self._regularizer.steps = step
+            warnings.warn(
+                f"Training resumes at step {step}, and the regularizer goes on from that step with "
+                f"a fresh state, as {reason}",
+                stacklevel=3,
+            )
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Attach to the optimizer that holds the most of the selected weights."""
         self._detach()
-        own = {id(p) for term in self._regularizer._current_terms() for p in term.parameters()}
+        regularizer = self._regularizer
+        own = {id(p) for term in regularizer._current_terms() for p in term.parameters()}
         optimizer = max(
             optimizers,
             key=lambda one: sum(
                 id(p) in own for group in one.param_groups for p in group["params"]
             ),
         )
-        in_use = _IN_USE.setdefault(optimizer, set())
-        if self._identity in in_use:
+        in_use = _IN_USE.setdefault(unwrap(optimizer), {})
+        if self._keys[0] in in_use:
             raise ValueError(
-                f"Two callbacks apply {self._regularizer.penalty!r} to the same weights in one "
+                f"Two callbacks apply {regularizer.penalty!r} to the same weights in one "
                 "mode, so each would overwrite the other's saved state. Merge them into one."
             )
-        self._handle = self._regularizer.attach(optimizer, self._mode, **self._options._asdict())
-        self._in_use = in_use
-        in_use.add(self._identity)
+        with warnings.catch_warnings():  # `_finish` does what this warning asks for.
+            warnings.filterwarnings("ignore", ".* is schedule-free")
+            self._handle = regularizer.attach(optimizer, self._mode, **self._options._asdict())
+        name = type(regularizer.penalty).__name__
+        in_use[self._keys[0]] = name + f"-{len(in_use) + 1}" * (name in in_use.values())
+        self._in_use, _LEFT_AT[regularizer] = in_use, None
+        self._averaging = averaging(optimizer) if self._mode == "prox" else []
 
     def _detach(self) -> None:
         if self._handle is not None:
             self._handle.remove()
-            self._in_use.discard(self._identity)
+            del self._in_use[self._keys[0]]
+            _LEFT_AT[self._regularizer] = self._regularizer.steps
         self._handle = None
+
+    def _is_ramping(self) -> bool:
+        """Say whether the weights are still being drawn into a constraint's set."""
+        constrains = traits_of(self._regularizer.penalty).soft_penalty is not None
+        return constrains and self._regularizer.steps < self._options.ramp
+
+    def _finish(self) -> None:
+        """Make the weights that will be saved exact."""
+        for optimizer in self._averaging:
+            optimizer.eval()
+        self._regularizer.finish()
+
+    def _end(self) -> None:
+        self._finish()
+        self._detach()
+        if self._is_ramping():
+            warnings.warn(
+                f"The final weights are those of step {self._regularizer.steps}, before the end of "
+                f"ramp={self._options.ramp}, so {self._regularizer.penalty!r} was imposed at once. "
+                "Shorten the ramp, or neither stop nor choose the best model until it has ended.",
+                stacklevel=3,
+            )
+
+    @torch.no_grad()
+    def _scalars(self) -> dict[str, float]:
+        """Return the last step's alpha and Σ penalty(W), or the distance from a constraint."""
+        regularizer, prefix = self._regularizer, f"penalty/{self._in_use[self._keys[0]]}/"
+        penalty, terms = regularizer.penalty, regularizer._current_terms()
+        if distance := traits_of(penalty).distance:
+            squares = sum(float(distance(term.matrix()).square().sum()) for term in terms)
+            return {prefix + "distance": squares**0.5}
+        last = max(regularizer.steps - 1, 0)
+        return {
+            prefix + "value": sum(float(evaluate(penalty, one)) for one in batches(penalty, terms)),
+            prefix + "alpha": regularizer._alpha_at(last) * self._options.progress(last),
+        }
 
     def __getstate__(self) -> dict[str, object]:
         options = self._options._replace(process_group=None)
-        return {**vars(self), "_handle": None, "_in_use": set(), "_options": options}
+        return {**vars(self), "_handle": None, "_in_use": {}, "_averaging": [], "_options": options}

@@ -1,15 +1,23 @@
 """The step hooks of one optimizer, shared by every regularizer attached to it."""
 
 import sys
+import traceback
 import weakref
-from collections.abc import Callable
-from types import FrameType
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from torchortho.training._sharding import whole
+
+# The code that torch puts around every optimizer's `step`, and that runs the hooks.
+_STEP = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Rule(Protocol):
@@ -31,55 +39,59 @@ class Rule(Protocol):
         """Act on the weights after a step that was really taken."""
 
 
-def unwrap(optimizer: Any) -> Optimizer:
-    """Return the torch optimizer inside Accelerate's, Lightning's or Fabric's wrapper."""
-    inner = optimizer
-    while isinstance(getattr(inner, "optimizer", None), Optimizer):
-        if isinstance(inner, torch.optim.lr_scheduler.LRScheduler):
-            break
-        inner = inner.optimizer
-    if not isinstance(inner, Optimizer) or not hasattr(inner, "_optimizer_step_pre_hooks"):
-        raise TypeError(
-            f"optimizer must be a torch.optim.Optimizer, or a wrapper with one as `.optimizer`, "
-            f"but got {type(optimizer).__name__}. Adding `reg()` to the loss needs no optimizer."
-        )
-    return inner
-
-
 def _overflowed(optimizer: Optimizer) -> bool:
     """Say whether GradScaler has told a fused optimizer to skip this step."""
     return bool(getattr(optimizer, "found_inf", False))
 
 
-def _stepping() -> list[Any] | None:
-    """Return the optimizers whose ``step`` is under way, from the innermost out.
+def _gradients(optimizer: Optimizer) -> Iterator[Tensor]:
+    for group in optimizer.param_groups:
+        yield from (p.grad for p in group["params"] if p.grad is not None)
 
-    None stands for the dummy step by which distributed checkpointing fills an empty optimizer
-    state. The stack is read because a counter would stay wrong after an interrupted step.
+
+def _has_gradient(optimizer: Optimizer) -> bool:
+    return next(_gradients(optimizer), None) is not None
+
+
+def _is_dummy(optimizer: Optimizer) -> bool:
+    """Say whether this is the step by which distributed checkpointing fills an empty state.
+
+    Its learning rates and its gradients are all 0. A real step gets no further than the rates.
     """
-    found = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if frame.f_code.co_qualname == "Optimizer.profile_hook_step.<locals>.wrapper":
-            found.append(frame.f_locals.get("self"))
-        elif frame.f_code.co_qualname == "_init_optim_state":
-            return None
-        frame = frame.f_back
-    return found
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return (
+        not optimizer.state
+        and all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates)
+        and _has_gradient(optimizer)
+        and not any(g.is_sparse or g.is_meta or whole(g.norm()) for g in _gradients(optimizer))
+    )
 
 
-def _spurious(optimizer: Optimizer) -> bool:
-    """Say whether the hooks are running for a dummy step, or a subclass's ``super().step()``."""
-    stepping = _stepping()
-    return stepping is None or sum(one is optimizer for one in stepping) > 1
+def _closure(args: tuple, kwargs: dict) -> Callable[[], Any] | None:
+    return args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
+
+
+def _stepping() -> list[Optimizer]:
+    """Return the optimizers whose ``step`` is under way, from the innermost out."""
+    frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code is _STEP]
+    return [
+        next(x for x in frame.f_locals.values() if isinstance(x, Optimizer)) for frame in frames
+    ]
+
+
+def _depth(optimizer: Optimizer) -> int:
+    """Count the calls of this optimizer's ``step`` under way; ``super().step()`` makes two."""
+    return max(1, sum(one is optimizer for one in _stepping()))
 
 
 class Hooks:
-    """Runs the attached rules, in order, around each step of one optimizer."""
+    """Runs the attached rules, in order, around each step of one optimizer that is an update."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.rules: list[Rule] = []
-        self._skipped = False
+        self._depth = 0
+        # Whether the step under way is an update, and whether any step has been given a gradient.
+        self._updating = self._fed = False
         self._handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
@@ -102,26 +114,40 @@ class Hooks:
                 handle.remove()
 
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        if _spurious(optimizer):
+        # A step that has not ended either encloses this one or was interrupted; the stack tells.
+        self._depth = _depth(optimizer) if self._depth else 1
+        if self._depth > 1:
             return None
-        self._skipped = _overflowed(optimizer)
-        if self._skipped:
+        self._updating, closure = False, _closure(args, kwargs)
+        if _overflowed(optimizer):
             return None
+        if closure is None:
+            # A loop that has never had a gradient minimises the penalty alone, and skips nothing.
+            fed = _has_gradient(optimizer)
+            if (self._fed and not fed) or _is_dummy(optimizer):
+                return None
+            self._fed |= fed
         for rule in self.rules:
             rule.before_step(optimizer)
-        # A closure computes the gradients afresh, so the penalty's must be added after each call.
-        if kwargs.get("closure") is not None:
-            return args, {**kwargs, "closure": self._wrap(optimizer, kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], self._wrap(optimizer, args[1]), *args[2:]), kwargs
-        self._add(optimizer, None)
-        return None
+        if closure is None:
+            self._add(optimizer, None)
+            return None
 
-    def _wrap(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
-        return torch.compiler.disable(lambda: self._add(optimizer, closure()), recursive=False)
+        # A closure computes the gradients afresh, so the penalty's must be added after each call.
+        def complete() -> Any:
+            loss, fed = closure(), _has_gradient(optimizer)
+            self._fed |= fed
+            skipped = not fed and (self._fed or loss is None)
+            return loss if skipped else self._add(optimizer, loss)
+
+        wrapped = torch.compiler.disable(complete, recursive=False)
+        if kwargs.get("closure") is closure:
+            return args, {**kwargs, "closure": wrapped}
+        return (args[0], wrapped, *args[2:]), kwargs
 
     def _add(self, optimizer: Optimizer, loss: Any) -> Any:
         """Complete the gradients, and the loss too: a line search needs the two to agree."""
+        self._updating = True
         scale = getattr(optimizer, "grad_scale", None)
         scale = 1.0 if scale is None else float(scale)
         scalar = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
@@ -133,7 +159,8 @@ class Hooks:
         return loss
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-        if not self._skipped and not _spurious(optimizer):
+        self._depth = _depth(optimizer) - 1 if self._depth > 1 else 0
+        if self._updating and not self._depth:
             for rule in self.rules:
                 rule.after_step(optimizer)
 
@@ -145,12 +172,14 @@ _REGISTERED: "weakref.WeakKeyDictionary[Optimizer, Callable[[], Hooks | None]]" 
 
 
 class Listener(Protocol):
-    def _stepped(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
-        """Note a step of ``optimizer``, taken within the steps of those ``around`` it."""
+    def _stepped(self, optimizer: Optimizer, moves: Callable[[Tensor], bool]) -> None:
+        """Note a step of ``optimizer``; ``moves`` says whether it is the update of a parameter."""
 
 
 _LISTENERS: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 _LISTENING: list[object] = []
+# For each step under way: whether it is a dummy, and whether it began with its gradients.
+_BEGUN: "weakref.WeakKeyDictionary[Optimizer, tuple[bool, bool]]" = weakref.WeakKeyDictionary()
 
 
 def listen(listener: Listener) -> None:
@@ -161,11 +190,35 @@ def listen(listener: Listener) -> None:
     """
     _LISTENERS.add(listener)
     if not _LISTENING:
+        _LISTENING.append(register_optimizer_step_pre_hook(torch.compiler.disable(_begin)))
         _LISTENING.append(register_optimizer_step_post_hook(torch.compiler.disable(_announce)))
 
 
+def _begin(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+    if _LISTENERS:
+        plain = _closure(args, kwargs) is None
+        _BEGUN[optimizer] = plain and _is_dummy(optimizer), plain and _has_gradient(optimizer)
+
+
 def _announce(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    if _LISTENERS and not _spurious(optimizer) and not _overflowed(optimizer):
-        around = [one for one in _stepping() or [] if one is not None and one is not optimizer]
-        for listener in list(_LISTENERS):
-            listener._stepped(optimizer, around)
+    if not _LISTENERS:
+        return
+    # Some optimizers free the gradients as they use them, and a closure makes them in the step.
+    dummy, fed = _BEGUN.get(optimizer, (False, False))
+    if dummy or not (fed or _has_gradient(optimizer)):
+        return
+
+    def moves(parameter: Tensor) -> bool:
+        # optimi's gradient release calls step(param=p) for each parameter in turn.
+        if kwargs.get("param") is not None and kwargs["param"] is not parameter:
+            return False
+        # A wrapper and the optimizer within it take one step, which counts as the outer one's.
+        holders = [one for one in [optimizer, *_stepping()[1:]] if _holds(one, parameter)]
+        return holders == [optimizer] and not _overflowed(optimizer)
+
+    for listener in list(_LISTENERS):
+        listener._stepped(optimizer, moves)
+
+
+def _holds(optimizer: Optimizer, parameter: Tensor) -> bool:
+    return any(p is parameter for group in optimizer.param_groups for p in group["params"])

@@ -1,11 +1,12 @@
 """The callback for the Hugging Face Trainer."""
 
-import warnings
+import sys
+import traceback
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 from torchortho.training._callback import Attacher
 
@@ -15,45 +16,135 @@ _FILE = "regularizer-{}.pt"
 class HuggingFaceCallback(Attacher, TrainerCallback):
     """Attaches a :class:`Regularizer` to the optimizer that a ``transformers.Trainer`` makes.
 
-    The arguments are those of :meth:`Regularizer.attach`. The regularizer's state is saved in
-    each checkpoint, and restored when training resumes from one in ``args.output_dir`` or from
-    ``args.resume_from_checkpoint``.
+    The arguments are those of :meth:`Regularizer.attach`, and ``log``, which adds the penalty's
+    value and alpha to the Trainer's logs. The regularizer's state is saved wherever the
+    optimizer's is, and restored when training resumes from a checkpoint in ``args.output_dir`` or
+    from ``args.resume_from_checkpoint``.
     """
 
+    _trainer: Any = None
+    #: The state at the best checkpoint, where that holds only the model.
+    _best: dict[str, Any] | None = None
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._detach()
+        self._restart()
+        self._trainer, self._best = _running_trainer(self), None
+        if self._trainer is not None:
+            if self._trainer.model_init is not None:
+                self._regularizer._move_to(kwargs["model"])
+                self._name_state()
+            self._drop_finisher()
+            self._trainer.callback_handler.callbacks.append(_Finisher(self))
         if state.global_step:
-            self._resume(args, state.global_step)
+            self._resume(args, state)
         self._attach([kwargs["optimizer"]])
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step >= state.max_steps:  # The last evaluation and checkpoint come next.
-            self._regularizer.finish()
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The Trainer saves on a signal in any of these four events, and calls no on_save.
+        if control.should_training_stop and args.enable_jit_checkpoint:
+            self._save(args, state, again=False)
 
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._regularizer.finish()
-        self._detach()
+    on_pre_optimizer_step = on_epoch_end = on_step_begin
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_step_begin(args, state, control)
+        if state.global_step >= state.max_steps:  # The last evaluation and checkpoint come next.
+            self._finish()
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The loggers come before this callback, so its numbers make an entry of their own.
+        if self._log and self._handle and "loss" in kwargs["logs"]:
+            self._trainer.log(self._scalars())
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        saved = self._regularizer.state_dict()  # Under FSDP2 every rank takes part.
-        if args.should_save:
-            folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
-            if folder.is_dir():  # A hyperparameter search keeps its checkpoints elsewhere.
-                torch.save(saved, folder / _FILE.format(self._identity))
+        self._save(args, state, again=True)
+        best = args.load_best_model_at_end and state.best_global_step == state.global_step
+        if best and args.save_only_model:
+            self._best = self._regularizer.state_dict()
 
-    def _resume(self, args: Any, step: int) -> None:
-        name = _FILE.format(self._identity)
-        folders = [Path(args.output_dir, f"checkpoint-{step}")]
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The Trainer has put the best weights back, and a prox needs the state that goes with them.
+        loaded = args.load_best_model_at_end and state.best_model_checkpoint
+        if loaded and not self._load(Path(state.best_model_checkpoint)):
+            self._reset(state.best_global_step)
+            if self._best is not None:
+                self._regularizer.load_state_dict(self._best)
+        self._end()
+
+    def _folder(self, args: Any, state: Any) -> Path:
+        run = args.output_dir
+        if self._trainer is not None and state.is_hyper_param_search:
+            run = self._trainer._get_output_dir(self._trainer._trial)
+        return Path(run, f"checkpoint-{state.global_step}")
+
+    def _save(self, args: Any, state: Any, again: bool) -> None:
+        """Join the Trainer's checkpoint of this step; unless ``again``, only if that is newer."""
+        if args.save_only_model:
+            return
+        saved = self._regularizer.state_dict()  # Under FSDP2 every rank takes part.
+        folder = self._folder(args, state)
+        own, theirs = folder / _FILE.format(self._keys[0]), folder / "trainer_state.json"
+        if not args.should_save or not theirs.is_file():
+            return
+        if again or not own.is_file() or own.stat().st_mtime < theirs.stat().st_mtime:
+            # A process that has had its signal may be killed in the middle of writing.
+            torch.save(saved, own.with_suffix(".part"))
+            own.with_suffix(".part").replace(own)
+
+    def _load(self, folder: Path) -> bool:
+        for key in self._keys:
+            if (path := folder / _FILE.format(key)).is_file():
+                self._regularizer.load_state_dict(torch.load(path, weights_only=True))
+                return True
+        return False
+
+    def _resume(self, args: Any, state: Any) -> None:
+        folders = [self._folder(args, state)]
         if isinstance(args.resume_from_checkpoint, (str, Path)):
             folders.insert(0, Path(args.resume_from_checkpoint))
-        for folder in folders:
-            if (folder / name).is_file():
-                self._regularizer.load_state_dict(torch.load(folder / name, weights_only=True))
-                return
-        if self._regularizer.steps == 0:
-            self._regularizer.steps = step
-            warnings.warn(
-                f"Training resumes at step {step}, but {folders[0]} has no {name}, so the "
-                "regularizer goes on from that step with a fresh state. If the checkpoint is "
+        if not any(map(self._load, folders)):
+            self._go_on_afresh(
+                state.global_step,
+                f"{folders[0]} has no {_FILE.format(self._keys[0])}. If the checkpoint is "
                 "elsewhere, name it in TrainingArguments(resume_from_checkpoint=...).",
-                stacklevel=2,
             )
+
+    def _drop_finisher(self) -> None:
+        # A new list, as the Trainer is going through the old one.
+        handler = self._trainer.callback_handler
+        handler.callbacks = [
+            one for one in handler.callbacks if not (type(one) is _Finisher and one.owner is self)
+        ]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_trainer": None}
+
+
+class _Finisher(TrainerCallback):
+    """Comes last for one run, to see another callback stop it or replace the final weights."""
+
+    def __init__(self, owner: HuggingFaceCallback) -> None:
+        self.owner = owner
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # A run that was stopped during a ramp may be resumed, so its checkpoint stays as it is.
+        if control.should_training_stop and self.owner._handle and not self.owner._is_ramping():
+            self.owner._finish()
+
+    on_log = on_evaluate = on_epoch_end = on_step_end
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.owner in self.owner._trainer.callback_handler.callbacks:
+            self.owner._finish()
+        self.owner._drop_finisher()
+        self.owner._trainer = None
+
+
+def _running_trainer(callback: TrainerCallback) -> Trainer | None:
+    """Return the Trainer that is calling ``callback``, and does not pass itself along."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        for local in frame.f_locals.values():
+            if issubclass(type(local), Trainer) and callback in local.callback_handler.callbacks:
+                return local
+    return None

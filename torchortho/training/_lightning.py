@@ -1,7 +1,10 @@
 """The callback for Lightning."""
 
+import functools
 import importlib.util
 import sys
+import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torchortho.training._callback import Attacher
@@ -15,35 +18,112 @@ if not TYPE_CHECKING and (
 else:
     from lightning.pytorch import Callback
 
+# Lightning's callbacks that put an average in the weights' place when training ends.
+_AVERAGING = {"WeightAveraging", "StochasticWeightAveraging"}
+
+
+class _NotCopied:
+    """A module's hook, which stays out of any copy or pickle that is made of the module."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def __call__(self, *_: object) -> None:
+        self._call()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (slice,)  # A built-in that takes three arguments, to no effect.
+
 
 class LightningCallback(Attacher, Callback):
     """Attaches a :class:`Regularizer` to the optimizer of a Lightning ``Trainer``.
 
-    The arguments are those of :meth:`Regularizer.attach`. Of several optimizers it takes the one
-    that holds the selected weights. The regularizer's state travels in Lightning's checkpoints.
+    The arguments are those of :meth:`Regularizer.attach`, and ``log``, which gives the penalty's
+    value and alpha to the Trainer's loggers. Of several optimizers it takes the one that holds the
+    selected weights. The regularizer's state travels in Lightning's checkpoints.
     """
+
+    _logged = 0
+    _saving: Any = None
 
     @property
     def state_key(self) -> str:
-        return f"torchortho.{self._identity}"
+        return f"torchortho.{self._keys[0]}"
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if not trainer.optimizers:
             raise ValueError("configure_optimizers returned no optimizer to attach the penalty to.")
+        self._detach()
+        self._logged = getattr(trainer, "global_step", 0)
+        if not self._logged:
+            self._restart()
+        elif trainer.ckpt_path:
+            self._go_on_afresh(trainer.global_step, f"{trainer.ckpt_path} has no {self.state_key}.")
         self._attach(trainer.optimizers)
+        # EarlyStopping decides just before the last checkpoint, with no event between the two.
+        hook = _NotCopied(lambda: self._finish() if self._is_stopping(trainer) else None)
+        self._saving = pl_module.register_state_dict_pre_hook(hook)
+
+    def _detach(self) -> None:
+        super()._detach()
+        if self._saving is not None:
+            self._saving.remove()
+        self._saving = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "_saving": None}
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        kinds = [{kind.__name__ for kind in type(one).__mro__} for one in trainer.callbacks]
+        places = [place for place, own in enumerate(kinds) if own & _AVERAGING]
+        if self._mode != "prox" or not places:
+            return
+        # Move behind them, to finish what they leave. Lightning is going through the old list.
+        before, after = trainer.callbacks[: places[-1] + 1], trainer.callbacks[places[-1] + 1 :]
+        if self in before:
+            trainer.callbacks = [*[one for one in before if one is not self], self, *after]
+        if any("WeightAveraging" in own for own in kinds) and trainer.checkpoint_callbacks:
+            warnings.warn(
+                "WeightAveraging writes its average into each checkpoint, and that lacks the "
+                "prox's exact structure. The model has it when fit() returns: save "
+                "model.state_dict() then.",
+                stacklevel=2,
+            )
 
     def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         # The last validation and checkpoint come next.
-        if trainer.global_step >= trainer.max_steps > 0 or (last_epoch and trainer.is_last_batch):
-            self._regularizer.finish()
+        last = trainer.global_step >= trainer.max_steps > 0 or (
+            last_epoch and trainer.is_last_batch
+        )
+        if last:
+            self._finish()
+        step, every = trainer.global_step, trainer.log_every_n_steps
+        if self._log and trainer.loggers and every and step // every > self._logged // every:
+            self._logged, scalars = step, self._scalars()
+            for logger in trainer.loggers:
+                logger.log_metrics(scalars, step=step - 1)
+
+    def _is_stopping(self, trainer: Any) -> bool:
+        """A run that is stopped during a ramp may be resumed, so its checkpoint stays as it is."""
+        return (
+            trainer.should_stop
+            and trainer.global_step >= (trainer.min_steps or 0)
+            and trainer.fit_loop.epoch_progress.current.processed >= (trainer.min_epochs or 0)
+            and not self._is_ramping()
+        )
 
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._regularizer.finish()
-        self._detach()
+        self._end()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._detach()
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        states = checkpoint["callbacks"]
+        for key in self._keys:
+            if f"torchortho.{key}" in states:
+                states.setdefault(self.state_key, states[f"torchortho.{key}"])
 
     def state_dict(self) -> dict[str, Any]:
         return self._regularizer.state_dict()

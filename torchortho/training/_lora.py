@@ -15,6 +15,7 @@ from torchortho._core.layouts import Layout
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._alpha import Alpha
+from torchortho.training._index import Index
 from torchortho.training._lora_terms import Crossed, Product
 from torchortho.training._reference import Reference, refer
 from torchortho.training._regularizer import Handle, Regularizer
@@ -22,7 +23,6 @@ from torchortho.training._select import (
     Selector,
     derives_from,
     is_specific,
-    matches,
     parse,
     places,
     shown,
@@ -75,6 +75,19 @@ class LoRARegularizer(Regularizer):
     ) -> None:
         self._start(model, penalty, alpha)
         _check_penalty(penalty, against, factor, reference)
+        self._choose(
+            select=select,
+            exclude=exclude,
+            adapter=adapter,
+            against=against,
+            factor=factor,
+            reference=reference,
+        )
+
+    def _select(self, model: nn.Module, **arguments: Any) -> None:
+        names = ("select", "exclude", "adapter", "against", "factor", "reference")
+        select, exclude, adapter, against, factor, reference = map(arguments.__getitem__, names)
+        penalty = self._penalty
         layers = _layers(model, select, exclude)
         known = list(dict.fromkeys(name for layer in layers.values() for name in _adapters(layer)))
         adapter = _only_trainable(layers) if adapter is None else adapter
@@ -164,10 +177,11 @@ def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, 
             "product_penalty or Orthogonality()(A, other=earlier) on factors of your own."
         )
     wanted, unwanted = parse("select", select), parse("exclude", exclude)
+    index = Index((place.path, None) for place in found)
     examples = ", ".join(place.name for place in found[:4])
     for what, parts in (("select", wanted), ("exclude", unwanted)):
         for part in parts:
-            if is_specific(part) and not any(matches(part, place) for place in found):
+            if is_specific(part) and not index.find(part):
                 message = (
                     f"{what}={shown(part)} matches no LoRA layer. A glob must match a whole name, "
                     f"and the layers include {examples}."
@@ -175,10 +189,10 @@ def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, 
                 if what == "select":
                     raise ValueError(message)
                 warnings.warn(message, stacklevel=3)
-    seen = {place.module for place in found if any(matches(part, place) for part in unwanted)}
+    seen = {found[position].module for position in index.find(*unwanted)}
     layers = {}
-    for place in found:
-        if place.module not in seen and (select is None or any(matches(p, place) for p in wanted)):
+    for place in found if select is None else [found[position] for position in index.find(*wanted)]:
+        if place.module not in seen:
             seen.add(place.module)
             layers[place.name] = place.module
     if not layers:

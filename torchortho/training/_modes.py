@@ -43,6 +43,8 @@ class Owner(Protocol):
 
     def _current_terms(self) -> Sequence[Term]: ...
 
+    def _before_step(self, optimizer: Optimizer) -> None: ...
+
 
 class Mode:
     """Counts the steps, and keeps a plan of the weights that a step acts on."""
@@ -83,7 +85,8 @@ class Mode:
                 raise ValueError(
                     f"The optimizer does not hold {term.name}, so the penalty could not act on "
                     "it. Make the optimizer after `fully_shard` or anything else that replaces "
-                    "parameters; with several optimizers, give each a Regularizer of its own."
+                    "parameters; with several optimizers, give each a Regularizer of its own. If "
+                    "it steps on copies, as DeepSpeed's do, add `reg()` to the loss instead."
                 )
         check_fixed(self.penalty)
         self._replan(terms)
@@ -102,6 +105,7 @@ class Mode:
         return self.owner._alpha_at(self.owner._steps) * self.options.progress(self.owner._steps)
 
     def before_step(self, optimizer: Optimizer) -> None:
+        self.owner._before_step(optimizer)
         self._alpha = self.options.every * self.alpha() if self.due else 0.0
         if self._alpha:
             self.follow(optimizer)

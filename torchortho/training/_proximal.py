@@ -29,7 +29,6 @@ class Proximal(Mode):
     def __init__(self, owner: Owner, options: Options) -> None:
         super().__init__(owner, options)
         self.constrains = traits_of(self.penalty).soft_penalty is not None
-        self._zeros = owner._zeros
 
     def check(self, optimizer: Optimizer) -> None:
         super().check(optimizer)
@@ -101,6 +100,7 @@ class Proximal(Mode):
 
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer) -> None:
+        self.owner._before_step(optimizer)
         # U acts on every step, so n steps apply n·alpha however seldom the prox renews it.
         self._alpha, self._observed = self.alpha(), False
         self._first_products: dict[int, Tensor] = {}
@@ -126,7 +126,7 @@ class Proximal(Mode):
 
         for index, state in self.plan.map(self._read, start):
             self._keep(index, state)
-            self._zeros.see(self._names[index], self._steps[index].length(self._rows(index)))
+            self.owner._zeros.see(self._names[index], self._steps[index].length(self._rows(index)))
 
     def _lr(self, optimizer: Optimizer, index: int) -> float | Tensor:
         lr = group_of(optimizer, self.plan.batches[index]).get("lr")
@@ -257,7 +257,7 @@ class Proximal(Mode):
                         index, {**state, "size": self._steps[index].length(self._rows(index))}
                     )
             elif "size" in state:
-                self._zeros.see(self._names[index], state["size"], final)
+                self.owner._zeros.see(self._names[index], state["size"], final)
 
     @torch.no_grad()
     def finish(self) -> None:

@@ -21,17 +21,27 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._alpha import Alpha, fixed, requires_grad, strength
 from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
-from torchortho.training._hooks import Hooks, listen, unwrap
+from torchortho.training._changes import (
+    Waiting,
+    carried_over,
+    counterpart,
+    has_function,
+    in_order,
+    kept,
+)
+from torchortho.training._hooks import Hooks, listen
 from torchortho.training._modes import Decoupled, Gradient, Mode, Options
+from torchortho.training._progress import Progress
 from torchortho.training._proximal import Proximal
 from torchortho.training._ranks import check_group
 from torchortho.training._reference import Reference, refer, split_references, with_references
 from torchortho.training._report import Report, describe
 from torchortho.training._select import Layouts, Selector, select_weights
 from torchortho.training._sharding import fsdp_shards, is_sharded
-from torchortho.training._state import StateStore
+from torchortho.training._state import StateStore, check_saved, shapes_of
 from torchortho.training._terms import Term, batches, evaluate
 from torchortho.training._weight import Weight
+from torchortho.training._wrappers import unwrap, warn_of_averages
 
 MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
 _STATE_KEYS = {"alpha", "steps", "shapes", "state"}
@@ -68,7 +78,7 @@ class Regularizer:
         select: A glob on module or weight names, a module, a module type, a function of
             ``(name, module)``, or a list of those. All but a function also cover what lies within.
             The default is every linear and convolution weight that is not tied to an embedding.
-            Weights that are frozen now are left out, and tied weights count once.
+            A frozen weight that a selector covers joins when it is unfrozen; tied ones count once.
         alpha: The strength, or a function from the number of steps taken to the strength. A
             tensor that requires a gradient gets one from ``reg()``, and cannot be attached.
         exclude: A selector of weights to leave out.
@@ -100,9 +110,19 @@ class Regularizer:
         reference: Reference = None,
     ) -> None:
         self._start(model, penalty, alpha)
-        weights = select_weights(model, select, exclude, layout)
+        self._choose(select=select, exclude=exclude, layout=layout, reference=reference)
+
+    def _choose(self, **arguments: Any) -> None:
+        self._select(self._model, **arguments)
+        self._arguments: dict[str, Any] | None = kept(**arguments)
+
+    def _select(self, model: nn.Module, **arguments: Any) -> None:
+        """Set ``_terms`` to those of ``model``."""
+        reference = arguments.pop("reference")
+        weights, frozen = select_weights(model, **arguments)
         refer(weights, model, reference)
         self._terms: Sequence[Term] = [Term(weight.name, [weight]) for weight in weights]
+        self._waiting = Waiting(frozen, reference)
 
     def _start(self, model: nn.Module, penalty: Penalty, alpha: Alpha) -> None:
         """Set up everything but ``_terms``."""
@@ -124,6 +144,7 @@ class Regularizer:
         self._model, self._penalty = model, penalty
         self._steps = 0
         self._state = StateStore({})
+        self._progress, self._waiting = Progress(self), Waiting()
         self._prox_options, self._zeros = Options(), ZeroWatch()
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self.alpha = alpha
@@ -162,10 +183,16 @@ class Regularizer:
         if callable(self._alpha):
             self._publish(strength(self._alpha, steps))
         self._steps = steps
+        self._progress.forget()
 
     def __call__(self) -> Tensor:
         """Return alpha · Σ penalty(W), a differentiable scalar."""
-        terms, training = self._current_terms(), torch.is_grad_enabled()
+        training = torch.is_grad_enabled()
+        if not self._attached():
+            self._join(self._waiting.thawed(self._model, None))
+            if training and callable(self._alpha) and not torch.compiler.is_compiling():
+                self._progress.before_loss()
+        terms = self._current_terms()
         if training and self._attached():
             warnings.warn(
                 "This Regularizer is attached to an optimizer, so adding reg() to the loss would "
@@ -229,16 +256,20 @@ class Regularizer:
             )
         rule = kind(self, check_options(every, ramp, process_group))
         self._alpha_at(self._steps)
+        self._join(self._waiting.thawed(self._model, inner))
         rule.check(inner)
         if mode == "prox":
+            warn_of_averages(optimizer)
             self._prox_options = rule.options
         hooks, held = Hooks.of(inner), weakref.ref(inner)
         hooks.rules.append(rule)
         self._optimizers.append(held)
+        self._progress.expect()
 
         def undo() -> None:
             hooks.remove(rule)
             self._optimizers.remove(held)
+            self._progress.stop()
             if callable(self._alpha):
                 self._publish(strength(self._alpha, self._steps))
 
@@ -322,7 +353,7 @@ class Regularizer:
         """
         alpha = self._alpha if isinstance(self._alpha, float) else None
         state = with_references(self._weights(), self._state.saved())
-        saved = {"alpha": alpha, "steps": self._steps, "shapes": self._shapes()}
+        saved = {"alpha": alpha, "steps": self._steps, "shapes": shapes_of(self._terms)}
         # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
         return storage.stamped({**saved, "state": tuple(state.items())})
 
@@ -336,18 +367,18 @@ class Regularizer:
                 f"Expected a Regularizer.state_dict(), with keys {sorted(_STATE_KEYS)}, "
                 f"but got keys {list(state_dict)[:6]}."
             )
-        saved, own = state_dict["shapes"], self._shapes()
-        for name in {**own, **saved}:
-            if saved.get(name) != own.get(name):
-                raise ValueError(
-                    f"{name} is {saved.get(name, 'absent')} in the saved state but "
-                    f"{own.get(name, 'absent')} here; select the same weights and layouts."
-                )
-        references, rest = split_references(self._weights(), dict(state_dict["state"]))
+        # Weights that had been unfrozen by then join now.
+        late = self._waiting.terms(self._model, state_dict["shapes"])
+        terms = [*self._current_terms(), *late]
+        weights = [weight for term in terms for weight in term.weights]
+        check_saved(self._penalty, terms, state_dict["shapes"], dict(state_dict["state"]))
+        references, rest = split_references(weights, dict(state_dict["state"]))
         alpha, state = state_dict["alpha"], StateStore(rest)
         alpha = self._alpha if alpha is None else checks.number("The saved alpha", alpha)
         self.steps = state_dict["steps"]
         self._state = state
+        self._waiting.release(state_dict["shapes"])
+        self._join(late)
         for weight, reference in references:
             weight.refer(reference)
         if isinstance(self._alpha, float):
@@ -360,10 +391,12 @@ class Regularizer:
     def __getstate__(self) -> dict[str, Any]:
         # An optimizer's hooks are not copied with it, so a copy starts detached.
         options = self._prox_options._replace(process_group=None)
-        return {**vars(self), "_optimizers": [], "_prox_options": options}
+        arguments = None if has_function(self._arguments) else self._arguments
+        lost: dict[str, Any] = {"_optimizers": [], "_progress": None}
+        return {**vars(self), **lost, "_prox_options": options, "_arguments": arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _progress=Progress(self))
         if callable(self._alpha):
             listen(self)
 
@@ -378,8 +411,28 @@ class Regularizer:
     def _weights(self) -> list[Weight]:
         return [weight for term in self._current_terms() for weight in term.weights]
 
-    def _shapes(self) -> dict[str, list[list[int]]]:
-        return {term.name: [list(w.shape) for w in term.weights] for term in self._terms}
+    def _join(self, terms: Sequence[Term]) -> None:
+        if terms:
+            self._terms = in_order(self._model, [*self._terms, *terms])
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        self._join(self._waiting.thawed(self._model, optimizer))
+        self._progress.before_step(optimizer)
+
+    def _rewind(self, steps: int) -> None:
+        """Go back to this count, and drop what the mode has carried since."""
+        self._steps, self._state, self._zeros = steps, StateStore({}), ZeroWatch()
+        if callable(self._alpha):
+            self._publish(strength(self._alpha, steps))
+
+    def _move_to(self, rebuilt: nn.Module) -> None:
+        """Select the same weights in a model that was built anew."""
+        model = counterpart(self._model, rebuilt)
+        if model is not self._model:
+            arguments = carried_over(self._arguments, self._terms, self._model, model)
+            self._select(model, **arguments)
+            self._model, self._arguments = model, kept(**arguments)
+            self._state, self._progress = StateStore({}), Progress(self)
 
     def _attached(self) -> bool:
         return any(held() is not None for held in self._optimizers)
@@ -396,17 +449,13 @@ class Regularizer:
         if not requires_grad(alpha):
             self._published = torch.tensor(float(alpha), dtype=torch.float64, device="cpu")
 
-    def _stepped(self, optimizer: Optimizer, around: list[Optimizer]) -> None:
+    def _stepped(self, optimizer: Optimizer, moves: Callable[[Tensor], bool]) -> None:
         """Advance a schedule when the optimizer of the first trainable weight has stepped."""
         if not callable(self._alpha) or self._attached():
             return
         first = next((p for term in self._current_terms() for p in term.parameters()), None)
-
-        def holds(one: Optimizer) -> bool:
-            return any(p is first for group in one.param_groups for p in group["params"])
-
-        # A wrapper such as ZeroRedundancyOptimizer and the optimizer within it take one step.
-        if holds(optimizer) and not any(map(holds, around)):
+        if first is not None and moves(first):
+            self._progress.follow(optimizer)
             self._steps += 1
             # A schedule may end at the last step, so only a use of it beyond there is an error.
             try:

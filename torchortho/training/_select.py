@@ -3,13 +3,14 @@
 import difflib
 import math
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from torchortho._core.layouts import Layout, check_layout, split_blocks, with_blocks
+from torchortho.training._index import Index
 from torchortho.training._weight import Weight, computed_weights, parameters_behind
 
 _Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
@@ -187,21 +188,15 @@ def shown(part: object) -> str:
 
 def matches(part: _Single, place: Place, weight_name: str | None = None) -> bool:
     """Say whether a selector covers a module. All but a function reach what lies within."""
-    if isinstance(part, str):
-        names = [name for name, _ in place.path]
-        # '*.w*' means layers such as w1 and wo, not every name that ends in '.weight'.
-        if weight_name and (part.endswith("weight") or weight_name.split(".")[-1] != "weight"):
-            names.append(weight_name)
-        return any(fnmatchcase(name, part) for name in names)
-    if isinstance(part, nn.Module):
-        return any(module is part for _, module in place.path)
-    if isinstance(part, type):
-        return any(isinstance(module, part) for _, module in place.path)
-    return bool(part(place.name, place.module))
+    return bool(Index([(place.path, weight_name)]).find(part))
+
+
+def _index(candidates: Sequence[_Candidate]) -> Index:
+    return Index((c.place.path, c.name) for c in candidates)
 
 
 def _covered(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
-    return [c for c in candidates if any(matches(part, c.place, c.name) for part in parts)]
+    return [candidates[position] for position in _index(candidates).find(*parts)] if parts else []
 
 
 def _some(names: Sequence[str]) -> str:
@@ -225,23 +220,22 @@ def _no_match(what: str, part: object, candidates: Sequence[_Candidate]) -> str:
     )
 
 
-def _check_adapters(parts: Sequence[_Single], chosen: Sequence[_Candidate]) -> None:
+def _check_adapters(parts: Sequence[_Single], candidate: _Candidate) -> None:
     """Refuse a selector that stops at a PEFT layer, for it may mean B A or each factor."""
-    for candidate in chosen:
-        path = candidate.place.path
-        for depth, (name, module) in enumerate(path):
-            if not (hasattr(module, "lora_A") and derives_from(module, "BaseTunerLayer", "peft")):
-                continue
-            layer = Place(path[depth : depth + 1])
-            others = Place(path[:depth] + path[depth + 1 :] or path)
-            if any(matches(part, layer) for part in parts) and not any(
-                matches(part, others, candidate.name) for part in parts
-            ):
-                raise ValueError(
-                    f"{name} is a PEFT layer, whose `.weight` is the frozen base weight. Select "
-                    "its factors with '*.lora_A.*' or '*.lora_B.*'; for the product B A, or for "
-                    "orthogonality to earlier adapters, use torchortho.training.LoRARegularizer."
-                )
+    path = candidate.place.path
+    for depth, (name, module) in enumerate(path):
+        if not (hasattr(module, "lora_A") and derives_from(module, "BaseTunerLayer", "peft")):
+            continue
+        layer = Place(path[depth : depth + 1])
+        others = Place(path[:depth] + path[depth + 1 :] or path)
+        if any(matches(part, layer) for part in parts) and not any(
+            matches(part, others, candidate.name) for part in parts
+        ):
+            raise ValueError(
+                f"{name} is a PEFT layer, whose `.weight` is the frozen base weight. Select "
+                "its factors with '*.lora_A.*' or '*.lora_B.*'; for the product B A, or for "
+                "orthogonality to earlier adapters, use torchortho.training.LoRARegularizer."
+            )
 
 
 def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
@@ -277,13 +271,19 @@ def _check_coverage(
 
 
 def _selected(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+    index, covering = _index(candidates), defaultdict(list)
     for part in parts:
-        if is_specific(part) and not _covered([part], candidates):
+        positions = index.find(part)
+        if is_specific(part) and not positions:
             raise ValueError(_no_match("select", part, candidates))
-    chosen = _covered(parts, candidates)
+        for position in positions:
+            covering[position].append(part)
+    chosen = [candidates[position] for position in sorted(covering)]
     if not chosen:
         raise ValueError(_no_match("select", parts[0] if len(parts) == 1 else parts, candidates))
-    _check_adapters(parts, chosen)
+    general = [part for part in parts if not is_specific(part)]
+    for position in sorted(covering):
+        _check_adapters([*covering[position], *general], candidates[position])
     taken = {c.identity for c in chosen}
     missed = [
         c.name
@@ -326,9 +326,10 @@ def _weight(candidate: _Candidate, given: Layout) -> Weight:
 def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, ...], Layout]:
     """Return the layout given for each weight; in a mapping, the first key to match wins."""
     given: dict[tuple[int, ...], Layout] = {}
+    index = _index(chosen)
     for key, value in layout.items() if isinstance(layout, Mapping) else [("*", layout)]:
         checked = value if split_blocks(value)[0] in _RELATIVE else check_layout(value)
-        covered = _covered(parse("A key of layout", key), chosen)
+        covered = [chosen[position] for position in index.find(*parse("A key of layout", key))]
         if not covered:
             raise ValueError(
                 f"The layout for {shown(key)} matches none of the selected weights, which are "
@@ -353,10 +354,11 @@ def _without(
     candidates: Sequence[_Candidate],
 ) -> list[_Candidate]:
     unwanted = parse("exclude", exclude)
+    if unwanted:
+        weights = [(c.place.path, c.name) for c in candidates]
+        index = Index([*weights, *((place.path, None) for place in places(model))])
     for part in unwanted:
-        if is_specific(part) and not (
-            _covered([part], candidates) or any(matches(part, place) for place in places(model))
-        ):
+        if is_specific(part) and not index.find(part):
             warnings.warn(_no_match("exclude", part, candidates), stacklevel=4)
     excluded = {c.identity for c in _covered(unwanted, candidates)}
     kept = [c for c in chosen if c.identity not in excluded]
@@ -384,10 +386,30 @@ def select_ties(model: nn.Module, select: Selector, exclude: Selector) -> list[l
     return [list(slots) for slots in ties.values()]
 
 
+class Frozen:
+    """A selected weight that is frozen. Nothing of it is checked unless it comes to be trained."""
+
+    def __init__(self, candidate: _Candidate, layout: Layout, named: bool) -> None:
+        self._candidate, self._layout = candidate._replace(leaves=[]), layout
+        self.name, self.slot = candidate.name, (candidate.place.module, candidate.attribute)
+        #: Whether a selector chose it, rather than the default.
+        self.named = named
+        leaves = set(candidate.identity)
+        owners = [own._parameters for own in candidate.place.module.modules()]
+        #: Each of its parameters, as a module's table of parameters and the key there.
+        self.slots: list[tuple[dict[str, Any], str]] = [
+            (own, key) for own in owners for key in own if id(own[key]) in leaves
+        ]
+
+    def weight(self) -> Weight:
+        leaves = [own[key] for own, key in self.slots]
+        return _weight(self._candidate._replace(leaves=leaves), self._layout)
+
+
 def select_weights(
     model: nn.Module, select: Selector, exclude: Selector, layout: Layouts
-) -> list[Weight]:
-    """Return the trainable weights that are selected and not excluded, each once."""
+) -> tuple[list[Weight], list[Frozen]]:
+    """Return the weights that are selected and not excluded, each once: trainable, and frozen."""
     wanted = parse("select", select)
     candidates = list(_candidates(model))
     chosen = _default(candidates) if select is None else _selected(wanted, candidates)
@@ -407,4 +429,6 @@ def select_weights(
     weights = [_weight(candidate, given.get(identity)) for identity, candidate in unique.items()]
     if select is None:
         _check_coverage(weights, exclude, candidates)
-    return weights
+    frozen = {c.identity: c for c in reversed(kept) if not c.trainable}
+    named = select is not None
+    return weights, [Frozen(c, given.get(c.identity), named) for c in reversed(frozen.values())]

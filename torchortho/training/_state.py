@@ -2,12 +2,15 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
 from torchortho.optim._prox_step import Entries, adapted
+from torchortho.optim._saved import check_entries, prox_shapes
+from torchortho.penalties._base import Penalty
 from torchortho.training._sharding import spread, whole
-from torchortho.training._terms import stack, unstack
+from torchortho.training._terms import Term, stack, unstack
 from torchortho.training._weight import Weight
 
 Names = tuple[str, ...]
@@ -58,6 +61,30 @@ class StateStore:
             key: spread(value, model) if isinstance(value, Tensor) else value
             for key, value in entries.items()
         }
+
+
+def shapes_of(terms: Sequence[Term]) -> dict[str, list[list[int]]]:
+    """Return the shapes by which a saved state is known to be of these terms."""
+    return {term.name: [list(weight.shape) for weight in term.weights] for term in terms}
+
+
+def check_saved(
+    penalty: Penalty, terms: Sequence[Term], shapes: Mapping[str, Any], saved: Mapping[str, Entries]
+) -> None:
+    """Raise if a saved state is of other weights, or has an entry that no step could use."""
+    own = shapes_of(terms)
+    for name in {**own, **shapes}:
+        if shapes.get(name) != own.get(name):
+            raise ValueError(
+                f"{name} is {shapes.get(name, 'absent')} in the saved state but "
+                f"{own.get(name, 'absent')} here; select the same weights and layouts."
+            )
+    wanted = {term.name: prox_shapes(penalty, term.shape) for term in terms}
+    for term in terms:  # The decoupled mode keeps a remainder for each parameter.
+        for index, parameter in enumerate(term.parameters()):
+            wanted[f"{term.name}:{index}"] = {"remainder": tuple(parameter.shape)}
+    for name, entries in saved.items():
+        check_entries(name, entries, wanted.get(name, {}))
 
 
 def _apart(names: Names, entries: Entries) -> dict[str, Entries]:

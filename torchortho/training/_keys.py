@@ -1,0 +1,57 @@
+"""The names under which a callback's state stands in a checkpoint."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from numbers import Real
+from typing import Any
+
+from torchortho._core.layouts import split_blocks
+from torchortho._kernels import BACKENDS
+from torchortho.penalties._base import Penalty
+from torchortho.training._terms import Term
+
+_MOST_SPELLINGS = 512
+
+
+def keys(penalty: Penalty, mode: str, terms: Sequence[Term]) -> list[str]:
+    """Return a key for each way to write the penalty: first as it was, and then the shortest on.
+
+    A key is a hash of the penalty's ``repr``, which tells 0 from 0.0 and shows the backend. States
+    are saved under the shortest spelling's, and format 1 saved them under the first.
+    """
+    others = {repr(twin) for twin in itertools.islice(_spellings(penalty), _MOST_SPELLINGS)}
+    labels = " ".join([mode, *map(_label, terms)])
+    return [
+        hashlib.sha256(f"{text} {labels}".encode()).hexdigest()[:8]
+        for text in [repr(penalty), *sorted(others, key=lambda text: (len(text), text))]
+    ]
+
+
+def _spellings(penalty: Penalty) -> Iterator[Penalty]:
+    """Yield stand-ins for equal penalties, which serve for their ``repr`` alone."""
+    public = {name: value for name, value in vars(penalty).items() if not name.startswith("_")}
+    for values in itertools.product(*itertools.starmap(_equals, public.items())):
+        twin = object.__new__(type(penalty))
+        vars(twin).update(vars(penalty), **dict(zip(public, values, strict=True)))
+        yield twin
+
+
+def _equals(name: str, value: Any) -> Sequence[Any]:
+    if name == "backend":
+        return BACKENDS
+    if isinstance(value, Penalty):
+        return list(itertools.islice(_spellings(value), _MOST_SPELLINGS))
+    if isinstance(value, Real) and not isinstance(value, bool):
+        number = float(value)
+        return [*([int(number)] if number.is_integer() else []), number]
+    return [value]
+
+
+def _label(term: Term) -> str:
+    """Name a term, so that a weight's rows differ from its columns, its blocks and its update."""
+    layout, size = split_blocks(term.weights[0].layout or "")
+    columns = (layout if isinstance(layout, str) else layout[0]).endswith(".T")
+    # A LoRA takes a reference unasked, and its released checkpoints must still be found.
+    update = type(term) is Term and term.weights[0].reference is not None
+    return term.name + ".T" * columns + (f":{size}" if size else "") + "-reference" * update
