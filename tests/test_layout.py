@@ -88,8 +88,12 @@ def test_no_part_reads_the_private_members_of_another():
         if node.attr.startswith("_") and not node.attr.startswith("__")
         if family(module) not in owners.get(node.attr, {family(module)})
     }
-    # Those are torch's readers of an uncoalesced tensor, whose names two of our classes share.
-    assert foreign == {("_core.arrays", "_indices"), ("_core.arrays", "_values")}
+    # Those are torch's readers of an uncoalesced tensor, and the Hugging Face Trainer's trial,
+    # whose names our classes share.
+    assert foreign - {("training._huggingface", "_trial")} == {
+        ("_core.arrays", "_indices"),
+        ("_core.arrays", "_values"),
+    }
 
 
 def test_nothing_above_the_penalties_tests_a_penaltys_class():

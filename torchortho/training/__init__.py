@@ -8,9 +8,10 @@ import importlib.util
 from typing import TYPE_CHECKING
 
 from torchortho.training._factorize import factorize
+from torchortho.training._hooks import Handle
 from torchortho.training._lora import LoRARegularizer
 from torchortho.training._product import product_penalty
-from torchortho.training._regularizer import Handle, Regularizer
+from torchortho.training._regularizer import Regularizer
 from torchortho.training._report import Report
 
 # The callbacks are left out, so that `import *` needs none of the frameworks.

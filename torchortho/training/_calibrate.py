@@ -7,9 +7,60 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from torchortho._core import checks
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+from torchortho.training._alpha import Alpha
 from torchortho.training._sharding import fsdp_shards, is_sharded, whole, world_size
 from torchortho.training._terms import Term, batches, differentiate, operands, per_parameter
+
+
+def calibrated(
+    model: nn.Module,
+    penalty: Penalty,
+    terms: Sequence[Term],
+    alpha: Alpha,
+    loss: Tensor | None,
+    ratio: float,
+) -> float:
+    """Return ratio · ‖∇loss‖ / ‖∇penalty‖, which is to replace ``alpha``."""
+    ratio = checks.number("ratio", ratio, strict=True)
+    if traits_of(penalty).soft_penalty:
+        raise ValueError(
+            f"{penalty!r} is a constraint, on which alpha has no effect; there is "
+            'nothing to calibrate. Attach it with mode="prox".'
+        )
+    if callable(alpha):
+        raise ValueError(
+            "calibrate would replace the schedule. Calibrate first, as in "
+            "`peak = reg.calibrate(loss)`, and then set `reg.alpha` to a schedule using `peak`."
+        )
+    if isinstance(alpha, Tensor):
+        raise ValueError(
+            "calibrate would replace the tensor alpha. Calibrate first, and start the tensor "
+            "at the result."
+        )
+    if loss is not None and not isinstance(loss, Tensor):
+        raise TypeError(f"loss must be a scalar tensor, but got {type(loss).__name__}.")
+    if loss is not None and (loss.numel() != 1 or not loss.requires_grad):
+        raise ValueError(
+            f"loss must be a scalar with a graph, but has shape {tuple(loss.shape)} and "
+            f"requires_grad={loss.requires_grad}; reduce it, outside torch.no_grad()."
+        )
+    own = penalty_gradient_length(penalty, terms)
+    if not 0 < own < math.inf:
+        raise ValueError(
+            f"The penalty's gradient has length {own}, which fixes no alpha. Weights that "
+            "start at zero, orthogonal or at their reference have none: calibrate after a few "
+            "steps."
+        )
+    task = loss_gradient_length(loss, model, terms)
+    if not 0 < task < math.inf:
+        raise ValueError(
+            f"The loss's gradient on the selected weights has length {task}, which fixes no "
+            "alpha. Pass a finite loss that depends on them, or call this after backward()."
+        )
+    return ratio * task / own
 
 
 def _length(gradients: Iterable[Tensor]) -> float:

@@ -8,8 +8,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchortho.optim._prox_checks import warn_caller
+from torchortho.training._places import places
 from torchortho.training._reference import Reference, refer
-from torchortho.training._select import Frozen, places
+from torchortho.training._select import Frozen
 from torchortho.training._sharding import fsdp_shards
 from torchortho.training._terms import Term
 

@@ -39,6 +39,25 @@ class Rule(Protocol):
         """Act on the weights after a step that was really taken."""
 
 
+class Handle:
+    """Ends an attachment, by :meth:`remove` or at the end of a ``with`` block."""
+
+    def __init__(self, undo: Callable[[], None]) -> None:
+        self._undo: Callable[[], None] | None = undo
+
+    def remove(self) -> None:
+        """Stop acting on the optimizer's steps. A second call does nothing."""
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
 def _overflowed(optimizer: Optimizer) -> bool:
     """Say whether GradScaler has told a fused optimizer to skip this step."""
     return bool(getattr(optimizer, "found_inf", False))

@@ -3,7 +3,6 @@
 # This keeps the aliases' names in the signatures that help() prints.
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,21 +11,22 @@ from torch.optim import Optimizer
 
 from torchortho._core import checks
 from torchortho._core.layouts import Layout
+from torchortho.optim._prox_checks import warn_caller
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._alpha import Alpha
-from torchortho.training._index import Index
 from torchortho.training._lora_terms import Crossed, Product
-from torchortho.training._reference import Reference, refer
-from torchortho.training._regularizer import Handle, Regularizer
-from torchortho.training._select import (
+from torchortho.training._places import (
+    Index,
     Selector,
-    derives_from,
     is_specific,
     parse,
     places,
     shown,
 )
+from torchortho.training._reference import Reference, refer
+from torchortho.training._regularizer import Handle, Regularizer
+from torchortho.training._select import derives_from
 from torchortho.training._terms import Term
 from torchortho.training._weight import Weight
 
@@ -131,11 +131,10 @@ def _splits_the_base(model: nn.Module, adapter: str) -> bool:
     """Say whether the adapter began with a part of the pretrained weight. Layers do not know."""
     configs = [vars(module).get("peft_config", {}).get(adapter) for module in model.modules()]
     if not any(configs):
-        warnings.warn(
+        warn_caller(
             "This module has no peft_config to say how its adapters began, so B A is taken to be "
             "the update, which after PiSSA and the like it is not. Pass the whole PEFT model, with "
-            "select= for a part of it.",
-            stacklevel=3,
+            "select= for a part of it."
         )
     return any(
         str(getattr(config, "init_lora_weights", "")).lower().startswith(_SPLITTING)
@@ -188,7 +187,7 @@ def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, 
                 )
                 if what == "select":
                     raise ValueError(message)
-                warnings.warn(message, stacklevel=3)
+                warn_caller(message)
     seen = {found[position].module for position in index.find(*unwanted)}
     layers = {}
     for place in found if select is None else [found[position] for position in index.find(*wanted)]:

@@ -52,7 +52,7 @@ class Progress:
         """Look at the weights in each backward pass, until there is a step."""
         self.stop()
         self._expected = True
-        for parameter in self._parameters()[:1]:
+        for parameter in self._trainable()[:1]:
             if parameter.is_leaf:
                 look = torch.compiler.disable(self._look)
                 self._hook = parameter.register_post_accumulate_grad_hook(look)
@@ -90,14 +90,14 @@ class Progress:
             optimizer.register_state_dict_pre_hook(self._mark)
             optimizer.register_load_state_dict_post_hook(self._rewind)
 
-    def _parameters(self) -> list[Tensor]:
+    def _trainable(self) -> list[Tensor]:
         owner = self._owner()
         terms = [] if owner is None else owner._current_terms()
         return [p for term in terms for p in term.parameters() if not p.is_meta]
 
     def _sums(self) -> list[float]:
         """Leave out shards, on which the ranks might disagree."""
-        return [_sum(p) for p in self._parameters() if not is_sharded(p)]
+        return [_sum(p) for p in self._trainable() if not is_sharded(p)]
 
     def _mark(self, _: object = None) -> None:
         """Keep the first mark and the latest."""
@@ -120,7 +120,7 @@ class Progress:
             return
         if not self._marks:
             self._mark()
-        self._seen.add(tuple(map(_sum, self._parameters()[:_SAMPLE])))
+        self._seen.add(tuple(map(_sum, self._trainable()[:_SAMPLE])))
         if len(self._seen) < _UNCOUNTED:
             return
         self.stop()

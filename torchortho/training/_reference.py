@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchortho._core import checks
 from torchortho.optim._prox_step import Entries
-from torchortho.training._select import WRAPPED, places
+from torchortho.training._places import WRAPPED, places
 from torchortho.training._sharding import fsdp_shards, whole
 from torchortho.training._weight import Weight
 

@@ -18,9 +18,8 @@ from torch.utils.checkpoint import checkpoint
 from torchortho._core import checks, storage
 from torchortho.optim._prox_checks import ZeroWatch
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
 from torchortho.training._alpha import Alpha, fixed, requires_grad, strength
-from torchortho.training._calibrate import loss_gradient_length, penalty_gradient_length
+from torchortho.training._calibrate import calibrated
 from torchortho.training._changes import (
     Waiting,
     carried_over,
@@ -29,14 +28,15 @@ from torchortho.training._changes import (
     in_order,
     kept,
 )
-from torchortho.training._hooks import Hooks, listen
+from torchortho.training._hooks import Handle, Hooks, listen
 from torchortho.training._modes import Decoupled, Gradient, Mode, Options
+from torchortho.training._places import Selector
 from torchortho.training._progress import Progress
 from torchortho.training._proximal import Proximal
 from torchortho.training._ranks import check_group
 from torchortho.training._reference import Reference, refer, split_references, with_references
 from torchortho.training._report import Report, describe
-from torchortho.training._select import Layouts, Selector, select_weights
+from torchortho.training._select import Layouts, select_weights
 from torchortho.training._sharding import fsdp_shards, is_sharded
 from torchortho.training._state import StateStore, check_saved, shapes_of
 from torchortho.training._terms import Term, batches, evaluate
@@ -45,25 +45,6 @@ from torchortho.training._wrappers import unwrap, warn_of_averages
 
 MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
 _STATE_KEYS = {"alpha", "steps", "shapes", "state"}
-
-
-class Handle:
-    """Ends an attachment, by :meth:`remove` or at the end of a ``with`` block."""
-
-    def __init__(self, undo: Callable[[], None]) -> None:
-        self._undo: Callable[[], None] | None = undo
-
-    def remove(self) -> None:
-        """Stop acting on the optimizer's steps. A second call does nothing."""
-        undo, self._undo = self._undo, None
-        if undo is not None:
-            undo()
-
-    def __enter__(self) -> Handle:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
 
 
 class Regularizer:
@@ -293,44 +274,8 @@ class Regularizer:
         left as they were. With no ``loss``, the gradients already in ``.grad`` are used. In a
         distributed run every rank calls this, and all get the same alpha.
         """
-        ratio = checks.number("ratio", ratio, strict=True)
-        if traits_of(self._penalty).soft_penalty:
-            raise ValueError(
-                f"{self._penalty!r} is a constraint, on which alpha has no effect; there is "
-                'nothing to calibrate. Attach it with mode="prox".'
-            )
-        if callable(self._alpha):
-            raise ValueError(
-                "calibrate would replace the schedule. Calibrate first, as in "
-                "`peak = reg.calibrate(loss)`, and then set `reg.alpha` to a schedule using `peak`."
-            )
-        if isinstance(self._alpha, Tensor):
-            raise ValueError(
-                "calibrate would replace the tensor alpha. Calibrate first, and start the tensor "
-                "at the result."
-            )
-        if loss is not None and not isinstance(loss, Tensor):
-            raise TypeError(f"loss must be a scalar tensor, but got {type(loss).__name__}.")
-        if loss is not None and (loss.numel() != 1 or not loss.requires_grad):
-            raise ValueError(
-                f"loss must be a scalar with a graph, but has shape {tuple(loss.shape)} and "
-                f"requires_grad={loss.requires_grad}; reduce it, outside torch.no_grad()."
-            )
         terms = [term for term in self._current_terms() if term.parameters()]
-        penalty = penalty_gradient_length(self._penalty, terms)
-        if not 0 < penalty < math.inf:
-            raise ValueError(
-                f"The penalty's gradient has length {penalty}, which fixes no alpha. Weights that "
-                "start at zero, orthogonal or at their reference have none: calibrate after a few "
-                "steps."
-            )
-        task = loss_gradient_length(loss, self._model, terms)
-        if not 0 < task < math.inf:
-            raise ValueError(
-                f"The loss's gradient on the selected weights has length {task}, which fixes no "
-                "alpha. Pass a finite loss that depends on them, or call this after backward()."
-            )
-        self._alpha = ratio * task / penalty
+        self._alpha = calibrated(self._model, self._penalty, terms, self._alpha, loss, ratio)
         return self._alpha
 
     @torch.no_grad()

@@ -2,19 +2,28 @@
 
 import difflib
 import math
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from torchortho._core.layouts import Layout, check_layout, split_blocks, with_blocks
-from torchortho.training._index import Index
+from torchortho.optim._prox_checks import warn_caller
+from torchortho.training._places import (
+    Index,
+    Place,
+    Selector,
+    Single,
+    is_specific,
+    join,
+    matches,
+    parse,
+    places,
+    shown,
+)
 from torchortho.training._weight import Weight, computed_weights, parameters_behind
 
-_Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
-Selector = _Single | Sequence[_Single] | None
 #: A module, and the name under which it holds a weight.
 Slot = tuple[nn.Module, str]
 Layouts = Layout | Mapping[Any, Layout]
@@ -22,8 +31,6 @@ Layouts = Layout | Mapping[Any, Layout]
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
-# The children that compile, FSDP1 and activation checkpointing put between a name's parts.
-WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
 _RELATIVE = (None, "columns", "wide")
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 #: The default selection warns if it passes over more than this share of the weights' entries.
@@ -36,36 +43,6 @@ def derives_from(module: nn.Module, name: str, package: str) -> bool:
         kind.__name__ == name and kind.__module__.partition(".")[0] == package
         for kind in type(module).__mro__
     )
-
-
-def _join(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
-
-
-class Place(NamedTuple):
-    """A module, after every module that contains it, each with its name."""
-
-    path: tuple[tuple[str, nn.Module], ...]
-
-    @property
-    def name(self) -> str:
-        return self.path[-1][0]
-
-    @property
-    def module(self) -> nn.Module:
-        return self.path[-1][1]
-
-
-def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Place]:
-    """Walk the model, naming its modules as they were named before any wrapping."""
-    place = Place((*above, (name, model)))
-    yield place
-    parallel = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
-    for key, child in model._modules.items():
-        if child is None or key == "parametrizations" or any(child is m for _, m in place.path):
-            continue
-        hidden = key in WRAPPED or (parallel and key == "module")
-        yield from places(child, name if hidden else _join(name, key), place.path)
 
 
 def is_fused_experts(module: nn.Module) -> bool:
@@ -108,7 +85,7 @@ class _Candidate(NamedTuple):
 
     @property
     def name(self) -> str:
-        return _join(self.place.name, self.attribute)
+        return join(self.place.name, self.attribute)
 
     @property
     def identity(self) -> tuple[int, ...]:
@@ -158,44 +135,11 @@ def _is_matrix(tensor: Tensor) -> bool:
     return sum(size > 1 for size in shape) >= 2
 
 
-def parse(name: str, selector: object) -> list[_Single]:
-    """Return a selector as a list of globs, modules, module types and predicates."""
-    many = isinstance(selector, (list, tuple, set, frozenset))
-    parts: list[Any] = [] if selector is None else list(selector) if many else [selector]  # type: ignore[call-overload]
-    for part in parts:
-        if isinstance(part, type):
-            valid = issubclass(part, nn.Module)
-        else:
-            valid = isinstance(part, str) or callable(part)
-        if not valid:
-            hint = " For the strength, pass alpha=." if isinstance(part, float) else ""
-            raise TypeError(
-                f"{name} must be a glob such as '*.mlp.*', a module, a module type, a function of "
-                f"(name, module), or a list of those, but got {type(part).__name__}.{hint}"
-            )
-    return parts
-
-
-def is_specific(part: _Single) -> bool:
-    """Say whether a selector names layers of one model, so that matching none is a mistake."""
-    return isinstance(part, (str, nn.Module))
-
-
-def shown(part: object) -> str:
-    """Describe a selector in one line."""
-    return f"<a {type(part).__name__}>" if isinstance(part, nn.Module) else repr(part)
-
-
-def matches(part: _Single, place: Place, weight_name: str | None = None) -> bool:
-    """Say whether a selector covers a module. All but a function reach what lies within."""
-    return bool(Index([(place.path, weight_name)]).find(part))
-
-
 def _index(candidates: Sequence[_Candidate]) -> Index:
     return Index((c.place.path, c.name) for c in candidates)
 
 
-def _covered(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+def _covered(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
     return [candidates[position] for position in _index(candidates).find(*parts)] if parts else []
 
 
@@ -220,7 +164,7 @@ def _no_match(what: str, part: object, candidates: Sequence[_Candidate]) -> str:
     )
 
 
-def _check_adapters(parts: Sequence[_Single], candidate: _Candidate) -> None:
+def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
     """Refuse a selector that stops at a PEFT layer, for it may mean B A or each factor."""
     path = candidate.place.path
     for depth, (name, module) in enumerate(path):
@@ -262,15 +206,14 @@ def _check_coverage(
     total = sum(sizes.values())
     share = total / (total + sum(math.prod(weight.shape) for weight in weights))
     if share > _PASSED_OVER:
-        warnings.warn(
+        warn_caller(
             f"With no `select`, only linear and convolution layers are penalised. That leaves out "
             f"{_some(sorted(sizes, key=sizes.__getitem__, reverse=True))}: {share:.0%} of the "
-            "entries, embeddings apart. Name them in `select`, or in `exclude` to go without.",
-            stacklevel=4,
+            "entries, embeddings apart. Name them in `select`, or in `exclude` to go without."
         )
 
 
-def _selected(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
     index, covering = _index(candidates), defaultdict(list)
     for part in parts:
         positions = index.find(part)
@@ -291,10 +234,9 @@ def _selected(parts: Sequence[_Single], candidates: Sequence[_Candidate]) -> lis
         if c.known[0] == "inputs_first" and c.trainable and c.identity not in taken
     ]
     if missed and nn.Linear in parts:
-        warnings.warn(
+        warn_caller(
             f"nn.Linear does not select the Conv1D layers {_some(missed)}, which are this "
-            "model's linear layers. Select by name, or give no selector.",
-            stacklevel=4,
+            "model's linear layers. Select by name, or give no selector."
         )
     return chosen
 
@@ -359,7 +301,7 @@ def _without(
         index = Index([*weights, *((place.path, None) for place in places(model))])
     for part in unwanted:
         if is_specific(part) and not index.find(part):
-            warnings.warn(_no_match("exclude", part, candidates), stacklevel=4)
+            warn_caller(_no_match("exclude", part, candidates))
     excluded = {c.identity for c in _covered(unwanted, candidates)}
     kept = [c for c in chosen if c.identity not in excluded]
     if not kept:

@@ -1,0 +1,120 @@
+"""The modules of a model under their names, and which of them a selector covers."""
+
+import fnmatch
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
+Selector = Single | Sequence[Single] | None
+#: A module's name and the module, after those of every module that contains it.
+Path = Sequence[tuple[str, nn.Module]]
+
+# The children that compile, FSDP1 and activation checkpointing put between a name's parts.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
+
+
+def join(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
+
+
+class Place(NamedTuple):
+    """A module, after every module that contains it, each with its name."""
+
+    path: tuple[tuple[str, nn.Module], ...]
+
+    @property
+    def name(self) -> str:
+        return self.path[-1][0]
+
+    @property
+    def module(self) -> nn.Module:
+        return self.path[-1][1]
+
+
+def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Place]:
+    """Walk the model, naming its modules as they were named before any wrapping."""
+    place = Place((*above, (name, model)))
+    yield place
+    parallel = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
+    for key, child in model._modules.items():
+        if child is None or key == "parametrizations" or any(child is m for _, m in place.path):
+            continue
+        hidden = key in WRAPPED or (parallel and key == "module")
+        yield from places(child, name if hidden else join(name, key), place.path)
+
+
+def parse(name: str, selector: object) -> list[Single]:
+    """Return a selector as a list of globs, modules, module types and predicates."""
+    many = isinstance(selector, (list, tuple, set, frozenset))
+    parts: list[Any] = [] if selector is None else list(selector) if many else [selector]  # type: ignore[call-overload]
+    for part in parts:
+        if isinstance(part, type):
+            valid = issubclass(part, nn.Module)
+        else:
+            valid = isinstance(part, str) or callable(part)
+        if not valid:
+            hint = " For the strength, pass alpha=." if isinstance(part, float) else ""
+            raise TypeError(
+                f"{name} must be a glob such as '*.mlp.*', a module, a module type, a function of "
+                f"(name, module), or a list of those, but got {type(part).__name__}.{hint}"
+            )
+    return parts
+
+
+def is_specific(part: Single) -> bool:
+    """Say whether a selector names layers of one model, so that matching none is a mistake."""
+    return isinstance(part, (str, nn.Module))
+
+
+def shown(part: object) -> str:
+    """Describe a selector in one line."""
+    return f"<a {type(part).__name__}>" if isinstance(part, nn.Module) else repr(part)
+
+
+def matches(part: Single, place: Place, weight_name: str | None = None) -> bool:
+    """Say whether a selector covers a module. All but a function reach what lies within."""
+    return bool(Index([(place.path, weight_name)]).find(part))
+
+
+class Index:
+    """Modules or their weights, each given as a path and the weight's name, if any.
+
+    A name is looked up, so a list of names takes linear time.
+    """
+
+    def __init__(self, items: Iterable[tuple[Path, str | None]]) -> None:
+        self._paths: list[Path] = []
+        self._names: defaultdict[str, list[int]] = defaultdict(list)
+        self._by_module: defaultdict[int, list[int]] = defaultdict(list)
+        # '*.w*' means layers such as w1 and wo, not every name that ends in '.weight'.
+        self._weights: defaultdict[str, list[int]] = defaultdict(list)
+        for position, (path, weight) in enumerate(items):
+            self._paths.append(path)
+            for name, module in path:
+                self._names[name].append(position)
+                self._by_module[id(module)].append(position)
+            if weight:
+                plain = weight.rpartition(".")[2] == "weight"
+                (self._weights if plain else self._names)[weight].append(position)
+
+    def find(self, *parts: Any) -> list[int]:
+        """Return the positions that these selectors cover. All but a function reach within."""
+        return sorted({position for part in parts for position in self._find(part)})
+
+    def _find(self, part: Any) -> list[int]:
+        if isinstance(part, str):
+            tables = [self._names, self._weights][: 1 + part.endswith("weight")]
+            if set(part).isdisjoint("*?["):
+                return [position for table in tables for position in table.get(part, [])]
+            fits = re.compile(fnmatch.translate(part)).match
+            return [i for table in tables for name in filter(fits, table) for i in table[name]]
+        if isinstance(part, nn.Module):
+            return self._by_module.get(id(part), [])
+        paths = enumerate(self._paths)
+        if isinstance(part, type):
+            return [i for i, path in paths if any(isinstance(one, part) for _, one in path)]
+        return [i for i, path in paths if part(*path[-1])]
