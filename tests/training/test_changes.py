@@ -63,7 +63,10 @@ def test_a_schedule_counts_an_optimizer_that_frees_its_gradients():
 
 def test_a_warm_up_from_a_rate_of_zero_counts():
     model, optimizer, reg, _ = start("grad", lambda p: torch.optim.SGD(p, lr=0.0))
-    train(model, optimizer, 2)
+    task(model).backward()
+    optimizer.step(closure=None)
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
     assert reg.steps == 2
 
 

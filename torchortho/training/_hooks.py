@@ -72,14 +72,15 @@ def _has_gradient(optimizer: Optimizer) -> bool:
     return next(_gradients(optimizer), None) is not None
 
 
-def _is_dummy(optimizer: Optimizer) -> bool:
+def _is_dummy(optimizer: Optimizer, args: tuple, kwargs: dict) -> bool:
     """Say whether this is the step by which distributed checkpointing fills an empty state.
 
-    Its learning rates and its gradients are all 0. A real step gets no further than the rates.
+    That is ``step(None)`` with learning rates and gradients of 0. The gradients are read last.
     """
     rates = (group.get("lr") for group in optimizer.param_groups)
     return (
-        not optimizer.state
+        (len(args) > 1 or "closure" in kwargs)
+        and not optimizer.state
         and all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates)
         and _has_gradient(optimizer)
         and not any(g.is_sparse or g.is_meta or whole(g.norm()) for g in _gradients(optimizer))
@@ -143,7 +144,7 @@ class Hooks:
         if closure is None:
             # A loop that has never had a gradient minimises the penalty alone, and skips nothing.
             fed = _has_gradient(optimizer)
-            if (self._fed and not fed) or _is_dummy(optimizer):
+            if (self._fed and not fed) or _is_dummy(optimizer, args, kwargs):
                 return None
             self._fed |= fed
         for rule in self.rules:
@@ -216,7 +217,10 @@ def listen(listener: Listener) -> None:
 def _begin(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
     if _LISTENERS:
         plain = _closure(args, kwargs) is None
-        _BEGUN[optimizer] = plain and _is_dummy(optimizer), plain and _has_gradient(optimizer)
+        _BEGUN[optimizer] = (
+            plain and _is_dummy(optimizer, args, kwargs),
+            plain and _has_gradient(optimizer),
+        )
 
 
 def _announce(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
