@@ -57,7 +57,7 @@ def test_gpt2s_layers_store_their_inputs_first(transformers):
         assert Regularizer(model, penalty, nn.Linear).names == ("lm_head.weight",)
 
 
-def test_mixtrals_router_and_experts_need_a_layout(transformers):
+def test_mixtrals_router_and_experts_take_a_layout(transformers):
     config = transformers.MixtralConfig(
         vocab_size=11,
         hidden_size=8,
@@ -68,9 +68,6 @@ def test_mixtrals_router_and_experts_need_a_layout(transformers):
         num_local_experts=3,
     )
     model = transformers.MixtralModel(config)
-    for select in ("*.gate", "*.experts"):
-        with pytest.raises(ValueError, match="is unknown"):
-            Regularizer(model, TraceNorm(), select)
     layout = {"*.gate": "linear", "*.experts": "batch"}
     report = Regularizer(model, TraceNorm(), list(layout), layout=layout).report()
     assert [row["shape"] for row in report] == [(3, 8), (3, 12, 8), (3, 8, 6)]
