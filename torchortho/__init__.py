@@ -3,6 +3,7 @@
 A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a loss.
 
 - ``Orthogonality`` and ``AtomicNorm`` make rows orthogonal, and ``DisjointSupport`` disjoint.
+- ``Coherence`` parts near-duplicate rows, as in sparse autoencoders and codebooks.
 - ``TraceNorm``, ``SpectralKSupportNorm`` and ``SpectralBoxNorm`` lower the rank.
 - ``LowRank``, ``KSparse`` and the ``constraints`` reach a rank or another structure that you name.
 - ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
@@ -19,6 +20,7 @@ from torchortho.penalties._atomic import AtomicNorm
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._box import BoxNorm
 from torchortho.penalties._cluster import ClusterNorm
+from torchortho.penalties._coherence import Coherence
 from torchortho.penalties._disjoint import DisjointSupport
 from torchortho.penalties._k_sparse import KSparse, LowRank
 from torchortho.penalties._k_support import KSupportNorm
@@ -37,6 +39,7 @@ __all__ = [
     "AtomicNorm",
     "BoxNorm",
     "ClusterNorm",
+    "Coherence",
     "DisjointSupport",
     "KSparse",
     "KSupportNorm",

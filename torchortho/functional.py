@@ -3,6 +3,7 @@
 from torchortho.penalties._atomic import atomic_norm
 from torchortho.penalties._box import box_norm
 from torchortho.penalties._cluster import cluster_norm
+from torchortho.penalties._coherence import coherence
 from torchortho.penalties._disjoint import disjoint_support, project_abs_bound
 from torchortho.penalties._k_sparse import k_sparse, low_rank
 from torchortho.penalties._k_support import k_support_norm
@@ -18,6 +19,7 @@ __all__ = [
     "atomic_norm",
     "box_norm",
     "cluster_norm",
+    "coherence",
     "disjoint_support",
     "k_sparse",
     "k_support_norm",

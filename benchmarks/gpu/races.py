@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import torchortho as to
 from benchmarks import _handwritten as by_hand
+from benchmarks import coherence
 from benchmarks._harness import describe, matrix_product_rate, peak_bytes, race, seconds
 from benchmarks.gpu import problems
 from benchmarks.gpu.problems import Case, Machine, by, distance
@@ -232,6 +233,14 @@ def _spectral(shape: Shape, k: int, **more: Any) -> Race:
     return Race(f"{name}, {by(shape)}", [shape], "float32", ours, theirs, **more)
 
 
+def _coherence(shape: Shape) -> Race:
+    def flops(shape: Shape) -> float:
+        return float(math.prod(shape) * shape[-2])
+
+    name, ours = f"coherence, {by(shape)}, bfloat16", {"auto": to.Coherence()}
+    return Race(name, [shape], "bfloat16", ours, coherence.by_search, flops=flops, compile=False)
+
+
 def _adapters() -> Race:
     def flops(own: Shape, frozen: Shape) -> float:
         return 4.0 * math.prod(own) * frozen[-2]
@@ -287,6 +296,7 @@ def cases(machine: Machine) -> dict[str, Case]:
         _orthogonality(
             "cosines", (65536, 2304), "bfloat16", cosines, memory_limit=4 * GIB, compile=False
         ),
+        _coherence((65536, 2304)),
         _spectral((4096, 4096), 64, floors=spectral_floors),
         _spectral((4096, 11008), 64, floors=spectral_floors),
         _orthogonality("cosines", (16384, 768), "bfloat16", cosines),

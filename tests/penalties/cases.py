@@ -66,6 +66,7 @@ class Case:
 
 FUNCTIONS = {
     to.Orthogonality: functional.orthogonality,
+    to.Coherence: functional.coherence,
     to.DisjointSupport: functional.disjoint_support,
     to.AtomicNorm: functional.atomic_norm,
     to.KSupportNorm: functional.k_support_norm,
@@ -116,6 +117,12 @@ def orthogonality(name, K, matrix, **options):
         degree=degree,
         operators="prox" if plain else "",
         differentiable_prox=False,
+    )
+
+
+def coherence(name, **options):
+    return Case(
+        name, to.Coherence(**options), lambda W: ref.coherence(W, **options), degree=0, operators=""
     )
 
 
@@ -173,6 +180,9 @@ CASES = [
     orthogonality("squares-target", DENSE, DENSE, power=2, target=1.0),
     orthogonality("cosines", DENSE, DENSE, normalize=True),
     orthogonality("squared-cosines", *BLOCKS, power=2, normalize=True, average=True),
+    coherence("coherence"),
+    coherence("coherence-signed", neighbors=2, power=1, signed=True),
+    coherence("coherence-all", neighbors=9, power=2.5, average=True),
     disjoint("exclusive", "convex", ref.uniform(T, 1)),
     disjoint("gamma-0", 0, ref.uniform(T, 0)),
     disjoint("gamma-0.3", 0.3, ref.uniform(T, 0.3)),

@@ -84,6 +84,15 @@ def cluster(W, a, b, k, mean_weight=0.0):
     return squares.sqrt()
 
 
+def coherence(W, neighbors=1, power=2, signed=False, average=False):
+    units, terms = unit_rows(W), []
+    for i, row in enumerate(units):
+        cosines = torch.cat([units[:i], units[i + 1 :]]) @ row
+        sizes = cosines.relu() if signed else cosines.abs()
+        terms.append(sizes.sort(descending=True).values[:neighbors] ** power)
+    return torch.cat(terms).mean() if average else torch.cat(terms).sum()
+
+
 def k_sparse(w, k):
     return (k_support(w, k) ** 2 - w.square().sum()) / 2
 

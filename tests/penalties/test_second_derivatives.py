@@ -17,6 +17,7 @@ from torchortho.training import product_penalty
 #: One case for each twin.
 ROUTES = {
     "orthogonality-cosines",
+    "coherence",
     "disjoint-groups",
     "atomic-weighted",
     "k-support-2.5-1.5",

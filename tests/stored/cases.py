@@ -68,6 +68,7 @@ PENALTIES = {
     "SpectralBoxNorm": lambda: torchortho.SpectralBoxNorm(0.1, 2, 1.5, squared=True),
     "TraceNorm": lambda: TraceNorm(method="svd"),
     "ClusterNorm": lambda: torchortho.ClusterNorm(0.1, 2, 1, mean_weight=0.5),
+    "Coherence": lambda: torchortho.Coherence(power=1.5, signed=True, average=True),
     "KSparse": lambda: torchortho.KSparse(2),
     "LowRank": lambda: torchortho.LowRank(1, method="svd"),
 }

@@ -44,7 +44,7 @@ class Penalty(nn.Module):
 
     def norm(self, W: Tensor) -> Tensor:
         """Return the unsquared value of each batch item."""
-        raise self._lacks("norm", "call the penalty itself for its value")
+        raise self._lacks("norm", "use the penalty itself for its value")
 
     def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         """Return the argmin over X of ½‖X − W‖² + step·penalty(X), for each batch item.
