@@ -205,3 +205,17 @@ def test_a_list_of_names_is_not_matched_against_every_layer():
             model, Ridge(), names, exclude=names[1::2], layout=dict.fromkeys(names[::2], "columns")
         )
     assert reg.names == tuple(names[::2])
+
+
+def test_an_optimizer_of_copies_is_refused_and_the_remedy_works():
+    model, master = network(), network()
+    optimizer, reg = momentum(master.parameters()), Regularizer(model, TraceNorm(), alpha=0.02)
+    with pytest.raises(ValueError, match=r"steps on copies.*add `reg\(\)` to the loss"):
+        reg.attach(optimizer)
+    for _ in range(3):
+        gradients = torch.autograd.grad(task(model) + reg(), [*model.parameters()])
+        for parameter, gradient in zip(master.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+        model.load_state_dict(master.state_dict())
+    assert_same(model, plain_run("grad", 3, make=momentum))
