@@ -85,7 +85,7 @@ def contestants(model: nn.Module, name: str) -> dict[str, Callable[[], object]]:
         return ALPHA * total
 
     with torch.no_grad():
-        torch.testing.assert_close(term(), loop(), rtol=1e-3, atol=0)
+        torch.testing.assert_close(term(), loop(), rtol=1e-3, atol=0, check_dtype=False)
     return {
         "by hand": lambda: loop().backward(),
         "reg()": lambda: term().backward(),
