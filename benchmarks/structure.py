@@ -161,7 +161,9 @@ def steps(shape: tuple[int, int], count: int, device: str, floors: dict[str, boo
     times = {}
     # The slow methods take their turns apart, so that the quick ones get many.
     for names in ([*methods][:3], [*methods][3:]):
-        times |= race({name: runs[name].step for name in names}, device, min_seconds=min(count / 12, 2))
+        times |= race(
+            {name: runs[name].step for name in names}, device, min_seconds=min(count / 12, 2)
+        )
     rows = []
     for name, run in runs.items():
         W = run.layer.weight.detach().double()

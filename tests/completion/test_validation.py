@@ -72,9 +72,12 @@ def test_bias_ridge_estimates_the_ratio_of_variances():
 
 
 def test_the_search_crosses_the_plateau_that_clipping_makes():
-    clipped, free = (
-        MatrixCompletion(biases=False, clip=c).fit(PAIRS, Y + 30) for c in (True, False)
-    )
+    with pytest.warns(UserWarning, match="biases=True"):
+        clipped, free = (
+            MatrixCompletion(biases=False, clip=c).fit(PAIRS, Y + 30) for c in (True, False)
+        )
+    advised = MatrixCompletion().fit(PAIRS, Y + 30)
+    assert min(trial["error"] for trial in advised.path_) < min(t["error"] for t in free.path_)
     assert clipped.path_[0]["error"] == pytest.approx(clipped.path_[1]["error"])
     assert clipped.alpha_ < 10 * free.alpha_ < 0.1
 

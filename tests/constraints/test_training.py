@@ -109,6 +109,25 @@ def test_finish_completes_a_ramp_and_needs_no_step():
         assert [row["rank"] for row in one.report()] == [2, 2, 2]
 
 
+def test_finish_ends_a_ramp_for_good_and_follows_a_new_setting():
+    model = network(torch.float32)
+    optimizer, reg = adam(model.parameters()), Regularizer(model, Rank(3), "0")
+    reg.attach(optimizer, "prox", ramp=1000)
+    train(model, optimizer, 3)
+    with torch.inference_mode():
+        reg.finish()
+    earlier = copy.deepcopy(model)
+    train(model, optimizer, 3)
+    assert reg.report()[0]["rank"] == 3
+    reg.finish()
+    model.load_state_dict(earlier.state_dict())
+    reg.finish()
+    assert_same(model, earlier, 0)
+    reg.penalty.k = 2
+    reg.finish()
+    assert reg.report()[0]["rank"] == 2
+
+
 @pytest.mark.parametrize("mode", ["grad", "prox", "decoupled"])
 def test_a_ramp_warms_a_penaltys_alpha_up(mode):
     models = []

@@ -14,6 +14,7 @@ from tests.training.common import adam, assert_same, momentum, network, train
 from tests.training.test_devices import LoraLayer
 from torchortho import DisjointSupport, Orthogonality, Regularizer, TraceNorm, constraints
 from torchortho.training import LoRARegularizer, _graphs, _plan
+from torchortho.training._terms import differentiate
 
 WAITS = ("_local_scalar_dense", "_linalg_eigh", "_linalg_svd", "nonzero")
 
@@ -70,6 +71,8 @@ def replays(device, monkeypatch):
         monkeypatch.setattr("torchortho.penalties._prox.sorted_threshold.is_plain", lambda _: False)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
         monkeypatch.setattr(torch.cuda, "graph", capturing)
+        monkeypatch.setattr(torch.cuda, "stream", lambda _: contextlib.nullcontext())
+        monkeypatch.setattr(torch.cuda, "current_stream", lambda: None)
         monkeypatch.setattr(torch.cuda, "Stream", lambda: None)
         monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
@@ -163,6 +166,21 @@ def test_a_wrong_replay_is_dropped_with_one_warning(mode, device, replays, monke
     assert ["CUDA graph" in str(warning.message) for warning in caught] == [True]
     with eagerly():
         assert_same(found, run(Orthogonality(gamma=0), mode, device), 2e-5)
+
+
+def test_a_failed_capture_leaves_the_stream_and_the_generator_usable(gpu, monkeypatch):
+    def spoil(*arguments):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+        return differentiate(*arguments)
+
+    monkeypatch.setattr("torchortho.training._modes.differentiate", spoil)
+    with pytest.warns(UserWarning, match="CUDA graph"):
+        found = run(Orthogonality(gamma=0), "grad", gpu)
+    assert torch.cuda.current_stream() == torch.cuda.default_stream()
+    assert torch.randn(3, device=gpu).isfinite().all()
+    with eagerly():
+        assert_same(found, run(Orthogonality(gamma=0), "grad", gpu), 2e-5)
 
 
 def test_a_rewritten_earlier_adapter_is_read_again(device, replays):

@@ -204,6 +204,31 @@ def test_an_optimizers_second_finish_changes_nothing(dtype):
     torch.testing.assert_close([W, bias, optimizer.state_dict()["state"]], once, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("penalty", [Orthogonality(gamma=0), TraceNorm(), to.LowRank(2)], ids=repr)
+def test_nor_does_one_after_a_resume(penalty):
+    W = torch.randn(6, 9)
+    first, second = (optim.ProxAdam([W], 0.01, penalty=penalty, alpha=0.3) for _ in "ab")
+    for _ in range(4):
+        W.grad = torch.randn_like(W)
+        first.step()
+    first.finish()
+    once = W.clone()
+    second.load_state_dict(first.state_dict())
+    second.finish()
+    torch.testing.assert_close(W, once, atol=1e-5, rtol=0)
+
+
+def test_a_step_leaves_torchs_tf32_setting_as_it_was(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "none")
+    W = torch.randn(3, 5)
+    W.grad = torch.randn_like(W)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.backends, "fp32_precision", "tf32")
+        optim.ProxSGD([W], penalty=Orthogonality(), alpha=1.0).step()
+        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+
+
 @pytest.mark.parametrize("mode", ["grad", "decoupled"])
 def test_finish_has_nothing_to_do_in_the_other_modes(mode):
     model = network()

@@ -24,8 +24,10 @@ def tf32_off() -> Iterator[None]:
     try:
         yield
     finally:
-        if allowed:
-            settings.fp32_precision = "tf32"
+        if allowed:  # TF32 may have been inherited from the global setting, and must stay so.
+            settings.fp32_precision = "none"
+            if not tf32_allowed():
+                settings.fp32_precision = "tf32"
 
 
 def has_mixed_products(dtype: torch.dtype, device: torch.device) -> bool:

@@ -153,6 +153,17 @@ class MatrixCompletion(RegressorMixin, Completer):
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 
+        if (
+            self.penalty is None
+            and not options.biases
+            and abs(values.mean()) > 10 * values.std() > 0
+        ):
+            warnings.warn(
+                f"The values lie near {values.mean():.3g}, and without biases the default penalty "
+                "draws the unobserved ones towards 0, so it can do worse than their mean. Keep "
+                "biases=True, centre the values, or pass penalty=TraceNorm().",
+                stacklevel=2,
+            )
         data = Observations(entries, options)
         best, (left, spectrum, right) = self._complete(data, validation)
         fit, (rows, columns) = best.fit, data.sides

@@ -64,6 +64,8 @@ class _Cycle(NamedTuple):
     finite: Tensor
     #: Whether the item is finite, and the rate at which the optimizer moves it is known.
     usable: Tensor
+    #: The most that a prox can change W, if U was a subgradient at the cycle's origin.
+    explained: Tensor | float
 
     @property
     def single(self) -> Tensor:
@@ -150,11 +152,17 @@ class ProxStep:
         """
         self.closes += 1
         W = working(rows)
-        origin = state.pop("origin", W)
+        stepped, origin = "origin" in state, state.pop("origin", W)
         move = W - origin
         if "remainder" in state:
             W = W + state["remainder"]
         cycle = self._measure(state, move, alpha, lr, final)
+        if final and not self.constrains:
+            cycle = cycle._replace(explained=torch.inf)  # U then matches W, and W stays put.
+        elif final and not stepped:  # U may belong to other weights, so just project.
+            cycle = cycle._replace(plain=0 * cycle.plain)
+        if final and "first_distance" in state:
+            state["first_distance"].zero_()
         with full_precision(W.device):
             if self.multipliers and not slack:
                 result = self._by_multipliers(state, W, move, cycle, rounds, final)
@@ -177,8 +185,12 @@ class ProxStep:
 
     def is_pending(self, state: Entries, rows: Tensor) -> bool:
         """Say whether the rows may have changed since a prox that left them exact."""
-        if "size" not in state or "origin" in state or "unsettled" in state:
-            return self.constrains or "subgradient" in state
+        if "origin" in state or "unsettled" in state:
+            return True
+        if self.constrains:
+            return bool(self.traits.penalty(rows) != 0)
+        if "size" not in state:
+            return "subgradient" in state
         allowed = 4 * torch.finfo(state["size"].dtype).eps * state["size"]
         return bool(((self.length(rows) - state["size"]).abs() > allowed).any())
 
@@ -200,7 +212,7 @@ class ProxStep:
         window = window.clamp_max_(_WINDOW / math.sqrt(self.every)).clamp_min(1)
         finite = moved < torch.inf
         usable = finite if final else seen.logical_or(gradient_length == 0).logical_and_(finite)
-        return _Cycle(moved, rate.mul_(alpha), lr * alpha, window, finite, usable)
+        return _Cycle(moved, rate.mul_(alpha), lr * alpha, window, finite, usable, 2 * moved)
 
     def _by_prox(
         self, state: Entries, W: Tensor, origin: Tensor, cycle: _Cycle, slack: float
@@ -302,7 +314,7 @@ def _gain(cycle: _Cycle, changed: Tensor, step: Tensor) -> Tensor:
     From a point and a subgradient that match, a convex prox undoes no more than the optimizer did.
     The excess, as in a first projection, tells how far off W was and not how the loss pulls.
     """
-    share = (2 * cycle.moved / changed).clamp_max_(1)
+    share = (cycle.explained / changed).clamp_max_(1)
     return share.mul_(cycle.usable).div_(step).nan_to_num_(0.0, 0.0)
 
 

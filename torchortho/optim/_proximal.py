@@ -73,6 +73,7 @@ class _Proximal(PenalizedOptimizer):
                     self._write(param, weight)
         return loss
 
+    @torch.inference_mode(False)  # The state must stay fit for the steps that may follow.
     @torch.no_grad()
     def finish(self) -> None:
         """Make the structure exact to rounding. Training may go on; a second call changes nothing.
@@ -96,6 +97,8 @@ class _Proximal(PenalizedOptimizer):
         lr = lr.to(weight.device).reshape(()) if isinstance(lr, Tensor) else lr
         own = {k.removeprefix(_PROX): v for k, v in state.items() if k.startswith(_PROX)}
         own = {**own, **{k: v.to(weight.device) for k, v in unsaved.items()}} if alpha else {}
+        if final and own and not (unsaved or step.multipliers):
+            own["size"] = step.length(rows)  # A loaded state is from a step, which left W exact.
         name = [f"a parameter of shape {tuple(param.shape)}"]
         closes = alpha and (not final or step.is_pending(own, rows))
         if closes and not step.is_started(own):

@@ -1,5 +1,7 @@
 """A step's many small kernels as one CUDA graph, which the host launches at once."""
 
+import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -69,21 +71,16 @@ class Replay:
             _replace(states, copies)
             return expected
         self._static, self._after = [[dict(state) for state in states] for _ in range(2)]
-        graph = torch.cuda.CUDAGraph()
         try:
-            # Other threads, such as a data loader's, may go on using CUDA meanwhile.
-            with torch.cuda.graph(
-                graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"
-            ):
-                results = function(self._after)
+            graph, results = _record(lambda: function(self._after))
             graph.replay()
-            fault = (
-                None
-                if _agree([results, self._after], [expected, copies])
-                else "its result differed"
-            )
+            agrees = _agree([results, self._after], [expected, copies])
+            fault = None if agrees else "its result differed"
         except RuntimeError as error:
             fault = str(error).partition("\n")[0]
+            # A failed capture leaves the random generator in capture mode, until one succeeds.
+            with contextlib.suppress(RuntimeError):
+                _record(lambda: torch.zeros(1, device=torch.cuda.current_stream().device))
         if fault is None:
             self._graph, self._results = graph, results
             _replace(states, self._after)
@@ -96,6 +93,23 @@ class Replay:
             stacklevel=2,
         )
         return expected
+
+
+def _record(function: Callable[[], Any]) -> tuple[Any, Any]:
+    """Return a graph of the function, and the results that a replay fills."""
+    graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
+    gc.disable()  # Freeing an older graph would spoil the capture.
+    try:
+        # The outer block restores the stream, which torch omits after a failure. Other threads,
+        # such as a data loader's, may go on using CUDA meanwhile.
+        with (
+            torch.cuda.stream(torch.cuda.current_stream()),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream(), capture_error_mode="thread_local"),
+        ):
+            return graph, function()
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _rehearse(function: Callable[[States], Any], states: States) -> tuple[Any, bool]:

@@ -259,6 +259,7 @@ class Proximal(Mode):
             elif "size" in state:
                 self.owner._zeros.see(self._names[index], state["size"], final)
 
+    @torch.inference_mode(False)  # The state must stay fit for the steps that may follow.
     @torch.no_grad()
     def finish(self) -> None:
         """Apply what is pending of the prox, with no optimizer."""

@@ -99,7 +99,9 @@ def check_replicas(weights: Mapping[str, Tensor], group: Any) -> None:
         for name, w in weights.items()
     }
     everyone: list[Any] = [None] * group.size()
-    dist.all_gather_object(everyone, summaries, group=group)
+    # NCCL sends objects from the current device, which need not be this rank's own.
+    with torch.cuda.device_of(next(iter(weights.values()))):
+        dist.all_gather_object(everyone, summaries, group=group)
     for other in everyone[1:]:
         for name in {**everyone[0], **other}:
             first, second = everyone[0].get(name), other.get(name)
