@@ -21,7 +21,7 @@ from torchortho._core.numerics import certainly, finished
 from torchortho._core.products import add_product, has_mixed_products, tf32_off
 
 #: The most rounds before the exact prox takes over: in a step, and when training ends.
-_MOST_ROUNDS, _MOST_FINAL_ROUNDS = 16, 60
+_MOST_ROUNDS, _MOST_FINAL_ROUNDS = 40, 60
 #: The rounds for tensors whose values cannot be read.
 _BLIND_ROUNDS = 2
 #: In a step, a round is the last if it moves no row by more than this share of its length. It
