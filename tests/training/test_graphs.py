@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -205,8 +206,10 @@ def test_a_rewritten_earlier_adapter_is_read_again(device, replays):
 
 @pytest.mark.parametrize("penalty", [Orthogonality(gamma=0), constraints.Orthonormal()], ids=repr)
 @pytest.mark.parametrize("tf32", [False, True])
-def test_large_weights_stay_orthogonal_on_tensor_cores(penalty, tf32, gpu, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if tf32 else "ieee")
+def test_large_weights_stay_orthogonal_on_tensor_cores(penalty, tf32, gpu, request):
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32" if tf32 else "ieee"
     model = nn.Sequential(nn.Linear(1024, 256), nn.ReLU(), nn.Linear(256, 1024)).to(gpu)
     optimizer, reg = (
         torch.optim.Adam(model.parameters()),

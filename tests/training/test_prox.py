@@ -218,15 +218,17 @@ def test_nor_does_one_after_a_resume(penalty):
     torch.testing.assert_close(W, once, atol=1e-5, rtol=0)
 
 
-def test_a_step_leaves_torchs_tf32_setting_as_it_was(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "none")
-    W = torch.randn(3, 5)
-    W.grad = torch.randn_like(W)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.backends, "fp32_precision", "tf32")
+def test_a_step_leaves_torchs_tf32_setting_as_it_was():
+    W, matmul = torch.randn(3, 5), torch.backends.cuda.matmul
+    W.grad, before = torch.randn_like(W), matmul.fp32_precision
+    matmul.fp32_precision, torch.backends.fp32_precision = "none", "tf32"
+    try:
         optim.ProxSGD([W], penalty=Orthogonality(), alpha=1.0).step()
-        assert torch.backends.cuda.matmul.fp32_precision == "tf32"
-    assert torch.backends.cuda.matmul.fp32_precision != "tf32"
+        assert matmul.fp32_precision == "tf32"
+        torch.backends.fp32_precision = "ieee"
+        assert matmul.fp32_precision == "ieee"
+    finally:
+        torch.backends.fp32_precision, matmul.fp32_precision = "none", before
 
 
 @pytest.mark.parametrize("mode", ["grad", "decoupled"])

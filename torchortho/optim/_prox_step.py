@@ -183,11 +183,14 @@ class ProxStep:
             state.setdefault("unsettled", torch.ones_like(cycle.moved))
         return rounded
 
-    def is_pending(self, state: Entries, rows: Tensor) -> bool:
-        """Say whether the rows may have changed since a prox that left them exact."""
+    def is_pending(self, state: Entries, rows: Tensor, *, coarse: bool = False) -> bool:
+        """Say whether the rows may have changed since a prox that left them exact.
+
+        ``coarse`` rows carry the rounding of larger numbers, and so never lie in a set exactly.
+        """
         if "origin" in state or "unsettled" in state:
             return True
-        if self.constrains:
+        if self.constrains and not (coarse and "size" in state):
             return bool(self.traits.penalty(rows) != 0)
         if "size" not in state:
             return "subgradient" in state

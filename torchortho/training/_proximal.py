@@ -240,7 +240,8 @@ class Proximal(Mode):
 
         def close(index: int, inputs: tuple[Entries, Tensor]) -> tuple[Entries, Tensor | None]:
             step = self._steps[index]
-            if final and not step.is_pending(*inputs):
+            coarse = self.plan.batches[index][0].weights[0].reference is not None
+            if final and not step.is_pending(*inputs, coarse=coarse):
                 return inputs[0], None
             step.start(*inputs, alpha, rates[index])
             return inputs[0], step.close(*inputs, alpha, rates[index], **options)
