@@ -32,8 +32,6 @@ def by_hand(name, W, b):
     return np.nansum(terms) / len(X)
 
 
-# torch 2.11 warns as it unpickles any sparse tensor.
-@pytest.mark.filterwarnings("ignore:Sparse invariant checks:UserWarning:torch._utils")
 @pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array, "torch sparse"])
 @pytest.mark.parametrize("name", [*LOSSES, "logistic long"])
 @pytest.mark.parametrize("factored", [True, False])

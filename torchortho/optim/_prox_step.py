@@ -231,8 +231,13 @@ class ProxStep:
             reach, least = _NON_CONVEX_REACH * size, cycle.single
         limit = reach.div_(force)
         if self.traits.safe_step:
+            safe: Any = self.traits.safe_step
+            if self.every == 1:
+                # A rate above the learning rate, as Adam's is, bears up to five times as much.
+                # Adam needs it: it shrinks rival entries alike, and a short step never parts them.
+                safe = safe * (cycle.plain / cycle.single).nan_to_num_(1.0).clamp_max_(5)
             # A longer step than is safe snaps W to the structure, which only a large alpha may.
-            limit = limit.fmin(cycle.plain).clamp_min_(self.traits.safe_step)
+            limit = limit.fmin(cycle.plain).clamp_min_(safe)
         step = (cycle.plain * cycle.window).fmin(limit).maximum(least)
         if self.every > 1 and not self._convex:
             _store(state, "spring", limit.maximum(least).reciprocal_().nan_to_num_(0.0, 0.0))
