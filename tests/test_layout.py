@@ -15,6 +15,7 @@ LAYERS = [
     ["_coupling", "_kernels", "_linalg"],
     ["penalties"],
     ["constraints", "couplings", "functional"],
+    ["_model", "_prox_step"],
     ["losses", "optim"],
     ["solvers"],
     ["training"],
@@ -90,7 +91,7 @@ def test_no_part_reads_the_private_members_of_another():
     }
     # Those are torch's readers of an uncoalesced tensor, and the Hugging Face Trainer's trial,
     # whose names our classes share.
-    assert foreign - {("training._huggingface", "_trial")} == {
+    assert foreign - {("training._callbacks.huggingface", "_trial")} == {
         ("_core.arrays", "_indices"),
         ("_core.arrays", "_values"),
     }

@@ -5,6 +5,7 @@ the projection, so alpha has no effect. It works wherever a prox does: ``mode="p
 ``ProxAdam``, ``ProxSGD`` and ``solve``. It has no gradient.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torchortho.penalties._conjugates import Conjugate, OfNorm
 from torchortho.penalties._k_support import lengths
 from torchortho.penalties._prox.multipliers import OrthonormalRows
 from torchortho.penalties._spectral import TraceNorm
-from torchortho.penalties._traits import Traits, traits_of
+from torchortho.penalties._traits import Traits, VectorProx, traits_of
 
 __all__ = ["Ball", "Orthonormal", "Rank", "SpectralBound"]
 
@@ -37,7 +38,9 @@ class _Constraint(Builtin):
 
     def _traits(self) -> Traits:
         stated = super()._traits()
-        return stated._replace(soft_penalty=self._soft_penalty(), distance=self._distance)
+        return stated._replace(
+            is_constraint=True, soft_penalty=self._soft_penalty(), distance=self._distance
+        )
 
     def _lacks(self, operator: str, alternative: str) -> NotImplementedError:
         return NotImplementedError(
@@ -136,7 +139,8 @@ class SpectralBound(_Constraint):
         def conjugate(alpha: float, radius: float | None, W: Tensor) -> Conjugate:
             return OfNorm(TraceNorm().norm, False, alpha, self.bound)
 
-        return super()._traits()._replace(conjugate=conjugate)
+        clip = VectorProx(lambda sigma, _: sigma.clamp_max(self.bound), bound=float(self.bound))
+        return super()._traits()._replace(conjugate=conjugate, vector_prox=lambda shape: clip)
 
     def _project(self, W: Tensor) -> Tensor:
         return spectral_shrink(W, "auto", lambda sigma: sigma.clamp_max(self.bound))[0]
@@ -183,13 +187,27 @@ class Rank(_Constraint):
     def _soft_penalty(self) -> str:
         return "TraceNorm()" if self.k is None else f"LowRank({self.k})"
 
-    def _project(self, W: Tensor) -> Tensor:
-        T, d = W.shape[-2:]
+    def _rank(self, T: int, d: int) -> int:
         # The margin keeps a quotient such as 0.29 · 100 from rounding down to 28.
-        k = self.k or max(1, int((self.keep or 0) * T * d / (T + d) + 1e-9))
-        if k >= min(T, d):
+        return min(T, d, int(self.k or max(1, (self.keep or 0) * T * d / (T + d) + 1e-9)))
+
+    def _traits(self) -> Traits:
+        def vector_prox(shape: tuple[int, ...]) -> VectorProx:
+            k = self._rank(*shape)
+
+            def keep_largest(sigma: Tensor, _: Tensor) -> Tensor:
+                largest, index = sigma.topk(k, sorted=False)
+                return torch.zeros_like(sigma).scatter_(-1, index, largest)
+
+            return VectorProx(keep_largest, rank=k)
+
+        return super()._traits()._replace(vector_prox=vector_prox)
+
+    def _project(self, W: Tensor) -> Tensor:
+        k, side = self._rank(*W.shape[-2:]), min(W.shape[-2:])
+        if k == side:
             return W.clone()
-        kept = torch.arange(min(T, d), device=W.device) < k
+        kept = torch.arange(side, device=W.device) < k
         return spectral_shrink(W, "auto", lambda sigma: sigma * kept)[0]
 
 
@@ -226,14 +244,15 @@ class Ball(_Constraint):
         return repr(self._ball)
 
     def _traits(self) -> Traits:
-        of_norm = traits_of(self._ball).conjugate
-        if of_norm is None:
-            return super()._traits()
-        stated = super()._traits()
+        stated, ball = super()._traits(), traits_of(self._ball)
+        if ball.vector_prox and "project" in ball.builtin_operators:
+            stated = stated._replace(vector_prox=partial(ball.vector_prox, radius=self.radius))
+        if (of_norm := ball.conjugate) is None:
+            return stated
         return stated._replace(conjugate=lambda alpha, _, W: of_norm(alpha, self.radius, W))
 
     def _project(self, W: Tensor) -> Tensor:
-        if "project" in traits_of(self._ball).batched or W.ndim <= 2:
+        if "project" in traits_of(self._ball).builtin_operators or W.ndim <= 2:
             return self._ball.project(W, self.radius)
         return torch.stack([self._project(item) for item in W])
 

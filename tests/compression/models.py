@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch import nn
 
-from torchortho._core.layouts import from_matrix
 from torchortho.compression._layers import find_matrices
 
 VOCABULARY = 96
@@ -124,7 +123,7 @@ def lowered(model, rank=3):
         weight = matrix.weights(model)[0]
         U, sigma, Vh = torch.linalg.svd(weight.rows().double(), full_matrices=False)
         rows = U[..., :rank] * sigma[..., None, :rank] @ Vh[..., :rank, :]
-        weight.tensor().copy_(from_matrix(rows, weight.tensor().shape, weight.layout))
+        weight.tensor().copy_(weight.as_stored(rows))
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.normal_(std=0.1)

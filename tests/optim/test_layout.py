@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from torchortho._core.layouts import as_matrix, check_layout, from_matrix
+from torchortho._core.layouts import Layout, as_matrix, from_matrix
 
 CASES = [
     (None, (5,), (5,)),
@@ -34,7 +34,7 @@ def test_rows_go_back_where_they_came_from(layout, stored, expected, device):
     weight.requires_grad_()
     rows = as_matrix(weight, layout)
     assert rows.shape == expected
-    assert torch.equal(rows, as_matrix(weight.contiguous(), check_layout(layout)))
+    assert torch.equal(rows, as_matrix(weight.contiguous(), Layout.parse(layout).written))
     assert torch.equal(from_matrix(rows, stored, layout), weight)
     upstream = torch.randn_like(rows)
     rows.backward(upstream)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchortho import DisjointSupport, KSupportNorm, Orthogonality, Penalty, TraceNorm, optim
-from torchortho.optim._prox_step import ProxStep
+from torchortho._prox_step.step import ProxStep
 
 both = pytest.mark.parametrize("kind", [optim.ProxSGD, optim.ProxAdam])
 

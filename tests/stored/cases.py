@@ -26,7 +26,8 @@ from torchortho import (
     optim,
 )
 from torchortho.compression import compress
-from torchortho.training import LoRARegularizer, _keys, factorize
+from torchortho.training import LoRARegularizer, factorize
+from torchortho.training._callbacks import keys as _keys
 from torchortho.training._regularizer import terms_of
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.training.common import adam
 from torchortho import Orthogonality, Regularizer, TraceNorm, as_matrix, constraints, optim
-from torchortho._core.layouts import check_layout, from_matrix
+from torchortho._core.layouts import Layout, from_matrix
 
 
 def nuclear(matrices):
@@ -25,7 +25,7 @@ def nuclear(matrices):
     ],
 )
 def test_blocks_follow_the_stored_layout(layout, shape, second):
-    W, layout = torch.randn(shape), check_layout(layout)
+    W, layout = torch.randn(shape), Layout.parse(layout).written
     rows = as_matrix(W, layout)
     assert torch.equal(rows.flatten(0, -3)[1], second(W))
     assert torch.equal(from_matrix(rows, shape, layout), W)

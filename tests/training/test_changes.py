@@ -72,7 +72,7 @@ def test_a_warm_up_from_a_rate_of_zero_counts():
 
 def test_an_ordinary_step_does_not_read_the_stack():
     model, optimizer, reg, _ = start("prox")
-    with mock.patch("torchortho.training._hooks._stepping", side_effect=AssertionError):
+    with mock.patch("torchortho.training._step.watcher._stepping", side_effect=AssertionError):
         train(model, optimizer, 2)
     assert reg.steps == 2 and not model[0].weight._post_accumulate_grad_hooks
 

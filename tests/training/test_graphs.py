@@ -67,7 +67,7 @@ def replays(device, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setattr(_plan, "has_graphs", lambda _: True)
         monkeypatch.setattr(_graphs, "_rehearse", rehearse)
-        monkeypatch.setattr("torchortho.optim._prox_step.certainly_on_cpu", lambda _: False)
+        monkeypatch.setattr("torchortho._prox_step.step.certainly_on_cpu", lambda _: False)
         monkeypatch.setattr("torchortho.penalties._builtin.certainly_on_cpu", lambda _: False)
         monkeypatch.setattr("torchortho.penalties._prox.sorted_threshold.is_plain", lambda _: False)
         monkeypatch.setattr(torch.cuda, "CUDAGraph", Recording)
@@ -175,7 +175,7 @@ def test_a_failed_capture_leaves_the_stream_and_the_generator_usable(gpu, monkey
             torch.cuda.synchronize()
         return differentiate(*arguments)
 
-    monkeypatch.setattr("torchortho.training._modes.differentiate", spoil)
+    monkeypatch.setattr("torchortho.training._step.modes.differentiate", spoil)
     with pytest.warns(UserWarning, match="CUDA graph"):
         found = run(Orthogonality(gamma=0), "grad", gpu)
     assert torch.cuda.current_stream() == torch.cuda.default_stream()

@@ -96,7 +96,7 @@ def test_a_saved_state_does_not_depend_on_the_batches(penalty, layout, monkeypat
     apart, fresh = copy.deepcopy(model), copy.deepcopy(model)
     prox_run(model, penalty, saved, layout=layout)
     prox_run(fresh, penalty, layout=layout)
-    monkeypatch.setattr("torchortho.training._proximal._PROX_ENTRIES", 1)
+    monkeypatch.setattr("torchortho.training._step.proximal._PROX_ENTRIES", 1)
     prox_run(apart, penalty, saved, layout=layout)
     assert_same(apart, model, 1e-7)
     assert (fresh[0].weight - model[0].weight).abs().max() > 1e-4

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from torchortho._core import checks
 
-Layout = str | tuple[str, int] | None
+#: A layout as users write it, and as it is saved.
+LayoutName = str | tuple[str, int] | None
 
 # Each name's fewest and most axes, and the stored shape that it stands for.
 _SHAPES = {
@@ -24,7 +25,112 @@ _INPUTS_FIRST = ("inputs_first", "batch_inputs_first")
 _CONVOLUTIONS = ("conv", "conv_transpose")
 
 
-def as_matrix(weight: Tensor, layout: Layout = None) -> Tensor:
+@dataclass(frozen=True)
+class Layout:
+    """The parsed form of a layout. `as_matrix` describes what each part means."""
+
+    name: str | None = None
+    groups: int = 1
+    #: Whether it takes the columns instead of the rows.
+    columns: bool = False
+    #: The number of rows in each block, if they are split into blocks.
+    block: int | None = None
+
+    @staticmethod
+    def parse(layout: object, also: Sequence[str] = ()) -> "Layout":
+        """Check and parse what a user wrote. ``also`` lists further names that the caller knows."""
+        if layout is None:
+            return Layout()
+        grouped = isinstance(layout, (tuple, list)) and len(layout) == 2
+        text, groups = layout if isinstance(layout, (tuple, list)) and grouped else (layout, 1)
+        if not isinstance(text, str):
+            raise TypeError(
+                f"layout must be a name such as 'conv', or a pair such as ('conv', groups); got "
+                f"{layout!r}."
+            )
+        text, block = _split_blocks(text)
+        name = text if text in also else text.removesuffix(".T")
+        if name not in _SHAPES and name not in also and (text or not block):
+            raise ValueError(
+                f"layout must be one of {', '.join(map(repr, _SHAPES))}; got {text!r}. Add '.T' "
+                "for the columns. A Regularizer also takes 'columns' and 'wide'."
+            )
+        if grouped and name not in _CONVOLUTIONS:
+            raise ValueError(f"Only 'conv' and 'conv_transpose' take groups; got {layout=}.")
+        groups = checks.integer("The layout's groups", groups)
+        return Layout(name or None, groups, text.endswith(".T"), block)
+
+    @property
+    def written(self) -> LayoutName:
+        """The layout as a user would write it, which ``torch.load(weights_only=True)`` accepts."""
+        parts = [self.name + ".T" * self.columns] if self.name else []
+        text = ",".join([*parts, f"blocks:{self.block}"] if self.block else parts)
+        return (text, self.groups) if self.groups > 1 else text or None
+
+    def rows(self, weight: Tensor) -> Tensor:
+        """Return a stored weight as ``(..., T, d)``."""
+        self._check_shape(tuple(weight.shape))
+        rows = weight
+        if self.name in _CONVOLUTIONS:
+            rows = rows.unflatten(0, (self.groups, -1))
+            rows = (rows if self.name == "conv" else rows.transpose(1, 2)).flatten(2)
+            rows = rows.squeeze(0) if self.groups == 1 else rows
+        rows = rows.mT if (self.name in _INPUTS_FIRST) != self.columns else rows
+        if self.block is None:
+            return rows
+        if rows.ndim < 2 or rows.shape[-2] % self.block:
+            raise ValueError(
+                f"'blocks:{self.block}' needs a number of rows that {self.block} divides, but the "
+                f"weight's rows have shape {tuple(rows.shape)}. Give the rows in one block, such "
+                "as a head's size, and not the number of blocks."
+            )
+        return rows.unflatten(-2, (-1, self.block))
+
+    def stored(self, rows: Tensor, shape: Sequence[int]) -> Tensor:
+        """Invert `rows` for a weight of ``shape``; ``weight.copy_`` then keeps its strides."""
+        rows = rows if self.block is None else rows.flatten(-3, -2)
+        rows = rows.mT if (self.name in _INPUTS_FIRST) != self.columns else rows
+        if self.name == "conv_transpose":
+            rows = rows.reshape(self.groups, shape[1], shape[0] // self.groups, -1).transpose(1, 2)
+        return rows if rows.shape == tuple(shape) else rows.reshape(tuple(shape))
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if self.name is None:
+            if len(shape) > 2:
+                raise ValueError(
+                    f"A weight of shape {shape} needs a layout: pass layout='conv', "
+                    "'conv_transpose' or ('conv', groups) for a convolution, and 'batch' or "
+                    "'batch_inputs_first' for a stack of matrices."
+                )
+            return
+        fewest, most, stored = _SHAPES[self.name]
+        if not fewest <= len(shape) <= most:
+            raise ValueError(
+                f"layout={self.written!r} is for a weight of shape {stored}, but this one has "
+                f"shape {shape}."
+            )
+        if shape[0] % self.groups:
+            raise ValueError(
+                f"layout={self.written!r} needs a first axis divisible by {self.groups}, but the "
+                f"weight has shape {shape}; pass the layer's own `groups`."
+            )
+
+
+def _split_blocks(text: str) -> tuple[str, int | None]:
+    """Return a layout's text without its ``"blocks:n"``, and that n or None."""
+    if "blocks" not in text:
+        return text, None
+    name, _, last = text.rpartition(",")
+    digits = last.strip().removeprefix("blocks:")
+    if not digits.isdecimal() or int(digits) == 0 or "blocks" in name:
+        raise ValueError(
+            "A layout with blocks must end in the number of rows in each, as 'blocks:64' and "
+            f"'inputs_first,blocks:64' do; got {text!r}."
+        )
+    return name, int(digits)
+
+
+def as_matrix(weight: Tensor, layout: LayoutName = None) -> Tensor:
     """Return a layer's weight as ``(..., T, d)``, with one row per output unit.
 
     The result is differentiable, and is a view when the strides allow it. ``layout`` says how the
@@ -44,110 +150,9 @@ def as_matrix(weight: Tensor, layout: Layout = None) -> Tensor:
     >>> as_matrix(torch.nn.Conv2d(4, 6, 3, groups=2).weight, ("conv", 2)).shape
     torch.Size([2, 3, 18])
     """
-    checks.weights("weight", weight, 1)
-    layout, size = split_blocks(layout)
-    if size is not None:
-        rows = as_matrix(weight, layout)
-        if rows.ndim < 2 or rows.shape[-2] % size:
-            raise ValueError(
-                f"'blocks:{size}' needs a number of rows that {size} divides, but the weight's "
-                f"rows have shape {tuple(rows.shape)}. Give the rows in one block, such as a "
-                "head's size, and not the number of blocks."
-            )
-        return rows.unflatten(-2, (-1, size))
-    if layout is None:
-        if weight.ndim > 2:
-            raise ValueError(
-                f"A weight of shape {tuple(weight.shape)} needs a layout: pass layout='conv', "
-                "'conv_transpose' or ('conv', groups) for a convolution, and 'batch' or "
-                "'batch_inputs_first' for a stack of matrices."
-            )
-        return weight
-    name, groups, columns = _parse(layout)
-    fewest, most, stored = _SHAPES[name]
-    if not fewest <= weight.ndim <= most:
-        raise ValueError(
-            f"layout={layout!r} is for a weight of shape {stored}, but this one has shape "
-            f"{tuple(weight.shape)}."
-        )
-    if weight.shape[0] % groups:
-        raise ValueError(
-            f"layout={layout!r} needs a first axis divisible by {groups}, but the weight has "
-            f"shape {tuple(weight.shape)}; pass the layer's own `groups`."
-        )
-    rows = weight
-    if name in _CONVOLUTIONS:
-        rows = rows.unflatten(0, (groups, -1))
-        rows = (rows if name == "conv" else rows.transpose(1, 2)).flatten(2)
-        rows = rows.squeeze(0) if groups == 1 else rows
-    return rows.mT if (name in _INPUTS_FIRST) != columns else rows
+    return Layout.parse(layout).rows(checks.weights("weight", weight, 1))
 
 
-def from_matrix(rows: Tensor, shape: Sequence[int], layout: Layout) -> Tensor:
-    """Invert `as_matrix` for a weight of ``shape``; ``weight.copy_`` then keeps strides."""
-    layout, size = split_blocks(layout)
-    rows = rows if size is None else rows.flatten(-3, -2)
-    if layout is None:
-        return rows
-    name, groups, columns = _parse(layout)
-    if (name in _INPUTS_FIRST) != columns:
-        rows = rows.mT
-    if name == "conv_transpose":
-        rows = rows.reshape(groups, shape[1], shape[0] // groups, -1).transpose(1, 2)
-    return rows.reshape(tuple(shape))
-
-
-def check_layout(layout: object) -> Layout:
-    """Return ``layout`` as a hashable value that ``torch.load(weights_only=True)`` accepts."""
-    layout, size = split_blocks(layout)
-    if layout is None:
-        return with_blocks(None, size)
-    name, groups, columns = _parse(layout)
-    name += ".T" if columns else ""
-    return with_blocks(name if groups == 1 else (name, groups), size)
-
-
-def split_blocks(layout: Any) -> tuple[Any, int | None]:
-    """Return a layout without its ``"blocks:n"``, and that n or None."""
-    if isinstance(layout, (tuple, list)) and len(layout) == 2:
-        name, size = split_blocks(layout[0])
-        return (layout, None) if size is None else ((name, layout[1]), size)
-    if not isinstance(layout, str) or "blocks" not in layout:
-        return layout, None
-    name, _, last = layout.rpartition(",")
-    digits = last.strip().removeprefix("blocks:")
-    if not digits.isdecimal() or int(digits) == 0 or "blocks" in name:
-        raise ValueError(
-            "A layout with blocks must end in the number of rows in each, as 'blocks:64' and "
-            f"'inputs_first,blocks:64' do; got {layout!r}."
-        )
-    return name or None, int(digits)
-
-
-def with_blocks(layout: Layout, size: int | None) -> Layout:
-    """Invert `split_blocks`."""
-    if size is None:
-        return layout
-    if isinstance(layout, tuple):
-        return f"{layout[0]},blocks:{size}", layout[1]
-    return f"{layout},blocks:{size}" if layout else f"blocks:{size}"
-
-
-def _parse(layout: object) -> tuple[str, int, bool]:
-    """Return a layout's name, its number of groups and whether it takes the columns."""
-    grouped = isinstance(layout, (tuple, list)) and len(layout) == 2
-    full, groups = layout if isinstance(layout, (tuple, list)) and grouped else (layout, 1)
-    if not isinstance(full, str):
-        raise TypeError(
-            f"layout must be a name such as 'conv', or a pair such as ('conv', groups); got "
-            f"{layout!r}."
-        )
-    name = full.removesuffix(".T")
-    if name not in _SHAPES:
-        raise ValueError(
-            f"layout must be one of {', '.join(map(repr, _SHAPES))}; got {full!r}. Add '.T' for "
-            "the columns. A Regularizer also takes 'columns' and 'wide'."
-        )
-    if grouped and name not in _CONVOLUTIONS:
-        raise ValueError(f"Only 'conv' and 'conv_transpose' take groups; got layout={layout!r}.")
-    return name, checks.integer("The layout's groups", groups), full.endswith(".T")
+def from_matrix(rows: Tensor, shape: Sequence[int], layout: LayoutName) -> Tensor:
+    """Invert `as_matrix` for a weight of ``shape``."""
+    return Layout.parse(layout).stored(rows, shape)

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core import checks
+from torchortho._core.text import table
+from torchortho._model.names import Selector
 from torchortho.compression._batches import Loss
 from torchortho.compression._layers import check_copyable, find_matrices, stamp, unwrapped
 from torchortho.compression._planner import Planner, Ranks, count
-from torchortho.training._places import Selector
-from torchortho.training._report import table
 
 
 def compress(

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from torchortho._core.numerics import accumulator, full_precision, nonzero
 from torchortho._linalg import Decomposition
-from torchortho.training._report import numerical_rank
+from torchortho._linalg.rank import numerical_rank
 
 #: The share of Σ² that is added to S, so that directions which no input excited rank by σ.
 _RIDGE = 1e-6

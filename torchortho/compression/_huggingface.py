@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from torchortho.training._kinds import derives_from
-from torchortho.training._thin import Factored, ThinLayer
+from torchortho._model.kinds import derives_from
+from torchortho._model.thin import Factored, ThinLayer
 
 #: transformers applies the ``fusion_config`` of a saved model before it loads the weights, and
 #: quotes a name that it does not know in a ValueError. Unlike the stamps' mismatched shapes, that

@@ -9,14 +9,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from torchortho._core.layouts import Layout
+from torchortho._model.kinds import derives_from, known_layout
+from torchortho._model.names import Selector, join
+from torchortho._model.select import Slot, select_ties
+from torchortho._model.shards import is_sharded
+from torchortho._model.thin import Factored, obstacle, thin_layer
+from torchortho._model.weight import Weight, computed_weights
 from torchortho.compression import _huggingface
 from torchortho.compression._stacks import factor_in_place, holds_stack
-from torchortho.training._kinds import derives_from, known_layout
-from torchortho.training._places import Selector, join
-from torchortho.training._select import Slot, select_ties
-from torchortho.training._sharding import is_sharded
-from torchortho.training._thin import Factored, obstacle, thin_layer
-from torchortho.training._weight import Weight, computed_weights
 
 _HOOKS = (
     "_forward_hooks",
@@ -50,7 +51,7 @@ class Matrix:
         found: dict[Slot, Weight] = {}
         for name in self.names:
             module, attribute = slot = slot_of(model, name)
-            found.setdefault(slot, Weight(name, module, attribute, *known_layout(*slot)))
+            found.setdefault(slot, Weight(name, module, attribute))
         return list(found.values())
 
 
@@ -98,7 +99,7 @@ def find_matrices(
             "it is a factor already" if factors.intersection(slots) else _obstacle(slots, loose)
         )
         if reason is None:
-            shape = Weight(names[0], *slots[0], *known_layout(*slots[0])).shape
+            shape = Weight(names[0], *slots[0]).shape
             matrices.append(Matrix(names, shape))
         else:
             reasons[names[0]] = reason
@@ -117,19 +118,19 @@ def _obstacle(slots: Sequence[Slot], loose: set[int]) -> str | None:
             reason: str | None = "computes its weights"
         elif "forward" in vars(module):
             reason = "has had its forward pass replaced"
-        elif known_layout(module, attribute)[0] is None:
+        elif known_layout(module, attribute) is None:
             reason = "uses it in an unknown way"
         else:
             reason = None if holds_stack(module) else obstacle(module)
         if reason is not None:
             return f"{type(module).__name__} {reason}"
-    weight = Weight(slots[0][1], *slots[0], *known_layout(*slots[0]))
+    weight = Weight(slots[0][1], *slots[0])
     if sum(leaf.numel() for leaf in weight.parameters()) < math.prod(weight.shape):
         return "it is computed from fewer parameters already"
     if any(id(leaf) in loose for leaf in weight.parameters()):
         return "the model also holds it outside its layer"
-    layouts = {known_layout(*slot)[0] for slot in slots}
-    if len(layouts) > 1 and layouts != {"linear", "embedding"}:
+    layouts = {known_layout(*slot) for slot in slots}
+    if len(layouts) > 1 and layouts != {Layout("linear"), Layout("embedding")}:
         return "it is tied between layers that read it differently"
     return None
 

@@ -8,11 +8,11 @@ import numpy as np
 from torch import Tensor, nn
 from tqdm import tqdm
 
+from torchortho._model.thin import Factored
 from torchortho.compression import _batches, _budget
 from torchortho.compression._cuts import Basis, Cut, factors, plain_cut, weighted_cut
 from torchortho.compression._layers import Matrix, copy_sharing, install, slot_of
 from torchortho.compression._recorder import Recorder
-from torchortho.training._thin import Factored
 
 #: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
 DAMPINGS = (1.0, 0.1)

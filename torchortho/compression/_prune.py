@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho.training._kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, known_layout
-from torchortho.training._thin import obstacle
-from torchortho.training._weight import computed_weights
+from torchortho._core.layouts import Layout
+from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, known_layout
+from torchortho._model.thin import obstacle
+from torchortho._model.weight import computed_weights
 
 Activation = Callable[[Tensor], Tensor] | None
 
@@ -102,7 +103,7 @@ def _checked(name: str, layer: object) -> nn.Module:
 
 
 def _inputs_first(layer: nn.Module) -> bool:
-    return isinstance(layer, TRANSPOSED) or known_layout(layer, "weight")[0] == "inputs_first"
+    return isinstance(layer, TRANSPOSED) or known_layout(layer, "weight") == Layout("inputs_first")
 
 
 def _has_uniform_response(layer: nn.Module) -> bool:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core.numerics import full_precision
+from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, is_fused_experts
+from torchortho._model.weight import Weight
 from torchortho.compression import _batches
 from torchortho.compression._cuts import Basis, Moments
 from torchortho.compression._layers import Matrix, copy_sharing
 from torchortho.compression._stacks import dense_multiply, run_experts
-from torchortho.training._kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, is_fused_experts
-from torchortho.training._weight import Weight
 
 _ATTENTION_INPUTS = {"q_proj_weight": "query", "k_proj_weight": "key", "v_proj_weight": "value"}
 

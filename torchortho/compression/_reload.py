@@ -11,6 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchortho._model.kinds import EMBEDDINGS
+from torchortho._model.names import join
+from torchortho._model.thin import check_stamp, is_stamp
 from torchortho.compression._huggingface import GUARD
 from torchortho.compression._layers import (
     Matrix,
@@ -23,9 +26,6 @@ from torchortho.compression._layers import (
     unwrapped,
 )
 from torchortho.compression._stacks import holds_stack
-from torchortho.training._kinds import EMBEDDINGS
-from torchortho.training._places import join
-from torchortho.training._thin import check_stamp, is_stamp
 
 Lookup = Callable[[str], Tensor | None]
 _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token")

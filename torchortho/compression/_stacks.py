@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho.training._kinds import is_fused_experts
-from torchortho.training._thin import Factored, Factoring, empty_factor
-from torchortho.training._weight import Weight
+from torchortho._model.kinds import is_fused_experts
+from torchortho._model.thin import Factored, Factoring, empty_factor
+from torchortho._model.weight import Weight
 
 #: Applies one expert's matrix: (the weight's name, the expert, its inputs, their token indices).
 Multiply = Callable[[str, int, Tensor, Tensor], Tensor]
@@ -28,7 +28,9 @@ def factor_in_place(weight: Weight, rank: int) -> Factored:
     module: Any = weight.module
     *batch, rows, columns = weight.shape
     names = f"left_{weight.attribute}", f"right_{weight.attribute}"
-    factoring = Factoring(*names, ("batch", "batch"), weight.layout, tuple(weight.tensor().shape))
+    factoring = Factoring(
+        *names, ("batch", "batch"), weight.layout.written, tuple(weight.tensor().shape)
+    )
     module.register_parameter(names[0], empty_factor(weight, (*batch, rows, rank)))
     module.register_parameter(names[1], empty_factor(weight, (*batch, rank, columns)))
     delattr(module, weight.attribute)

@@ -187,7 +187,7 @@ class LinearModel(Penalised):
         max_iter = checks.integer("max_iter", self.max_iter)
         progress = bool(self.verbose)  # scikit-learn's users also pass levels.
         errors: dict[float, float] = {}
-        if alpha is None and traits_of(penalty).soft_penalty:
+        if alpha is None and traits_of(penalty).is_constraint:
             alpha = 1.0  # A constraint has no strength to choose.
         elif alpha is None:
             usable = list(folds)

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchortho._core import checks, storage
-from torchortho._core.layouts import as_matrix, check_layout
+from torchortho._core.layouts import Layout, as_matrix
 from torchortho._core.numerics import working
-from torchortho.optim._prox_checks import check_fixed
-from torchortho.optim._prox_step import adapted
-from torchortho.optim._saved import Shape, check_entries
+from torchortho._prox_step.checks import check_fixed
+from torchortho._prox_step.state import Shape, check_entries
+from torchortho._prox_step.step import adapted
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 
@@ -51,9 +51,10 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
     def _follow_changes(self, index: int, group: Group) -> None:
         """Check a penalty or a layout that was put into ``param_groups`` since the last step."""
-        penalty, layout = group[self._object], check_layout(group["layout"])
+        penalty, layout = group[self._object], group["layout"]
         old_penalty, old_layout = self._accepted.get(index, (penalty, layout))
         if penalty is not old_penalty or layout != old_layout:
+            layout = group["layout"] = Layout.parse(layout).written
             if penalty is not None:
                 self._check_penalty(group)
             for param in group["params"]:
@@ -74,7 +75,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         """Raise if the group's penalty cannot serve this optimizer on such rows."""
-        if (traits := traits_of(group[self._object])).soft_penalty:
+        if (traits := traits_of(group[self._object])).is_constraint:
             raise ValueError(traits.no_gradient())
         with torch.no_grad():
             group[self._object](torch.zeros_like(rows))
@@ -83,7 +84,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         """Add a group, whose settings default to the optimizer's. A refused one leaves no trace."""
         super().add_param_group(dict(param_group) if isinstance(param_group, dict) else param_group)
         group = self.param_groups.pop()
-        group["layout"] = check_layout(group["layout"])
+        group["layout"] = Layout.parse(group["layout"]).written
         if group.get("maximize"):
             raise ValueError(f"{type(self).__name__} has no maximize; negate the loss instead.")
         self._check_settings(group)

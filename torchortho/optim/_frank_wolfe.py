@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchortho._core import checks
-from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
 from torchortho._core.numerics import working
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty
@@ -38,7 +38,7 @@ class FrankWolfe(PenalizedOptimizer):
         *,
         norm: Penalty | None = None,
         radius: float | None = None,
-        layout: Layout = None,
+        layout: LayoutName = None,
     ) -> None:
         # No weight moves until every group has been accepted.
         self._constructing = True

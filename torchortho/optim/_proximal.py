@@ -10,11 +10,11 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from torchortho._core import checks
-from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
+from torchortho._prox_step.checks import ZeroWatch, check_prox
+from torchortho._prox_step.state import Shape, prox_shapes
+from torchortho._prox_step.step import Entries, ProxStep
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
-from torchortho.optim._prox_checks import ZeroWatch, check_prox
-from torchortho.optim._prox_step import Entries, ProxStep
-from torchortho.optim._saved import Shape, prox_shapes
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import settings_of, traits_of
 
@@ -127,7 +127,7 @@ class _Proximal(PenalizedOptimizer):
 
 
 def _constrains(penalty: object) -> bool:
-    return isinstance(penalty, Penalty) and traits_of(penalty).soft_penalty is not None
+    return isinstance(penalty, Penalty) and traits_of(penalty).is_constraint
 
 
 class ProxSGD(_Proximal):
@@ -156,7 +156,7 @@ class ProxSGD(_Proximal):
         *,
         penalty: Penalty | None = None,
         alpha: float | None = None,
-        layout: Layout = None,
+        layout: LayoutName = None,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -227,7 +227,7 @@ class ProxAdam(_Proximal):
         *,
         penalty: Penalty | None = None,
         alpha: float | None = None,
-        layout: Layout = None,
+        layout: LayoutName = None,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.0,

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchortho._core import checks
-from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty, value_and_subgradient
 from torchortho.penalties._traits import settings_of, traits_of
@@ -37,7 +37,7 @@ class RDA(PenalizedOptimizer):
         *,
         penalty: Penalty | None = None,
         alpha: float | None = None,
-        layout: Layout = None,
+        layout: LayoutName = None,
     ) -> None:
         super().__init__(params, {"penalty": penalty, "alpha": alpha, "layout": layout})
 

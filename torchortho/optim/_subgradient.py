@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty, value_and_subgradient
 from torchortho.penalties._disjoint import project_abs_bound
@@ -35,7 +35,7 @@ class Subgradient(PenalizedOptimizer):
         *,
         penalty: Penalty | None = None,
         alpha: float | None = None,
-        layout: Layout = None,
+        layout: LayoutName = None,
     ) -> None:
         super().__init__(params, {"lr": lr, "penalty": penalty, "alpha": alpha, "layout": layout})
 

@@ -42,9 +42,8 @@ class Builtin(Versioned, Penalty):
     def _traits(self) -> Traits:
         """State what the penalty offers. Others read this through ``traits_of``."""
         axes = self._item_axes
-        return Traits(
-            self, axes, axes, batched=("forward", "prox", "norm", "dual", "lmo", "project")
-        )
+        operators = "prox", "norm", "dual", "lmo", "project"
+        return Traits(self, axes, axes, is_builtin=True, builtin_operators=operators)
 
     def _configure(self, **changes: Any) -> None:
         settings = {name: changes.pop(name, self.__dict__.get(name)) for name in self._settings}

@@ -17,7 +17,7 @@ from torchortho.penalties._k_support import lengths
 from torchortho.penalties._norm import Goal, Norm, as_penalty, evaluate
 from torchortho.penalties._prox.step_search import Path, Point, follow
 from torchortho.penalties._spectral import check_method
-from torchortho.penalties._traits import Family, Traits
+from torchortho.penalties._traits import Family, Traits, VectorProx
 
 
 def _split(W: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,7 +122,12 @@ class ClusterNorm(Norm):
     def _traits(self) -> Traits:
         a, b, k = self._box
         family = Family(k, 2.0, a, b, bool(self.squared), self._weight, self.method)
-        return super()._traits()._replace(family=family, missing=() if self._weight else ("lmo",))
+        stated = super()._traits()
+        return stated._replace(
+            family=family,
+            missing=() if self._weight else ("lmo",),
+            vector_prox=lambda shape, radius=None: VectorProx(self._on_values(radius), True),
+        )
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate:
         return OfNorm(self.dual, bool(self.squared), alpha, radius, free_mean=not self._weight)
@@ -150,8 +155,9 @@ class ClusterNorm(Norm):
         total = nonzero(lengths(torch.stack([spread, lengths(mean) / self._weight**0.5], -1)))
         return _join(atom * widen(spread / total, 2), mean / widen(total, 1) / self._weight)
 
-    def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
-        count, weight = min(W.shape[-2:]), self._weight
+    def _shrink_values(self, sigma: Tensor, amount: Tensor, goal: Goal, count: int = -1) -> Tensor:
+        """Shrink the ``count`` singular values of the centred rows, followed by the mean."""
+        weight = self._weight
 
         def trace(z: Tensor) -> Path:
             path = box_path(z[..., :count], *self._box)
@@ -165,7 +171,6 @@ class ClusterNorm(Norm):
             return point
 
         def shrink(z: Tensor, amount: Tensor) -> Tensor:
-            """Shrink the singular values of the centred rows, followed by the mean."""
             sigma, mean = z[..., :count], z[..., count:]
             if goal == "squared":
                 x = shrink_box(sigma, amount, goal, *self._box)
@@ -176,11 +181,14 @@ class ClusterNorm(Norm):
             limit = _combined(spread, mean.detach(), weight, goal == "norm")
             return follow(trace, z, amount, goal, limit)
 
+        return on_unit_scale(sigma, amount, 0 if goal == "squared" else 1, shrink)
+
+    def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         centred, mean = _split(W)
         centred, mean = spectral_shrink(
             centred,
             exact_method(self.method, W),
-            lambda z: on_unit_scale(z, amount, 0 if goal == "squared" else 1, shrink),
+            lambda z: self._shrink_values(z, amount, goal, min(W.shape[-2:])),
             extra=mean.to(amount.dtype),
             differentiable=tracked(amount),
         )

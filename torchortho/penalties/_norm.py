@@ -102,6 +102,17 @@ class Norm(Builtin):
         degree = 0 if goal == "squared" else 1
         return on_unit_scale(W, amount, degree, lambda W, t: self._shrink_unit(W, t, goal))
 
+    def _shrink_values(self, sigma: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        """For a norm of singular values, solve ``goal`` on those."""
+        raise NotImplementedError
+
+    def _on_values(self, radius: float | None) -> Callable[[Tensor, Tensor], Tensor]:
+        """Return `_shrink_values` for the prox with a given step, or for the ball of ``radius``."""
+        if radius is None:
+            goal: Goal = "squared" if self.squared else "norm"
+            return lambda sigma, step: self._shrink_values(sigma, step, goal)
+        return lambda sigma, step: self._shrink_values(sigma, torch.full_like(step, radius), "ball")
+
     def _values(self, W: Tensor) -> Tensor:
         return as_penalty(self._norm(W), bool(self.squared), "none")
 

@@ -21,7 +21,7 @@ from torchortho.penalties._box import BoxNorm, box_norm
 from torchortho.penalties._builtin import Builtin
 from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norms, lengths
 from torchortho.penalties._norm import Goal, Norm
-from torchortho.penalties._traits import Traits, traits_of
+from torchortho.penalties._traits import Traits, VectorProx, traits_of
 
 METHODS = ("auto", "svd", "gram", *POLAR_METHODS)
 
@@ -70,7 +70,7 @@ def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
     """Call a method of ``base`` on every spectrum. A user's gets one vector at a time."""
     traits = traits_of(base)
     method = base if name == "forward" else traits.operator(name)
-    if name in traits.batched or sigma.ndim == 1 or sigma.numel() == 0:
+    if name in traits.builtin_operators or sigma.ndim == 1 or sigma.numel() == 0:
         return method(sigma, *amounts)
     columns = [sigma.flatten(0, -2), *[amount.flatten() for amount in amounts]]
     results = torch.stack([method(*item) for item in zip(*columns, strict=True)])
@@ -81,7 +81,7 @@ def _base_values(base: Any, sigma: Tensor) -> Tensor:
     if type(base) is KSupportNorm and "forward" not in base.__dict__:
         # The usual base needs no look at its traits, which would cost a tenth of a small call.
         return _support_values(base._kp, bool(base.squared), sigma)
-    if "forward" in traits_of(base).batched:
+    if traits_of(base).is_builtin:
         return base._values(sigma)
     return sigma.sum(-1) if sigma.numel() == 0 else _each(base, "forward", sigma)
 
@@ -187,7 +187,7 @@ class Spectral(Norm):
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         _check_base(base := settings["base"])
-        if traits_of(base).soft_penalty:
+        if traits_of(base).is_constraint:
             raise TypeError(f"base is the constraint {base!r}; use Ball(Spectral(norm), radius).")
         check_method(settings["method"], _support(base))
         return {}
@@ -205,6 +205,7 @@ class Spectral(Norm):
             conjugate=None if base.conjugate is None else self._conjugate,
             family=None if base.family is None else base.family._replace(method=self.method),
             of_spectrum=self._of_spectrum,
+            vector_prox=lambda shape, radius=None: VectorProx(self._on_values(radius)),
         )
 
     def _of_spectrum(self, leading: Tensor, side: int) -> Tensor:
@@ -225,16 +226,15 @@ class Spectral(Norm):
     def _atom(self, G: Tensor) -> Tensor:
         return spectral_direction(G, self.method, lambda s: -_each(self.base, "lmo", s))
 
+    def _shrink_values(self, sigma: Tensor, amount: Tensor, goal: Goal) -> Tensor:
+        builtin = "prox" in traits_of(self.base).builtin_operators
+        if goal == "norm" and builtin and _support(self.base) == (1, 1):
+            # The base would spend twenty times the operations on checks and scaling.
+            return (sigma - amount.unsqueeze(-1)).clamp_min(0)
+        return _each(self.base, "project" if goal == "ball" else "prox", sigma, amount)
+
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
-        operator = "project" if goal == "ball" else "prox"
-        base = traits_of(self.base)
-        is_trace = goal == "norm" and "prox" in base.batched and _support(self.base) == (1, 1)
-
-        def shrink(sigma: Tensor) -> Tensor:
-            if is_trace:  # The base would spend twenty times the operations on checks and scaling.
-                return (sigma - amount.unsqueeze(-1)).clamp_min(0)
-            return _each(self.base, operator, sigma, amount)
-
+        shrink = partial(self._shrink_values, amount=amount, goal=goal)
         return spectral_shrink(W, self.method, shrink, differentiable=tracked(amount))[0]
 
 

@@ -34,6 +34,19 @@ class Family(NamedTuple):
     method: str = "auto"
 
 
+class VectorProx(NamedTuple):
+    """A prox of matrices that keeps their singular vectors, told by what it does to the values."""
+
+    #: Given each item's singular values, in any order, and its step: the new values.
+    shrink: Callable[[Tensor, Tensor], Tensor]
+    #: Whether the values are those of the centred rows, followed by √T times the mean row's length.
+    centred: bool = False
+    #: The number of values that it keeps, if that is fixed.
+    rank: int | None = None
+    #: The limit on the largest value, if that is what it imposes.
+    bound: float | None = None
+
+
 class Traits(NamedTuple):
     """The defaults describe a penalty of which only ``forward`` is known."""
 
@@ -43,8 +56,10 @@ class Traits(NamedTuple):
     least_axes: int = 1
     #: Whether ``forward`` takes ``other=``, a second matrix whose rows are paired with W's.
     takes_other: bool = False
-    #: The methods that treat leading axes as a batch, with a step or radius for each item.
-    batched: tuple[str, ...] = ()
+    #: Whether ``forward`` is this library's own, and so treats leading axes as a batch.
+    is_builtin: bool = False
+    #: The operators that are this library's own, and so take a step or radius for each item.
+    builtin_operators: tuple[str, ...] = ()
     #: The operators that cannot be used: undefined, ruled out by a setting, or no longer trusted.
     missing: tuple[str, ...] = ()
     #: Whether the penalty is ½‖·‖² (True) or ‖·‖ (False) of ``norm``; None if that is not known.
@@ -62,6 +77,7 @@ class Traits(NamedTuple):
     #: Given each item's leading singular values and its smaller side, the items' penalties.
     of_spectrum: Callable[[Tensor, int], Tensor] | None = None
 
+    is_constraint: bool = False
     #: For a constraint: the penalty to suggest for use by gradient, and each item's distance.
     soft_penalty: str | None = None
     distance: Callable[[Tensor], Tensor] | None = None
@@ -70,6 +86,9 @@ class Traits(NamedTuple):
     critical_step: Callable[[int], float] | None = None
     #: Given an item's shape, what replaces the prox in training by matrix products, if anything.
     multipliers: Callable[[tuple[int, ...]], Multipliers | None] | None = None
+    #: Given an item's shape: what the prox does to singular values, if that is all that it does.
+    #: Given a radius too, the same for the projection onto the norm's ball.
+    vector_prox: Callable[..., VectorProx] | None = None
     #: Given the shape of a weight's rows: raises if the prox cannot serve, or returns any advice.
     prox_advice: Callable[[tuple[int, ...]], str | None] | None = None
 
@@ -102,7 +121,7 @@ class Traits(NamedTuple):
     def prox(self, W: Tensor, step: float | Tensor, warm: WarmStart | None = None) -> Tensor:
         """Return the prox for one step, or a tensor with one for each item, keeping ``warm``."""
         prox = self.operator("prox")
-        if "prox" in self.batched:
+        if "prox" in self.builtin_operators:
             return prox(W, step, state=warm)
         if not isinstance(step, Tensor):
             return _call_prox(prox, W, step, warm)
@@ -122,20 +141,20 @@ def traits_of(penalty: Penalty) -> Traits:
     stated: Traits = Traits(penalty) if state is None else state(penalty)
     if state is not None and not _matches_forward(penalty, "_traits"):
         stated = Traits(penalty, stated.item_axes, 1, stated.takes_other)
-    batched, missing = [name for name in stated.batched if name == "forward"], []
+    builtin, missing = [], []
     for name in _OPERATORS:
         definer = _definer(penalty, name)
         ours = definer.__module__.startswith("torchortho.")
         ruled_out = ours and name in stated.missing
         if definer is Penalty or ruled_out or not _matches_forward(penalty, name):
             missing.append(name)
-        elif ours and name in stated.batched:
-            batched.append(name)
+        elif ours and name in stated.builtin_operators:
+            builtin.append(name)
     if stated.squared is None and "dual" not in missing:
         stated = stated._replace(conjugate=functools.partial(of_users_norm, penalty))
-    if "prox" not in batched:  # A user's own prox must be called, not replaced.
-        stated = stated._replace(multipliers=None)
-    return stated._replace(batched=tuple(batched), missing=tuple(missing))
+    if "prox" not in builtin:  # A user's own prox must be called, not replaced.
+        stated = stated._replace(multipliers=None, vector_prox=None)
+    return stated._replace(builtin_operators=tuple(builtin), missing=tuple(missing))
 
 
 def settings_of(penalty: Penalty) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,14 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core import checks
-from torchortho._core.layouts import Layout, as_matrix, split_blocks, with_blocks
+from torchortho._core.layouts import Layout, LayoutName
 from torchortho._core.numerics import nonzero, peak
+from torchortho._linalg.rank import numerical_rank
+from torchortho._model.kinds import derives_from
+from torchortho._model.select import all_weights
 from torchortho.plot._figure import axes
 from torchortho.solvers import Solution
-from torchortho.training._kinds import derives_from
 from torchortho.training._regularizer import Regularizer, terms_of
-from torchortho.training._report import item_name, numerical_rank
-from torchortho.training._select import all_weights
+from torchortho.training._report import item_name
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,7 +49,9 @@ class _Panel(NamedTuple):
     rounding: Callable[[], Tensor | None] = lambda: None
 
 
-def gram(source: Source, *, layout: Layout = None, normalize: bool = True, ax: Any = None) -> Any:
+def gram(
+    source: Source, *, layout: LayoutName = None, normalize: bool = True, ax: Any = None
+) -> Any:
     """Draw the cosines between the rows, or their products W Wᵀ if not ``normalize``.
 
     Orthogonal rows leave only the diagonal. Above 256 rows, a cell shows the entry of largest
@@ -85,7 +89,9 @@ def gram(source: Source, *, layout: Layout = None, normalize: bool = True, ax: A
 
 
 @torch.no_grad()
-def spectrum(source: Source, *, layout: Layout = None, log: bool = False, ax: Any = None) -> Any:
+def spectrum(
+    source: Source, *, layout: LayoutName = None, log: bool = False, ax: Any = None
+) -> Any:
     """Draw each matrix's singular values as a curve, labelled with its rank, and return the axes.
 
     Args:
@@ -118,7 +124,7 @@ def spectrum(source: Source, *, layout: Layout = None, log: bool = False, ax: An
     return ax
 
 
-def support(source: Source, *, layout: Layout = None, tol: float = 0.0, ax: Any = None) -> Any:
+def support(source: Source, *, layout: LayoutName = None, tol: float = 0.0, ax: Any = None) -> Any:
     """Draw in black the entries whose magnitude is above ``tol`` times the largest.
 
     The other arguments and the result are as for ``gram``. Along a side longer than 256, a cell
@@ -188,7 +194,7 @@ def _split(whole: _Panel) -> list[_Panel]:
     return [item(index) for index in np.ndindex(*whole.shape[:-2])]
 
 
-def _panels(source: object, layout: Layout) -> list[_Panel]:
+def _panels(source: object, layout: LayoutName) -> list[_Panel]:
     if isinstance(source, Mapping):
         return [
             panel._replace(name=f"{title} {panel.name}".strip())
@@ -212,8 +218,8 @@ def _panels(source: object, layout: Layout) -> list[_Panel]:
     elif isinstance(source, (Tensor, np.ndarray)):
         tensor = source if isinstance(source, Tensor) else torch.from_numpy(source.copy())
         tensor = tensor if tensor.is_floating_point() or tensor.is_complex() else tensor.double()
-        layout, size = split_blocks(layout)
-        rows = as_matrix(checks.weights("source", tensor, 2), with_blocks(layout or "batch", size))
+        given = Layout.parse(layout)
+        rows = replace(given, name=given.name or "batch").rows(checks.weights("source", tensor, 2))
         found = [_Panel("", tuple(rows.shape), lambda: rows, lambda: rows)]
     else:
         raise TypeError(
@@ -249,7 +255,9 @@ def _grid(count: int) -> list["Axes"]:
 
 
 @torch.no_grad()
-def _figure(source: Source, layout: Layout, ax: Any, draw: Callable[["Axes", _Panel], None]) -> Any:
+def _figure(
+    source: Source, layout: LayoutName, ax: Any, draw: Callable[["Axes", _Panel], None]
+) -> Any:
     panels = _limited(_panels(source, layout))
     if ax is not None and np.size(ax) != len(panels):
         raise ValueError(

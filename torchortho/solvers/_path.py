@@ -23,7 +23,7 @@ from torchortho.solvers._solve import Start, check_terms, solve, starting_weight
 @torch.no_grad()
 def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
     """Return the largest and least useful alpha, for each size of column from the largest down."""
-    if traits_of(penalty).soft_penalty:
+    if traits_of(penalty).is_constraint:
         raise ValueError(f"{penalty!r} is a constraint, which no alpha changes; call solve once.")
     problem = Problem(loss, penalty, 1.0, None, starting_weight(loss, penalty, None))
     at, conjugate = problem.origin, problem.conjugate

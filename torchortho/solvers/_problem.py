@@ -116,7 +116,7 @@ class Problem:
         """
         scales = self.scales
         least, most = scales.masked_fill(scales == 0, math.inf).min().item(), scales.max().item()
-        confined = self.traits.soft_penalty or self.radius == 0
+        confined = self.traits.is_constraint or self.radius == 0
         if most <= SPREAD * least or confined or not self.reach.finite:
             return None
         base = max(least, self.cheap_scale(1.0))
@@ -145,7 +145,7 @@ class Problem:
 
     def penalise(self, W: Tensor) -> float:
         """Return alpha·penalty(W)."""
-        if self.traits.soft_penalty:  # A constraint holds to the rounding of the data's dtype.
+        if self.traits.is_constraint:  # A constraint holds to the rounding of the data's dtype.
             W = W.to(self.loss.dtype)
         return self.alpha * float((self._small or self.penalty)(W)) if self.alpha else 0.0
 
@@ -172,7 +172,7 @@ class Problem:
         if self._small is not None:
             return self._small.prox(Z, step * self.alpha)
         K, warm, tol = self.K, self.warm["prox"], 0.0
-        if K is None or "prox" not in self.traits.batched:
+        if K is None or "prox" not in self.traits.builtin_operators:
             before, W = warm.get("multipliers"), self.traits.prox(Z, step * self.alpha, warm)
             # The bound needs the multipliers, which a subclass's prox may not pass on.
             if K is None or warm.get("multipliers") is not before:
@@ -222,7 +222,7 @@ class Problem:
 
     def feasible(self, W: Tensor) -> Tensor:
         """Return W scaled into the ball, or projected onto a constraint's set, if there is one."""
-        if self.traits.soft_penalty and W.any():
+        if self.traits.is_constraint and W.any():
             return self.traits.prox(W, 1.0)
         if self.radius is None or not W.any():
             return W

@@ -39,7 +39,7 @@ class SmallSpectra:
             return None
         if family is None or traits.item_axes != 2 or family.method not in ("auto", "svd"):
             return None
-        if "prox" not in traits.batched:  # A subclass has its own.
+        if "prox" not in traits.builtin_operators:  # A subclass has its own.
             return None
         is_trace_norm = (family.k, family.a, family.b, family.mean_weight) == (1, 0, 1, None)
         usable = is_trace_norm or (family.p == 2 and family.squared)

@@ -213,7 +213,7 @@ def solve(
     (True, 1.3125, 1)
     """
     datafit = datafit_of(check_terms(loss, penalty, init))
-    if traits_of(penalty).soft_penalty:
+    if traits_of(penalty).is_constraint:
         if radius is not None:
             raise ValueError(f"{penalty!r} is a constraint already, so it takes no radius.")
         alpha = alpha or 1.0  # Every strength gives the same problem.

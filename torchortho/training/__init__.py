@@ -7,25 +7,27 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING
 
-from torchortho.training._factorize import factorize
-from torchortho.training._hooks import Handle
-from torchortho.training._lora import LoRARegularizer
-from torchortho.training._product import product_penalty
+from torchortho._model.factorize import factorize
+from torchortho.training._lora.product import product_penalty
+from torchortho.training._lora.regularizer import LoRARegularizer
 from torchortho.training._regularizer import Regularizer
 from torchortho.training._report import Report
+from torchortho.training._step.watcher import Handle
 
 # The callbacks are left out, so that `import *` needs none of the frameworks.
 __all__ = ["Handle", "LoRARegularizer", "Regularizer", "Report", "factorize", "product_penalty"]
 
 # Each callback's module, and the packages of which it needs one.
 _CALLBACKS = {
-    "HuggingFaceCallback": ("_huggingface", ["transformers"]),
-    "LightningCallback": ("_lightning", ["lightning", "pytorch_lightning"]),
+    "HuggingFaceCallback": ("_callbacks.huggingface", ["transformers"]),
+    "LightningCallback": ("_callbacks.lightning", ["lightning", "pytorch_lightning"]),
 }
 
 if TYPE_CHECKING:
-    from torchortho.training._huggingface import HuggingFaceCallback as HuggingFaceCallback
-    from torchortho.training._lightning import LightningCallback as LightningCallback
+    from torchortho.training._callbacks.huggingface import (
+        HuggingFaceCallback as HuggingFaceCallback,
+    )
+    from torchortho.training._callbacks.lightning import LightningCallback as LightningCallback
 else:
 
     def __getattr__(name: str) -> object:

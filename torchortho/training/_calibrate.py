@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchortho._core import checks
+from torchortho._model.shards import fsdp_shards, is_sharded, whole, world_size
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._alpha import Alpha
-from torchortho.training._sharding import fsdp_shards, is_sharded, whole, world_size
 from torchortho.training._terms import Term, batches, differentiate, operands, per_parameter
 
 
@@ -25,7 +25,7 @@ def calibrated(
 ) -> float:
     """Return ratio · ‖∇loss‖ / ‖∇penalty‖, which is to replace ``alpha``."""
     ratio = checks.number("ratio", ratio, strict=True)
-    if traits_of(penalty).soft_penalty:
+    if traits_of(penalty).is_constraint:
         raise ValueError(
             f"{penalty!r} is a constraint, on which alpha has no effect; there is "
             'nothing to calibrate. Attach it with mode="prox".'

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from torchortho._core.numerics import widest
-from torchortho.training._sharding import is_sharded
+from torchortho._model.shards import is_sharded
 from torchortho.training._terms import Term
 
 # A sharpness-aware optimizer shows two sets of weights before its first step, so this is a third.

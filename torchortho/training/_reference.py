@@ -8,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core import checks
+from torchortho._core.layouts import Layout
 from torchortho._core.numerics import working
 from torchortho._core.warn import warn_caller
-from torchortho.optim._prox_step import Entries
-from torchortho.training._places import WRAPPED, places
-from torchortho.training._sharding import fsdp_shards, is_sharded, whole
+from torchortho._model.names import WRAPPED, places
+from torchortho._model.shards import fsdp_shards, is_sharded, whole
+from torchortho._model.weight import Weight
+from torchortho._prox_step.step import Entries
 from torchortho.training._terms import Term
-from torchortho.training._weight import Weight
 
 Reference = Literal["initial"] | nn.Module | Mapping[str, Tensor] | None
 
@@ -81,7 +82,7 @@ def _of_model(weights: Sequence[Weight], model: nn.Module) -> dict[str, Any]:
     for weight in weights:
         module = modules.get(weight.name.rpartition(".")[0])
         if module is not None and weight.attribute in dir(module):
-            other = Weight(weight.name, module, weight.attribute, "batch")
+            other = Weight(weight.name, module, weight.attribute, Layout("batch"))
             other.refresh(shards)
             found[weight.name] = other.tensor()
     return found

@@ -16,23 +16,23 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import checkpoint
 
 from torchortho._core import checks, storage
-from torchortho.optim._prox_checks import ZeroWatch
+from torchortho._model.names import Selector
+from torchortho._model.select import Layouts, select_weights
+from torchortho._model.shards import is_sharded
+from torchortho._prox_step.checks import ZeroWatch
 from torchortho.penalties._base import Penalty
 from torchortho.training._alpha import Alpha, fixed, requires_grad, strength
 from torchortho.training._calibrate import calibrated
-from torchortho.training._changes import Chosen, Selection
-from torchortho.training._hooks import Handle, Hooks, listen
-from torchortho.training._modes import Decoupled, Gradient, Mode, Options
-from torchortho.training._places import Selector
 from torchortho.training._progress import Progress
-from torchortho.training._proximal import Proximal
 from torchortho.training._reference import Reference, refer, split_references, with_references
 from torchortho.training._report import Report, describe
-from torchortho.training._select import Layouts, select_weights
-from torchortho.training._sharding import is_sharded
+from torchortho.training._selection import Chosen, Selection
 from torchortho.training._state import StateStore, check_saved, shapes_of
+from torchortho.training._step.modes import Decoupled, Gradient, Mode, Options
+from torchortho.training._step.proximal import Proximal
+from torchortho.training._step.watcher import Handle, Hooks, listen
+from torchortho.training._step.wrappers import unwrap, warn_of_averages
 from torchortho.training._terms import Term, batches, evaluate
-from torchortho.training._wrappers import unwrap, warn_of_averages
 
 MODES: dict[str, type[Mode]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
 _STATE_KEYS = {"alpha", "steps", "shapes", "state"}

@@ -2,20 +2,19 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchortho._core.text import table
+from torchortho._linalg.rank import numerical_rank
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._terms import Term, evaluate
 
 _TILE_ENTRIES = 2**22
-#: The error allowed for a decomposition grows with a matrix's sides. Counting them only up to this
-#: length keeps it near 1e-4 of σ₁ in float32, where a vocabulary would take it to 1e-2.
-_LONGEST_SIDE = 1024
 _FORMATS = {
     "name": "",
     "shape": "",
@@ -62,41 +61,6 @@ class Report(list[dict[str, Any]]):
         return table(lines)
 
     __repr__ = __str__
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Align the first column to the left, and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows
-    )
-
-
-def numerical_rank(
-    singular_values: Tensor,
-    shape: tuple[int, ...],
-    dtype: torch.dtype,
-    tol: float | None = None,
-    noise: Tensor | None = None,
-) -> Tensor:
-    """Count the singular values, largest first, of matrices of ``shape`` stored in ``dtype``.
-
-    Those at or below ``tol·σ₁`` do not count. By default the limit is what rounding can produce:
-    that of a decomposition in float32 or float64, or if it is more, that of the entries to
-    ``dtype`` plus each matrix's ``noise``.
-    """
-    largest = singular_values[..., :1]
-    if tol is not None:
-        return (singular_values > tol * largest).sum(-1)
-    rows, columns = shape[-2:]
-    working = torch.float64 if dtype == torch.float64 else torch.float32
-    decomposed = min(max(rows, columns, 8), _LONGEST_SIDE) * torch.finfo(working).eps * largest
-    # Independent errors of relative size eps/2 have about this spectral norm, at the most.
-    spread = min(1.0, rows**-0.5 + columns**-0.5)
-    stored = spread * torch.finfo(dtype).eps / 2 * singular_values.norm(dim=-1, keepdim=True)
-    if noise is not None:
-        stored = stored + noise.to(stored).unsqueeze(-1)
-    return (singular_values > torch.maximum(decomposed, stored)).sum(-1)
 
 
 def _cosines(units: Tensor, pairs: int) -> tuple[float, float]:

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
-from torchortho.optim._prox_step import Entries, adapted
-from torchortho.optim._saved import check_entries, prox_shapes
+from torchortho._model.shards import spread, whole
+from torchortho._model.weight import Weight
+from torchortho._prox_step.state import check_entries, prox_shapes
+from torchortho._prox_step.step import Entries, adapted
 from torchortho.penalties._base import Penalty
-from torchortho.training._sharding import spread, whole
 from torchortho.training._terms import Term, stack, unstack
-from torchortho.training._weight import Weight
 
 Names = tuple[str, ...]
 

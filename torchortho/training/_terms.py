@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import full_precision
+from torchortho._model.shards import world_size
+from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-from torchortho.training._sharding import world_size
-from torchortho.training._weight import Weight
 
 _CPU_ENTRIES = 2**20
 
@@ -117,7 +117,7 @@ def batches(
     ``entries`` replaces the size of a batch on the CPU. Every rank gets the same result.
     """
     # A user's `forward` may not treat a leading axis as a batch, and would be silently wrong.
-    if "forward" not in traits_of(penalty).batched:
+    if not traits_of(penalty).is_builtin:
         return [[term] for term in terms]
     groups: dict[Hashable, list[Term]] = {}
     for term in terms:

@@ -10,10 +10,10 @@ from torch import nn
 from torch.optim import Optimizer
 
 from torchortho._core.warn import warn_caller
-from torchortho.training._places import places
+from torchortho._model.names import places
+from torchortho._model.select import Frozen
+from torchortho._model.shards import fsdp_shards
 from torchortho.training._reference import check_initial, refer
-from torchortho.training._select import Frozen
-from torchortho.training._sharding import fsdp_shards
 from torchortho.training._terms import Term
 
 #: A model's terms, and the selected weights that have none yet because they are frozen.

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchortho.optim._prox_step import WARM
+from torchortho._prox_step.step import WARM
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 

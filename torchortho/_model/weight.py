@@ -11,10 +11,10 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from torchortho._core.layouts import Layout, as_matrix, from_matrix
+from torchortho._core.layouts import Layout
 from torchortho._core.numerics import accumulator, full_precision
-from torchortho.training._sharding import is_sharded, shard_like, whole
-from torchortho.training._team import check_unsliced
+from torchortho._model.kinds import known_layout, packed_matrices
+from torchortho._model.shards import check_unsliced, is_sharded, shard_like, whole
 
 
 def computed_weights(module: nn.Module) -> dict[str, Any]:
@@ -77,18 +77,26 @@ class Weight:
     """The tensor ``module.attribute``, looked up at each use.
 
     Holding the place rather than the tensor survives ``fully_shard``, ``to_empty`` and
-    ``load_state_dict(assign=True)``, which all replace the parameter. ``blocks`` splits the first
-    axis into that many separate matrices.
+    ``load_state_dict(assign=True)``, which all replace the parameter. With no ``layout`` it takes
+    its layer's own, which must be known. ``packed`` splits the first axis into that many matrices.
     """
 
     #: W₀, stored and sharded as the weight is. With it, the rows are those of W − W₀.
     reference: Tensor | None = None
 
     def __init__(
-        self, name: str, module: nn.Module, attribute: str, layout: Layout, blocks: int = 1
+        self,
+        name: str,
+        module: nn.Module,
+        attribute: str,
+        layout: Layout | None = None,
+        packed: int = 1,
     ) -> None:
         self.name, self.module, self.attribute = name, module, attribute
-        self.layout, self.blocks = layout, blocks
+        if layout is None:
+            layout, packed = known_layout(module, attribute), packed_matrices(module, attribute)
+        assert layout is not None
+        self.layout, self.packed = layout, packed
         # FSDP2's own parameter, for which the module at times holds a gathered copy.
         self.shard: Tensor | None = None
         self.source = computed_weights(module).get(attribute)
@@ -169,14 +177,14 @@ class Weight:
     def as_rows(self, stored: Tensor) -> Tensor:
         """Read a tensor that is stored like the weight, such as its gradient."""
         stored = whole(stored)
-        if self.blocks > 1:
-            stored = stored.unflatten(0, (self.blocks, -1))
-        return as_matrix(stored, self.layout)
+        if self.packed > 1:
+            stored = stored.unflatten(0, (self.packed, -1))
+        return self.layout.rows(stored)
 
     def as_stored(self, rows: Tensor) -> Tensor:
         """Invert ``as_rows``."""
         tensor = self.tensor()
-        return shard_like(from_matrix(rows, tensor.shape, self.layout), tensor)
+        return shard_like(self.layout.stored(rows, tensor.shape), tensor)
 
     def pull(self, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return each trainable parameter with its gradient, given the gradient of the rows."""

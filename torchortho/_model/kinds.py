@@ -29,20 +29,23 @@ def is_router(module: nn.Module) -> bool:
     return named and not isinstance(module, nn.Linear)
 
 
-def known_layout(module: nn.Module, attribute: str) -> tuple[Layout, int]:
-    """Return the layout and the number of blocks of a layer whose storage is certain."""
+def known_layout(module: nn.Module, attribute: str) -> Layout | None:
+    """Return the layout of a weight, if the way in which its layer stores it is certain."""
     if isinstance(module, nn.MultiheadAttention) and attribute.endswith("_proj_weight"):
-        return ("batch", 3) if attribute == "in_proj_weight" else ("linear", 1)
+        return Layout("batch" if attribute == "in_proj_weight" else "linear")
     if attribute in ("gate_up_proj", "up_proj", "down_proj") and is_fused_experts(module):
-        return ("batch_inputs_first" if module.is_transposed else "batch"), 1
+        return Layout("batch_inputs_first" if module.is_transposed else "batch")
     if attribute != "weight":
-        return None, 1
+        return None
     if isinstance(module, nn.Linear) or is_router(module):
-        return "linear", 1
+        return Layout("linear")
     if isinstance(module, EMBEDDINGS):
-        return "embedding", 1
-    if isinstance(module, CONVOLUTIONS):
-        return ("conv", module.groups), 1
-    if isinstance(module, TRANSPOSED):
-        return ("conv_transpose", module.groups), 1
-    return ("inputs_first" if derives_from(module, "Conv1D", "transformers") else None), 1
+        return Layout("embedding")
+    if isinstance(module, CONVOLUTIONS + TRANSPOSED):
+        return Layout("conv_transpose" if module.transposed else "conv", module.groups)
+    return Layout("inputs_first") if derives_from(module, "Conv1D", "transformers") else None
+
+
+def packed_matrices(module: nn.Module, attribute: str) -> int:
+    """Count the matrices that a weight holds one above another: queries, keys and values are 3."""
+    return 3 if isinstance(module, nn.MultiheadAttention) and attribute == "in_proj_weight" else 1

@@ -4,20 +4,22 @@ import difflib
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from torchortho._core.layouts import Layout, check_layout, split_blocks, with_blocks
+from torchortho._core.layouts import Layout, LayoutName
 from torchortho._core.warn import warn_caller
-from torchortho.training._kinds import (
+from torchortho._model.kinds import (
     EMBEDDINGS,
     derives_from,
     is_fused_experts,
     is_router,
     known_layout,
+    packed_matrices,
 )
-from torchortho.training._places import (
+from torchortho._model.names import (
     Index,
     Place,
     Selector,
@@ -30,14 +32,14 @@ from torchortho.training._places import (
     places,
     shown,
 )
-from torchortho.training._weight import Weight, computed_weights, parameters_behind
+from torchortho._model.weight import Weight, computed_weights, parameters_behind
 
 #: A module, and the name under which it holds a weight.
 Slot = tuple[nn.Module, str]
-Layouts = Layout | Mapping[Any, Layout]
+Layouts = LayoutName | Mapping[Any, LayoutName]
 
 #: The layouts that start from a layer's own.
-_RELATIVE = (None, "columns", "wide")
+_RELATIVE = ("columns", "wide")
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 #: The default selection warns if it passes over more than this share of the weights' entries.
 _PASSED_OVER = 0.1
@@ -59,9 +61,9 @@ class _Candidate(NamedTuple):
         return tuple(map(id, self.leaves))
 
     @property
-    def known(self) -> tuple[Layout, int]:
+    def known(self) -> Layout | None:
         if isinstance(self.place.module, _RECURRENT) and self.attribute.startswith("weight_"):
-            return "linear", 1
+            return Layout("linear")
         return known_layout(self.place.module, self.attribute)
 
     @property
@@ -69,7 +71,7 @@ class _Candidate(NamedTuple):
         """Say whether its layout is known, and it is not recurrent, a router or experts."""
         module = self.place.module
         special = is_fused_experts(module) or is_router(module) or isinstance(module, _RECURRENT)
-        return self.known[0] is not None and not special
+        return self.known is not None and not special
 
     @property
     def trainable(self) -> bool:
@@ -91,7 +93,7 @@ def _candidates(model: nn.Module) -> Iterator[_Candidate]:
             found["weight"] = [vars(module)["weight"]]  # FSDP1 keeps a view here.
         for attribute, leaves in found.items():
             candidate = _Candidate(place, attribute, leaves)
-            if candidate.known[0] is not None or (
+            if candidate.known is not None or (
                 "bias" not in attribute and any(map(_is_matrix, leaves))
             ):
                 yield candidate
@@ -198,7 +200,7 @@ def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list
     missed = [
         c.name
         for c in candidates
-        if c.known[0] == "inputs_first" and c.trainable and c.identity not in taken
+        if c.known == Layout("inputs_first") and c.trainable and c.identity not in taken
     ]
     if missed and nn.Linear in parts:
         warn_caller(
@@ -213,10 +215,9 @@ def _weight(candidate: _Candidate, given: Layout) -> Weight:
     name, module, attribute = candidate.name, candidate.place.module, candidate.attribute
     if any(nn.parameter.is_lazy(leaf) for leaf in candidate.leaves):
         raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
-    relative, size = split_blocks(given)
-    if relative not in _RELATIVE:
+    if given.name not in (None, *_RELATIVE):
         return Weight(name, module, attribute, given)
-    layout, blocks = candidate.known
+    layout, packed = candidate.known, packed_matrices(module, attribute)
     if layout is None:
         raise ValueError(
             f"The layout of {name}, of shape {tuple(candidate.leaves[-1].shape)} in a "
@@ -224,12 +225,13 @@ def _weight(candidate: _Candidate, given: Layout) -> Weight:
             f"layout={{{name!r}: ...}} with 'linear' for (out, in), 'inputs_first' for (in, out), "
             "'batch' for (E, out, in), 'batch_inputs_first' for (E, in, out), or 'conv'."
         )
-    if relative == "wide":
-        rows, columns = Weight(name, module, attribute, layout, blocks).shape[-2:]
-        relative = "columns" if rows > columns else None
-    if relative == "columns":
-        layout = f"{layout}.T" if isinstance(layout, str) else (f"{layout[0]}.T", layout[1])
-    return Weight(name, module, attribute, with_blocks(layout, size), blocks)
+    columns = given.name == "columns"
+    if given.name == "wide":
+        T, d = Weight(name, module, attribute, layout, packed).shape[-2:]
+        columns = d < T
+    return Weight(
+        name, module, attribute, replace(layout, columns=columns, block=given.block), packed
+    )
 
 
 def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, ...], Layout]:
@@ -237,7 +239,7 @@ def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, .
     given: dict[tuple[int, ...], Layout] = {}
     index = _index(chosen)
     for key, value in layout.items() if isinstance(layout, Mapping) else [("*", layout)]:
-        checked = value if split_blocks(value)[0] in _RELATIVE else check_layout(value)
+        checked = Layout.parse(value, _RELATIVE)
         covered = [chosen[position] for position in index.find(*parse("A key of layout", key))]
         if not covered:
             raise ValueError(
@@ -249,11 +251,11 @@ def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, .
     return given
 
 
-def all_weights(model: nn.Module, layout: Layout) -> list[Weight]:
+def all_weights(model: nn.Module, layout: LayoutName) -> list[Weight]:
     """Return a model's weights, frozen or not, each once; those of known layers, if it has any."""
     found = {c.identity: c for c in _candidates(model)}.values()
     known = [c for c in found if c.ordinary]
-    return [_weight(c, layout) for c in known or found]
+    return [_weight(c, Layout.parse(layout, _RELATIVE)) for c in known or found]
 
 
 def _without(
@@ -335,9 +337,13 @@ def select_weights(
             "would do nothing. Select weights with requires_grad=True; in a PEFT model those are "
             "'*.lora_A.*' and '*.lora_B.*'."
         )
-    weights = [_weight(candidate, given.get(identity)) for identity, candidate in unique.items()]
+    weights = [
+        _weight(candidate, given.get(identity, Layout())) for identity, candidate in unique.items()
+    ]
     if select is None:
         _check_coverage(weights, exclude, candidates)
     frozen = {c.identity: c for c in reversed(kept) if not c.trainable}
     named = select is not None
-    return weights, [Frozen(c, given.get(c.identity), named) for c in reversed(frozen.values())]
+    return weights, [
+        Frozen(c, given.get(c.identity, Layout()), named) for c in reversed(frozen.values())
+    ]

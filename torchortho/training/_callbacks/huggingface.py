@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import Trainer, TrainerCallback
 
-from torchortho.training._callback import Attacher
+from torchortho.training._callbacks.base import Attacher
 
 _FILE = "regularizer-{}.pt"
 

@@ -13,14 +13,8 @@ from torch.optim import Optimizer
 from torchortho._core import checks
 from torchortho._core.layouts import Layout
 from torchortho._core.warn import warn_caller
-from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
-from torchortho.training._alpha import Alpha
-from torchortho.training._changes import Chosen, Selection
-from torchortho.training._hooks import Handle
-from torchortho.training._kinds import CONVOLUTIONS, derives_from
-from torchortho.training._lora_terms import Crossed, Product
-from torchortho.training._places import (
+from torchortho._model.kinds import CONVOLUTIONS, derives_from
+from torchortho._model.names import (
     Index,
     Selector,
     glob_rule,
@@ -29,10 +23,16 @@ from torchortho.training._places import (
     places,
     shown,
 )
+from torchortho._model.weight import Weight
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+from torchortho.training._alpha import Alpha
+from torchortho.training._lora.terms import Crossed, Product
 from torchortho.training._reference import Reference, refer
 from torchortho.training._regularizer import Regularizer, check_arguments
+from torchortho.training._selection import Chosen, Selection
+from torchortho.training._step.watcher import Handle
 from torchortho.training._terms import Term
-from torchortho.training._weight import Weight
 
 # PEFT's variants in which B A is still the adapter's low-rank term.
 _PRODUCT_VARIANTS = ("Dora", "ALora")
@@ -264,16 +264,16 @@ def _earlier(against: object, adapter: str, known: Sequence[str]) -> list[str]:
 
 def _factor(name: str, layer: Any, adapter: str, factor: str, columns: bool = False) -> Weight:
     """Return A as ``(..., r, in)`` or B as ``(..., out, r)``; a grouped convolution is a batch."""
-    suffix = ".T" if columns else ""
+    linear = Layout("linear", columns=columns)
     if adapter in layer.lora_embedding_A:
         held = f"lora_embedding_{factor}"
-        return Weight(f"{name}.{held}.{adapter}", getattr(layer, held), adapter, "linear" + suffix)
+        return Weight(f"{name}.{held}.{adapter}", getattr(layer, held), adapter, linear)
     module = getattr(layer, f"lora_{factor}")[adapter]
-    layout: Layout = None
+    layout = None
     if isinstance(module, nn.Linear) and getattr(layer, "num_experts", 1) == 1:
-        layout = "linear" + suffix
+        layout = linear
     elif isinstance(module, CONVOLUTIONS):
-        layout = "conv" + suffix, layer.lora_B[adapter].groups
+        layout = Layout("conv", layer.lora_B[adapter].groups, columns)
     if layout is None:
         raise ValueError(
             f"The adapter {adapter!r} of {name}, a {type(layer).__name__}, is not a plain pair of "

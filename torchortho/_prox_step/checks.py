@@ -24,7 +24,7 @@ def check_fixed(penalty: Penalty) -> None:
         "step gives it none. To learn it, add `reg()` or `penalty(W)` to the loss instead; to hold "
         "it fixed, detach it or call `requires_grad_(False)` on it."
     )
-    if "forward" in traits_of(penalty).batched:
+    if traits_of(penalty).is_builtin:
         raise ValueError(message)
     warn_caller(message)
 
@@ -37,7 +37,7 @@ def check_prox(penalty: Penalty, rows: Tensor, name: str) -> None:
         advice = traits.prox_advice and traits.prox_advice(tuple(rows.shape))
     except ValueError as error:
         raise ValueError(f"{name}: {error}") from None
-    if traits.has("prox") and "prox" in traits.batched:
+    if traits.has("prox") and "prox" in traits.builtin_operators:
         # The library's own prox takes whatever its value takes, and this costs no arithmetic.
         penalty(torch.empty_like(rows, device="meta"))
     elif not rows.is_meta:

@@ -10,12 +10,12 @@ from torch.optim import Optimizer
 
 from torchortho._core import checks
 from torchortho.penalties._traits import traits_of
-from torchortho.training._hooks import Handle
-from torchortho.training._keys import keys
-from torchortho.training._modes import Options, last_alpha
+from torchortho.training._callbacks.keys import keys
 from torchortho.training._regularizer import MODES, Regularizer
+from torchortho.training._step.modes import Options, last_alpha
+from torchortho.training._step.watcher import Handle
+from torchortho.training._step.wrappers import averaging, unwrap
 from torchortho.training._terms import batches, evaluate
-from torchortho.training._wrappers import averaging, unwrap
 
 # For the callbacks that are attached to each optimizer: their keys, and their names in the logs.
 _IN_USE: "weakref.WeakKeyDictionary[Optimizer, dict[str, str]]" = weakref.WeakKeyDictionary()
@@ -112,7 +112,7 @@ class Attacher:
 
     def _is_ramping(self) -> bool:
         """Say whether the weights are still being drawn into a constraint's set."""
-        constrains = traits_of(self._regularizer.penalty).soft_penalty is not None
+        constrains = traits_of(self._regularizer.penalty).is_constraint
         return constrains and self._regularizer.steps < self._options.ramp
 
     def _finish(self) -> None:

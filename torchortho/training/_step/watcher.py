@@ -14,7 +14,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchortho.training._sharding import whole
+from torchortho._model.shards import whole
 
 # The code that torch puts around every optimizer's `step`, and that runs the hooks.
 _STEP = Optimizer.profile_hook_step(lambda: None).__code__

@@ -10,14 +10,14 @@ from torch.optim import Optimizer
 
 from torchortho._core.numerics import full_precision
 from torchortho._core.warn import warn_caller
-from torchortho.optim._prox_checks import check_prox
-from torchortho.optim._prox_step import Entries, ProxStep
+from torchortho._model.weight import Weight
+from torchortho._prox_step.checks import check_prox
+from torchortho._prox_step.step import Entries, ProxStep
 from torchortho.penalties._traits import traits_of
 from torchortho.training._graphs import States
-from torchortho.training._modes import HALF, Mode, Options, Owner, last_alpha
-from torchortho.training._plan import Plan, accumulate
+from torchortho.training._step.modes import HALF, Mode, Options, Owner, last_alpha
+from torchortho.training._step.plan import Plan, accumulate
 from torchortho.training._terms import Term, evaluate, stack, unstack
-from torchortho.training._weight import Weight
 
 # The most entries in a batch on the CPU, where a prox's copies should stay in the cache.
 _PROX_ENTRIES = 2**21
@@ -30,7 +30,7 @@ class Proximal(Mode):
 
     def __init__(self, owner: Owner, options: Options) -> None:
         super().__init__(owner, options)
-        self.constrains = traits_of(self.penalty).soft_penalty is not None
+        self.constrains = traits_of(self.penalty).is_constraint
 
     def check(self, optimizer: Optimizer) -> None:
         super().check(optimizer)
@@ -236,7 +236,7 @@ class Proximal(Mode):
         count, seen = self._closes, self._rounds
         if count % _LOOK_EVERY == 0 or count.bit_count() == 1 or not self.replay.possible:
             return None
-        if "prox" not in self._proxes[0].traits.batched or None in seen[-1]:
+        if "prox" not in self._proxes[0].traits.builtin_operators or None in seen[-1]:
             return None
         grown = any(new > 1.25 * old for new, old in zip(sizes, self._sizes_seen, strict=True))
         if grown and any(seen[-1]):

@@ -7,11 +7,10 @@ import torch
 from torch import nn
 
 from torchortho._core import checks
-from torchortho.training._kinds import known_layout
-from torchortho.training._report import numerical_rank
-from torchortho.training._sharding import whole
-from torchortho.training._thin import obstacle, thin_layer
-from torchortho.training._weight import Weight
+from torchortho._linalg.rank import numerical_rank
+from torchortho._model.shards import whole
+from torchortho._model.thin import obstacle, thin_layer
+from torchortho._model.weight import Weight
 
 
 def factorize(
@@ -43,7 +42,7 @@ def factorize(
     if rank is not None and tol is not None:
         raise ValueError(f"Got both rank={rank} and tol={tol}; pass one of them, or neither.")
     tol = None if tol is None else checks.number("tol", tol)
-    weight = Weight("The layer's weight", layer, "weight", known_layout(layer, "weight")[0])
+    weight = Weight("The layer's weight", layer, "weight")
     full = min(weight.shape[-2:])
     if rank is not None and checks.integer("rank", rank) > full:
         raise ValueError(f"rank must be at most {full} for rows {weight.shape}; got {rank}.")

@@ -6,6 +6,7 @@ Every function leaves a plain tensor as it is, so callers need no second path fo
 import sys
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
@@ -77,3 +78,23 @@ def spread(tensor: Tensor, model: Any) -> Tensor:
 
     placements = [p if p.is_replicate() else Shard(tensor.ndim - 1) for p in model.placements]
     return _distribute(tensor, model, placements)
+
+
+def check_unsliced(name: str, module: nn.Module, parameter: Tensor) -> None:
+    """Raise for one rank's slice of a weight that transformers or Megatron has split."""
+    if is_sharded(parameter) or not (dist.is_available() and dist.is_initialized()):
+        return
+    plan, mesh = getattr(module, "_hf_tp_plan", None), getattr(module, "_hf_device_mesh", None)
+    split = plan and "wise" in plan and mesh is not None and mesh.size() > 1
+    if split or (getattr(parameter, "tensor_model_parallel", False) and _megatron_splits(module)):
+        raise ValueError(
+            f"{name} is one rank's slice of a tensor-parallel weight, held as a plain parameter, "
+            "and the penalty of a slice is not that of the weight. Hold it as a DTensor, as "
+            "torch's parallelize_module and transformers 5.16 do, or leave it out with exclude=."
+        )
+
+
+def _megatron_splits(module: nn.Module) -> bool:
+    """Megatron marks a weight as parallel even on one rank, where it has the layer's full size."""
+    full = getattr(module, "output_size", 0) * getattr(module, "input_size", 0)
+    return dist.get_world_size() > 1 and full != getattr(module, "weight", torch.empty(1)).numel()

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from numbers import Real
 from typing import Any
 
-from torchortho._core.layouts import split_blocks
 from torchortho._kernels import BACKENDS
 from torchortho.penalties._base import Penalty
 from torchortho.training._terms import Term
@@ -53,8 +52,8 @@ def _equals(name: str, value: Any) -> Sequence[Any]:
 
 def _label(term: Term) -> str:
     """Name a term, so that a weight's rows differ from its columns, its blocks and its update."""
-    layout, size = split_blocks(term.weights[0].layout or "")
-    columns = (layout if isinstance(layout, str) else layout[0]).endswith(".T")
-    # A LoRA takes a reference unasked, and its released checkpoints must still be found.
+    layout = term.weights[0].layout
+    blocks = f":{layout.block}" if layout.block else ""
+    # A LoRA can get a reference by default, and the keys of its stored states do not mention it.
     update = type(term) is Term and term.weights[0].reference is not None
-    return term.name + ".T" * columns + (f":{size}" if size else "") + "-reference" * update
+    return term.name + ".T" * layout.columns + blocks + "-reference" * update

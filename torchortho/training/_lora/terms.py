@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from torchortho._core.numerics import is_plain
 from torchortho._linalg import root
+from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
-from torchortho.training._product import product_values
+from torchortho.training._lora.product import product_values
 from torchortho.training._terms import Term, stack
-from torchortho.training._weight import Weight
 
 
 class Product(Term):

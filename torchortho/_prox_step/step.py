@@ -90,7 +90,7 @@ class ProxStep:
         self.traits, self.shape, self.every, self.closes = traits_of(penalty), shape, every, 0
         self.item = tuple(shape[-self.traits.item_axes :])
         self.axes = tuple(range(-len(self.item), 0))
-        self.constrains = self.traits.soft_penalty is not None
+        self.constrains = self.traits.is_constraint
         self.multipliers = self.traits.multipliers and self.traits.multipliers(self.item)
         #: The Newton rounds that the last call of `close` took; None if it needed an exact prox.
         self.rounds: int | None = None
@@ -277,7 +277,9 @@ class ProxStep:
             for key, value in state.items()
             if key.startswith(WARM)
         }
-        if "prox" not in self.traits.batched:  # A user's prox may refuse NaN, or a step of 0.
+        if (
+            "prox" not in self.traits.builtin_operators
+        ):  # A user's prox may refuse NaN, or a step of 0.
             rows, step = _select(usable, rows, 0.0), step.where(usable, 1.0)
         result = self.traits.prox(rows, step.reshape(batch), warm)
         for key, new in warm.items():

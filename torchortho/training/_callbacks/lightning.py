@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from torchortho.training._callback import Attacher
+from torchortho.training._callbacks.base import Attacher
 
 # The two distributions have distinct classes, and a Trainer accepts only its own.
 if not TYPE_CHECKING and (

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchortho._model.shards import is_sharded
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import settings_of, traits_of
 from torchortho.training._graphs import has_graphs
-from torchortho.training._sharding import is_sharded
-from torchortho.training._team import Team, check_replicas
+from torchortho.training._step.ranks import Team, check_replicas
 from torchortho.training._terms import Term, batch_entries, batches
 
 _Inputs = TypeVar("_Inputs")
@@ -67,7 +67,7 @@ class Plan:
             and group is None
             and not any(map(is_sharded, leaves))
             and not any(weight.source for term in terms for weight in term.weights)
-            and "forward" in traits_of(penalty).batched
+            and traits_of(penalty).is_builtin
             and not any(isinstance(setting, Tensor) for setting in settings_of(penalty))
             and not (penalty._forward_hooks or penalty._forward_pre_hooks)
         )

@@ -9,14 +9,14 @@ from torch.optim import Optimizer
 
 from torchortho._core import checks
 from torchortho._core.warn import warn_caller
-from torchortho.optim._prox_checks import ZeroWatch, check_fixed
+from torchortho._model.shards import is_sharded, shard_like
+from torchortho._prox_step.checks import ZeroWatch, check_fixed
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._graphs import Replay
-from torchortho.training._plan import Plan, accumulate, fingerprint
-from torchortho.training._sharding import is_sharded, shard_like
 from torchortho.training._state import StateStore
-from torchortho.training._team import check_group
+from torchortho.training._step.plan import Plan, accumulate, fingerprint
+from torchortho.training._step.ranks import check_group
 from torchortho.training._terms import Term, differentiate, evaluate, operands, per_parameter
 
 HALF = (torch.float16, torch.bfloat16)
@@ -106,7 +106,7 @@ class Mode:
                 return
 
     def _check_term(self, term: Term) -> None:
-        if traits_of(self.penalty).soft_penalty:
+        if traits_of(self.penalty).is_constraint:
             raise ValueError(traits_of(self.penalty).no_gradient())
         evaluate(self.penalty, [term])
 

@@ -9,8 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchortho.training._sharding import is_sharded
-
 
 class _Blank:
     """What a rank must know of a tensor in order to receive it."""
@@ -111,23 +109,3 @@ def check_replicas(weights: Mapping[str, Tensor], group: Any) -> None:
                     "compute its penalty for the others. Give the group across which the model is "
                     "replicated, such as DDP's, and not one of tensor or pipeline parallelism."
                 )
-
-
-def check_unsliced(name: str, module: torch.nn.Module, parameter: Tensor) -> None:
-    """Raise for one rank's slice of a weight that transformers or Megatron has split."""
-    if is_sharded(parameter) or not (dist.is_available() and dist.is_initialized()):
-        return
-    plan, mesh = getattr(module, "_hf_tp_plan", None), getattr(module, "_hf_device_mesh", None)
-    split = plan and "wise" in plan and mesh is not None and mesh.size() > 1
-    if split or (getattr(parameter, "tensor_model_parallel", False) and _megatron_splits(module)):
-        raise ValueError(
-            f"{name} is one rank's slice of a tensor-parallel weight, held as a plain parameter, "
-            "and the penalty of a slice is not that of the weight. Hold it as a DTensor, as "
-            "torch's parallelize_module and transformers 5.16 do, or leave it out with exclude=."
-        )
-
-
-def _megatron_splits(module: torch.nn.Module) -> bool:
-    """Megatron marks a weight as parallel even on one rank, where it has the layer's full size."""
-    full = getattr(module, "output_size", 0) * getattr(module, "input_size", 0)
-    return dist.get_world_size() > 1 and full != getattr(module, "weight", torch.empty(1)).numel()

@@ -1,0 +1,1 @@
+"""Reading and altering an ``nn.Module``: its layers, names, weights, shards and thin layers."""

@@ -1,0 +1,1 @@
+"""The callbacks for the Hugging Face Trainer and for Lightning."""

@@ -1,0 +1,1 @@
+"""Penalties on LoRA adapters, and on products of factors."""

@@ -1,0 +1,1 @@
+"""What happens around a step of an optimizer to which a regularizer is attached."""
