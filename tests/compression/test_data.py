@@ -93,7 +93,7 @@ def test_with_a_loss_the_cut_is_optimal_in_both_metrics(widths, device):
     left, right = factors(layer.weight.detach(), basis, cut, 4)
     # The cost is ‖G ΔW Xᵀ‖², whose least value at rank 4 is the tail of G W Xᵀ's spectrum.
     least = torch.linalg.svdvals(gradients @ layer.weight @ x.T)[4:].square().sum().item()
-    cost = (gradients @ (layer.weight - left @ right) @ x.T).square().sum().item()
+    cost = (gradients @ (layer.weight - (left @ right).float()) @ x.T).square().sum().item()
     assert cost == pytest.approx(least, rel=1e-2)
     assert cut.gains[4:].sum().item() * len(x) == pytest.approx(least, rel=1e-2)
 
