@@ -37,11 +37,21 @@ class Penalty(nn.Module):
         reduction: How ``forward`` reduces the batch: ``"sum"``, ``"mean"`` or ``"none"``.
     """
 
+    # `traits_of` keeps its result here. Unlike an attribute, a slot is neither pickled nor copied.
+    __slots__ = ("_known_traits",)
     reduction: str = "sum"
 
     def __init__(self, *, reduction: str = "sum") -> None:
         super().__init__()
         self.reduction = checks.choice("reduction", reduction, REDUCTIONS)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        forget_traits(self)
+
+    def __delattr__(self, name: str) -> None:
+        super().__delattr__(name)
+        forget_traits(self)
 
     def forward(self, W: Tensor) -> Tensor:
         """Return the penalty of ``W``, reduced over the batch."""
@@ -124,8 +134,13 @@ class Penalty(nn.Module):
             setattr(self, name, value)
 
 
+def forget_traits(penalty: Penalty) -> None:
+    """Make the next `traits_of` look at the penalty afresh."""
+    object.__setattr__(penalty, "_known_traits", None)
+
+
 def value_and_subgradient(penalty: Penalty, W: Tensor) -> tuple[Tensor, Tensor]:
-    """Return both as constants. Only a value of 0, the least there is, may lack a gradient."""
+    """Return both, detached. A missing gradient is taken as 0 only where the penalty is 0."""
     value, gradient = value_and_gradient(penalty, W)
     if gradient is None and value != 0:
         raise ValueError(

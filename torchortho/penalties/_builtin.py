@@ -11,7 +11,7 @@ from torchortho._core import checks
 from torchortho._core.numerics import certainly_on_cpu, full_precision, peak, widest
 from torchortho._core.storage import Versioned
 from torchortho._core.warn import warn_caller
-from torchortho.penalties._base import REDUCTIONS, Penalty, reduce
+from torchortho.penalties._base import REDUCTIONS, Penalty, forget_traits, reduce
 from torchortho.penalties._traits import Traits
 
 
@@ -50,6 +50,7 @@ class Builtin(Versioned, Penalty):
         checks.choice("reduction", settings.get("reduction", "sum"), REDUCTIONS)
         derived = self._derive(**{k: v for k, v in settings.items() if k != "reduction"})
         self.__dict__.update(settings, **derived, _derived=tuple(derived))
+        forget_traits(self)
         super()._configure(**changes)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -132,7 +133,7 @@ def _per_item(name: str, amount: Tensor, batch: torch.Size) -> Tensor:
             f"{name} has shape {tuple(amount.shape)}, but must be one number or broadcast to "
             f"the batch shape {tuple(batch)}."
         )
-    # Reading another device would stall it; there a bad entry makes its item NaN.
+    # Checking on a GPU would wait for it, so there a bad entry makes its item NaN instead.
     if amount.is_cpu and certainly_on_cpu((bad := (amount < 0) | amount.isinf()).any()):
         raise ValueError(f"{name} must be finite and at least 0; got {amount[bad][0].item()}.")
     return amount.expand(batch)

@@ -57,7 +57,7 @@ def _support(base: Penalty) -> Support:
 
 
 def _lifted(f: Symmetric, W: Tensor, method: str, support: Support = None) -> Tensor:
-    """Return f of the singular values. The polar methods need to know the norm that f is of."""
+    """Return f of the singular values. The polar methods need the k and p behind f."""
     if support is None:
         return of_singular_values(f, W, method)
     (k, p), side = support, min(W.shape[-2:])
@@ -67,7 +67,7 @@ def _lifted(f: Symmetric, W: Tensor, method: str, support: Support = None) -> Te
 
 
 def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
-    """Call a method of ``base`` on every spectrum. A user's gets one vector at a time."""
+    """Call a method of ``base`` on every spectrum. A user's method gets one at a time."""
     traits = traits_of(base)
     method = base if name == "forward" else traits.operator(name)
     if name in traits.builtin_operators or sigma.ndim == 1 or sigma.numel() == 0:
@@ -78,8 +78,7 @@ def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
 
 
 def _base_values(base: Any, sigma: Tensor) -> Tensor:
-    if type(base) is KSupportNorm and "forward" not in base.__dict__:
-        # The usual base needs no look at its traits, which would cost a tenth of a small call.
+    if type(base) is KSupportNorm and traits_of(base).is_builtin:
         return _support_values(base._kp, bool(base.squared), sigma)
     if traits_of(base).is_builtin:
         return base._values(sigma)
@@ -210,7 +209,7 @@ class Spectral(Norm):
 
     def _of_spectrum(self, leading: Tensor, side: int) -> Tensor:
         if traits_of(self.base).family is None:
-            # A user's penalty may count the zeros, as a mean does.
+            # A user's penalty, such as a mean, may depend on how many values are zero.
             leading = torch.nn.functional.pad(leading, (0, side - leading.shape[-1]))
         return _base_values(self.base, leading)
 
@@ -229,7 +228,7 @@ class Spectral(Norm):
     def _shrink_values(self, sigma: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         builtin = "prox" in traits_of(self.base).builtin_operators
         if goal == "norm" and builtin and _support(self.base) == (1, 1):
-            # The base would spend twenty times the operations on checks and scaling.
+            # The base's own prox gives the same, but its checks take twenty times the operations.
             return (sigma - amount.unsqueeze(-1)).clamp_min(0)
         return _each(self.base, "project" if goal == "ball" else "prox", sigma, amount)
 

@@ -35,7 +35,7 @@ class Family(NamedTuple):
 
 
 class VectorProx(NamedTuple):
-    """A prox of matrices that keeps their singular vectors, told by what it does to the values."""
+    """A prox that keeps a matrix's singular vectors, as a function of its singular values."""
 
     #: Given each item's singular values, in any order, and its step: the new values.
     shrink: Callable[[Tensor, Tensor], Tensor]
@@ -64,7 +64,7 @@ class Traits(NamedTuple):
     missing: tuple[str, ...] = ()
     #: Whether the penalty is ½‖·‖² (True) or ‖·‖ (False) of ``norm``; None if that is not known.
     squared: bool | None = None
-    #: Given alpha, a radius in its place or None, and a weight: the source of lower bounds.
+    #: Given alpha, a radius or None, and a weight: the conjugate from which `solve` gets its gap.
     conjugate: Callable[[float, float | None, Tensor], Conjugate | None] | None = None
     #: Given T, the largest σ that leaves penalty − (σ/2)‖W‖² convex. Raises unless it is positive.
     strong_convexity: Callable[[int], float] | None = None
@@ -84,7 +84,7 @@ class Traits(NamedTuple):
     #: Given T, the step from which the prox is not a convex problem, or infinity if there is none.
     #: Training takes steps of a share of it, however large the penalty's gradient is.
     critical_step: Callable[[int], float] | None = None
-    #: Given an item's shape, what replaces the prox in training by matrix products, if anything.
+    #: Given an item's shape: an iteration of matrix products that training uses for the prox.
     multipliers: Callable[[tuple[int, ...]], Multipliers | None] | None = None
     #: Given an item's shape: what the prox does to singular values, if that is all that it does.
     #: Given a radius too, the same for the projection onto the norm's ball.
@@ -136,10 +136,24 @@ class Traits(NamedTuple):
 
 
 def traits_of(penalty: Penalty) -> Traits:
-    """Return what ``penalty`` offers with its present settings."""
-    state = getattr(type(penalty), "_traits", None)
-    stated: Traits = Traits(penalty) if state is None else state(penalty)
-    if state is not None and not _matches_forward(penalty, "_traits"):
+    """Return what ``penalty`` offers with its present settings.
+
+    The same object comes back until an attribute of the penalty, or of one inside it, is set.
+    """
+    if torch.compiler.is_compiling():
+        return _find_traits(penalty)
+    known = getattr(penalty, "_known_traits", None)
+    if known is None or any(traits_of(inner.penalty) is not inner for inner in known[1]):
+        inners = [traits_of(x) for x in vars(penalty).values() if isinstance(x, Penalty)]
+        known = _find_traits(penalty), inners
+        object.__setattr__(penalty, "_known_traits", known)
+    return known[0]
+
+
+def _find_traits(penalty: Penalty) -> Traits:
+    declare = getattr(type(penalty), "_traits", None)
+    stated: Traits = Traits(penalty) if declare is None else declare(penalty)
+    if declare is not None and not _matches_forward(penalty, "_traits"):
         stated = Traits(penalty, stated.item_axes, 1, stated.takes_other)
     builtin, missing = [], []
     for name in _OPERATORS:
@@ -158,7 +172,7 @@ def traits_of(penalty: Penalty) -> Traits:
 
 
 def settings_of(penalty: Penalty) -> list[Any]:
-    """Return the penalty's attributes, and its base's. One is replaced when a setting changes."""
+    """Return the penalty's attributes, and its base's. Changing a setting changes this list."""
     own = [value for name, value in vars(penalty).items() if name != "_derived"]
     return own + [x for value in own if isinstance(value, Penalty) for x in settings_of(value)]
 
@@ -180,7 +194,7 @@ def _matches_forward(penalty: Penalty, name: str) -> bool:
 def _call_prox(
     prox: Callable[..., Tensor], W: Tensor, step: float | Tensor, warm: WarmStart | None
 ) -> Tensor:
-    """Pass the warm start if the prox takes one, as a closed form need not."""
+    """Call a user's prox, with the warm start only if it has a ``state`` argument."""
     parameters = inspect.signature(prox).parameters
     if "state" in parameters:
         return prox(W, step, state=warm)
