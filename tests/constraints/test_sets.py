@@ -108,8 +108,8 @@ def test_bad_arguments(make, error, message):
 @each
 def test_it_is_cloned_and_pickled_and_adds_no_state(constraint):
     W = torch.randn(4, 6)
-    for twin in (clone(constraint), pickle.loads(pickle.dumps(constraint))):
-        assert torch.equal(twin.prox(W, 1.0), constraint.prox(W, 1.0)) and not twin.state_dict()
+    for copied in (clone(constraint), pickle.loads(pickle.dumps(constraint))):
+        assert torch.equal(copied.prox(W, 1.0), constraint.prox(W, 1.0)) and not copied.state_dict()
 
 
 def test_the_report_shows_the_distance():

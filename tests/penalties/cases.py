@@ -19,7 +19,7 @@ INF = math.inf
 class Case:
     name: str
     penalty: to.Penalty
-    #: The slow twin of the penalty, on one float64 item.
+    #: The slow reference of the penalty, on one float64 item.
     reference: Callable
     shape: tuple = (T, D)
     #: penalty(c·W) = c^degree · penalty(W), or None if there is no such law.

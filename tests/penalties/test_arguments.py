@@ -99,8 +99,8 @@ def test_a_refused_setting_changes_nothing():
 
 def test_a_clone_has_its_own_base():
     penalty = to.Spectral(to.KSupportNorm(2, squared=True))
-    twin = clone(penalty).set_params(base__k=3)
-    assert (penalty.base.k, twin.get_params()["base__k"], twin.squared) == (2, 3, True)
+    copied = clone(penalty).set_params(base__k=3)
+    assert (penalty.base.k, copied.get_params()["base__k"], copied.squared) == (2, 3, True)
 
 
 def test_importing_and_using_a_penalty_loads_nothing_heavy():

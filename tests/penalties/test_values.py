@@ -1,4 +1,4 @@
-"""Every penalty's value and gradient, against its slow twin."""
+"""Every penalty's value and gradient, against its slow reference."""
 
 import copy
 import pickle
@@ -164,6 +164,6 @@ def test_is_stateless_and_can_be_copied(case, device):
     expected = case.penalty(W)
     model = torch.nn.ModuleList([copy.deepcopy(case.penalty)]).half()
     assert not model.state_dict()
-    for twin in (model[0], pickle.loads(pickle.dumps(case.penalty)), clone(case.penalty)):
-        assert repr(twin) == repr(case.penalty)
-        assert_near(twin(W), expected, 1e-14)
+    for copied in (model[0], pickle.loads(pickle.dumps(case.penalty)), clone(case.penalty)):
+        assert repr(copied) == repr(case.penalty)
+        assert_near(copied(W), expected, 1e-14)

@@ -43,11 +43,11 @@ def test_value_and_derivatives_match_the_formula(name, form, factored, device, m
     W, V = randn(2, T, D).to(loss.device) / 2
     b = datafit_of(loss).as_returned(W)[1]
     expected = by_hand(name, W.cpu().numpy(), 0 if b is None else b.cpu().numpy())
-    value, gradient = datafit_of(loss).evaluate(W)
+    value, gradient = datafit_of(loss).value_and_gradient(W)
     given = () if b is None else (b,)
     assert value == pytest.approx(expected, rel=1e-12) == loss(W, *given).item()
     (ahead, slope_ahead), (behind, slope_behind) = (
-        datafit_of(loss).evaluate(W + h * V) for h in (1e-6, -1e-6)
+        datafit_of(loss).value_and_gradient(W + h * V) for h in (1e-6, -1e-6)
     )
     assert (gradient * V).sum().item() == pytest.approx((ahead - behind) / 2e-6, rel=1e-6)
     if name != "hinge":

@@ -194,7 +194,9 @@ def test_fista_stops_at_a_stationary_point_with_more_rows_than_columns(alpha):
     loss = LeastSquares(X, Y)
     # A gap that closes ends the run, and pins the weight only to the square root of tol.
     fit = solve(loss, penalty, alpha, solver="fista", tol=1e-10, max_iter=300)
-    moved = penalty.prox(fit.weight - 0.01 * datafit_of(loss).evaluate(fit.weight)[1], 0.01 * alpha)
+    moved = penalty.prox(
+        fit.weight - 0.01 * datafit_of(loss).value_and_gradient(fit.weight)[1], 0.01 * alpha
+    )
     assert (moved - fit.weight).norm() / 0.01 < 1e-4
     assert fit.gap <= fit.objective
 

@@ -55,7 +55,7 @@ def _scaled(gradient: Tensor | None, upstream: Tensor, x: Tensor) -> Tensor | No
         return None
     factor = widen(upstream, gradient.ndim - upstream.ndim) if upstream.ndim else upstream
     if gradient.dtype != x.dtype and is_plain(gradient) and is_plain(factor):
-        # Rounding as it is written spares a pass. A batched or tracked `upstream` refuses `out=`.
+        # Writing straight into x's dtype saves a pass; `out=` fails under vmap and autograd.
         with contextlib.suppress(RuntimeError):
             return torch.mul(gradient, factor, out=torch.empty_like(gradient, dtype=x.dtype))
     return gradient * factor
@@ -124,7 +124,7 @@ def in_forward_mode() -> bool:
 
 
 def _requires_grad(x: Tensor, transformed: bool) -> bool:
-    """Look inside the wrappers of ``torch.func`` too, each of which speaks for its own level."""
+    """Say whether ``x`` needs a gradient at any level of nested ``torch.func`` transforms."""
     while transformed and not x.requires_grad:
         x, outer = torch.func.debug_unwrap(x, recurse=False), x
         transformed = x is not outer
@@ -136,7 +136,7 @@ class _Differentiated(torch.autograd.Function):
     def forward(recipe: _Recipe, *tensors: Any) -> tuple[Tensor | None, ...]:
         with full_precision(tensors[0].device):
             result, *rest = recipe.rule(recipe.needs, *tensors)
-        # Were it a view, autograd would forbid `loss += ...` on it.
+        # Without detach the result may be a view, on which autograd forbids `loss += ...`.
         return result if result is None else result.detach(), *rest
 
     @staticmethod
@@ -179,7 +179,7 @@ class _Differentiated(torch.autograd.Function):
 
 
 class _Direct(torch.autograd.Function):
-    """The same outside ``torch.func``, whose calling convention slows a small penalty down."""
+    """`_Differentiated` for use outside ``torch.func``, with a cheaper calling convention."""
 
     @staticmethod
     def forward(ctx: Any, recipe: _Recipe, *tensors: Any) -> tuple[Tensor | None, ...]:
@@ -330,7 +330,7 @@ def vjp(
     """Return ``upstreams`` times the Jacobian of ``function``, differentiably. None stands for 0.
 
     ``torch.func`` refuses to run under the saved-tensor hooks of activation checkpointing and
-    offloading, and plain autograd refuses to run under ``torch.func``, so each has its turn.
+    offloading, and plain autograd refuses to run under ``torch.func``, so this picks one.
     """
     given = [x for x in inputs if x is not None]
     weights = [u for u in upstreams if u is not None]
@@ -376,7 +376,7 @@ def constant_vjp(
 def value_and_gradient(
     function: Callable[[Tensor], Tensor], W: Tensor
 ) -> tuple[Tensor, Tensor | None]:
-    """Return both as constants, in any grad mode; the gradient is None if autograd finds none."""
+    """Return both, detached, in any grad mode. The gradient is None if autograd finds none."""
     with torch.inference_mode(False), torch.enable_grad():
         leaf = (W.clone() if W.is_inference() else W).detach().requires_grad_()
         value = torch.as_tensor(function(leaf))

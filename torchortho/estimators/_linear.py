@@ -73,7 +73,7 @@ class LinearModel(Penalised):
     #: Validation needs no more accuracy, and no more warm-started iterations, than these.
     _search_tol, _search_iterations = 1e-4, 500
 
-    #: Under metadata routing, ``groups`` arrives unasked, as it does for ``GroupKFold``.
+    #: Metadata routing passes ``groups`` to ``fit`` by default, as it does to ``GroupKFold``.
     __metadata_request__fit: ClassVar[dict[str, bool]] = {"groups": True}
 
     def __sklearn_tags__(self) -> Tags:
@@ -185,7 +185,7 @@ class LinearModel(Penalised):
         """Choose alpha if need be, fit all the data, and record all but the weights."""
         alpha, tol = checks.auto_or_number("alpha", self.alpha), checks.number("tol", self.tol)
         max_iter = checks.integer("max_iter", self.max_iter)
-        progress = bool(self.verbose)  # scikit-learn's users also pass levels.
+        progress = bool(self.verbose)  # As in scikit-learn, verbose may be a number.
         errors: dict[float, float] = {}
         if alpha is None and traits_of(penalty).is_constraint:
             alpha = 1.0  # A constraint has no strength to choose.
@@ -196,7 +196,7 @@ class LinearModel(Penalised):
                     'alpha="auto" found no fold with targets both to train and to validate on, as '
                     "when each task has 1 sample. Give alpha a number, or pass more data."
                 )
-            # Weights that average under 1 are no counts of rows, so each row counts as one.
+            # Weights that average under 1 cannot be counts of rows, so their mean counts as one.
             errors = self._search(loss, penalty, usable, min(weights[weights > 0].mean(), 1.0))
             del usable
             alpha = min(errors, key=errors.__getitem__)

@@ -84,7 +84,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
         means = design.mean(design.targets)
         spreads = on_host(design.mean((design.targets - design.spread(means)).square()).sqrt())
         counts = design.total((design.weighted(1 + 0 * design.targets) > 0).double())
-        # A constant task has no scale, and that of a very few targets is chance.
+        # Skip constant tasks, and those with too few targets to estimate a spread.
         tasks = np.flatnonzero(on_host(counts >= 5) & (spreads > 1e-12 * on_host(means.abs())))
         tasks = tasks[spreads[tasks].argsort()]
         if len(tasks) and (ratio := spreads[tasks[-1]] / spreads[tasks[0]]) > _MOST_UNEQUAL:
@@ -106,7 +106,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
         predicted, actual, weights = self._compare(self.predict(X), y, sample_weight)
         columns = list(zip(_numbers(actual).T, predicted.T, weights.T, strict=True))
         scored = [column for column in columns if np.count_nonzero(column[2]) > 1]
-        # If no column has two, scikit-learn warns that R² is undefined and gives NaN.
+        # If no task has two targets, scikit-learn warns that R² is undefined and gives NaN.
         scored = scored or [max(columns, key=lambda column: column[2].any())]
         values = [r2_score(a[w != 0], p[w != 0], sample_weight=w[w != 0]) for a, p, w in scored]
         return float(np.mean(values))

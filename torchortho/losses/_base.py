@@ -64,7 +64,7 @@ class Datafit:
     def value(self, W: Tensor) -> float:
         return self(W).item()
 
-    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+    def value_and_gradient(self, W: Tensor) -> tuple[float, Tensor]:
         """Return the value and a subgradient."""
         raise NotImplementedError
 
@@ -192,7 +192,7 @@ class _Function(Datafit):
     def __call__(self, W: Tensor) -> Tensor:
         return checks.scalar("The loss", self._function(W))
 
-    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+    def value_and_gradient(self, W: Tensor) -> tuple[float, Tensor]:
         value, gradient = value_and_gradient(self, W)
         if gradient is None:
             raise ValueError(

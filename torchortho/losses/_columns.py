@@ -43,7 +43,7 @@ def measure(X: Tensor, weights: Tensor, tasks: Tensor | None, T: int, movable: b
     means, squares = mean(X), pooled @ mean(X.square())
     variances = (squares - pooled @ means.square()).clamp_min_(0)
     far, centre = variances < _FAR**2 * squares, torch.zeros_like(means)
-    if X.is_sparse:  # Moving any other column would fill it.
+    if X.is_sparse:  # Shifting a column that has zeros would make it dense.
         far &= X.indices()[1].bincount(minlength=len(far)) == len(X)
     if not far.any():
         return Columns(X, centre, means, variances, squares, 0.0)
@@ -61,7 +61,7 @@ def measure(X: Tensor, weights: Tensor, tasks: Tensor | None, T: int, movable: b
         else:
             X[:, far] = block
         squares[far] = pooled @ mean(block.square())
-    else:  # One flat column serves as an intercept. It is the difference of two that is lost.
+    else:  # One flat column acts as an intercept, but rounding hides how two of them differ.
         hidden &= hidden.sum(1, keepdim=True) > 1
     variances[far] = pooled @ (spreads * ~hidden).square()
     return Columns(X, centre, means, variances, squares, (spreads * hidden).max().item())

@@ -101,11 +101,11 @@ class Hinge(Datafit):
         return (self.thresholds - self.margins(W)).amax(1).relu() @ self.weights[:, 0]
 
     def as_returned(self, W: Tensor) -> tuple[float, Tensor | None, float]:
-        # Whoever gave the shift will round the intercepts, −W·shift. A margin takes two of them.
+        # The caller rounds the intercepts, −W·shift, and each margin has the error of two.
         offset = 0.0 if self._shift is None else (W.abs() @ self._shift.abs()).max().item()
         return self(W).item(), None, 2 * torch.finfo(W.dtype).eps * offset
 
-    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+    def value_and_gradient(self, W: Tensor) -> tuple[float, Tensor]:
         violations = self.thresholds - self.margins(W)
         worst = violations.amax(1, keepdim=True).relu_()
         # Tied contests share the example, so that the order of the nodes does not matter.

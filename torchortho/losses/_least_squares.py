@@ -45,7 +45,7 @@ class Squares(Linear):
         residual = self.spectrum.residual(W)
         return dot(residual, residual) / 2 + self.spectrum.rest
 
-    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+    def value_and_gradient(self, W: Tensor) -> tuple[float, Tensor]:
         if self.factored:
             spectrum = self.spectrum
             residual = spectrum.residual(W)

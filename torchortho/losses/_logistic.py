@@ -82,7 +82,7 @@ class LogOdds(Linear):
         self._correction = b - guess
         return torch.from_numpy(np.where(self._mixed, b, self._odds)).to(Z.device)
 
-    def evaluate(self, W: Tensor) -> tuple[float, Tensor]:
+    def value_and_gradient(self, W: Tensor) -> tuple[float, Tensor]:
         errors, n = self._flips * self._predict(W), self.design.n
         value = dot(_softplus(errors), self._weights) / n
         slopes = errors.sigmoid_().mul_(self._flips).mul_(self._weights)

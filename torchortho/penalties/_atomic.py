@@ -11,7 +11,7 @@ from torchortho._core import checks
 from torchortho._core.autograd import entry_point
 from torchortho._core.numerics import NOISE, accumulator, nonzero, power, widen
 from torchortho._coupling import DeviceCoupling
-from torchortho.penalties._norm import Goal, Norm, as_penalty, differentiable, evaluate
+from torchortho.penalties._norm import Goal, Norm, as_penalty, at_any_scale, differentiable
 from torchortho.penalties._orthogonality import coupled_values
 from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
 
@@ -157,7 +157,7 @@ class AtomicNorm(Norm):
         return _duals(G, self._weights)
 
     def _atom(self, G: Tensor) -> Tensor:
-        return evaluate(lambda G: _dual_formula(G, self._weights), G, 2)[1]
+        return at_any_scale(lambda G: _dual_formula(G, self._weights), G, 2)[1]
 
     def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         if goal == "squared":

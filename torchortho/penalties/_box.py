@@ -9,7 +9,7 @@ from torchortho._core import checks
 from torchortho._core.autograd import entry_point
 from torchortho._core.numerics import nonzero, widest
 from torchortho.penalties._base import reduce
-from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, variational_square
+from torchortho.penalties._norm import Goal, Norm, at_any_scale, differentiable, variational_square
 from torchortho.penalties._prox.sorted_threshold import Ranked, largest
 from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
 from torchortho.penalties._traits import Family, Traits
@@ -156,7 +156,7 @@ class BoxNorm(Norm):
         return box_norms(G, *self._box, True)
 
     def _atom(self, G: Tensor) -> Tensor:
-        return evaluate(lambda u: dual_formula(u, *self._box), G)[1]
+        return at_any_scale(lambda u: dual_formula(u, *self._box), G)[1]
 
     def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         return shrink_box(W, amount, goal, *self._box)

@@ -14,7 +14,7 @@ from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_
 from torchortho.penalties._builtin import on_unit_scale
 from torchortho.penalties._conjugates import Conjugate, OfNorm
 from torchortho.penalties._k_support import lengths
-from torchortho.penalties._norm import Goal, Norm, as_penalty, evaluate
+from torchortho.penalties._norm import Goal, Norm, as_penalty, at_any_scale
 from torchortho.penalties._prox.step_search import Path, Point, follow
 from torchortho.penalties._spectral import check_method
 from torchortho.penalties._traits import Family, Traits, VectorProx
@@ -149,7 +149,9 @@ class ClusterNorm(Norm):
             raise self._lacks("lmo while its mean is free", "set mean_weight above 0, or use prox")
         centred, mean = _split(G)
         atom = spectral_direction(
-            centred, self.method, lambda s: evaluate(lambda u: dual_formula(u, *self._box), s)[1]
+            centred,
+            self.method,
+            lambda s: at_any_scale(lambda u: dual_formula(u, *self._box), s)[1],
         )
         spread = (atom * centred).sum((-2, -1))
         total = nonzero(lengths(torch.stack([spread, lengths(mean) / self._weight**0.5], -1)))

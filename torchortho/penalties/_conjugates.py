@@ -45,11 +45,11 @@ class Conjugate:
         free_mean: Whether those are the directions that move all rows alike.
         curved: Whether `floor` can use μ.
         dual: The dual norm, if the penalty is a norm, its square or its ball, and so convex.
-        plain: Whether it is an unsquared norm, which gives W = 0 from alpha = dual(G) upwards.
+        unsquared: Whether it is an unsquared norm, which gives W = 0 from alpha = dual(G) upwards.
     """
 
     free = True
-    free_mean = curved = plain = False
+    free_mean = curved = unsquared = False
     dual: Callable[[Tensor], Tensor] | None = None
 
     def free_part(self, G: Tensor) -> Tensor:
@@ -79,7 +79,7 @@ class OfNorm(Conjugate):
     ) -> None:
         self.dual, self.squared, self.alpha, self.radius = dual, squared, alpha, radius
         self.free = self.free_mean = free_mean
-        self.plain = radius is None and not squared
+        self.unsquared = radius is None and not squared
 
     def free_part(self, G: Tensor) -> Tensor:
         return G.mean(-2, keepdim=True).expand_as(G)
@@ -189,7 +189,7 @@ class OfDisjointSupport(OfCoupled):
         if not diagonal:
             return math.inf if U.any() else 0.0
         ridge = diagonal - self.alpha
-        if ridge <= 1e-12 * diagonal:  # One row takes each column.
+        if ridge <= 1e-12 * diagonal:  # The minimiser has one non-zero in each column.
             peaks = U.amax(0)
             return dot(peaks, peaks) / (2 * min(diagonal, self.alpha))
         counts = torch.arange(1, len(U) + 1, dtype=U.dtype, device=U.device).unsqueeze(1)

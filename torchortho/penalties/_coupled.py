@@ -23,7 +23,7 @@ Given = Coupling | float | str | Tensor
 
 
 def check_coupling(K: Any, gamma: float | str | Tensor | None, *, per_call: bool = False) -> Given:
-    """Check ``K`` and ``gamma``. ``per_call`` forbids waiting on a device to do so."""
+    """Check ``K`` and ``gamma``. With ``per_call``, entries on a GPU are not read."""
     if K is None:
         if isinstance(gamma, str):
             if gamma != "convex":

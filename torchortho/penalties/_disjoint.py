@@ -24,7 +24,7 @@ from torchortho.penalties._coupled import (
     resolve,
     root_of,
 )
-from torchortho.penalties._norm import evaluate
+from torchortho.penalties._norm import at_any_scale
 from torchortho.penalties._prox.disjoint import closed_prox, iterative_prox
 from torchortho.penalties._prox.sorted_threshold import magnitudes
 from torchortho.penalties._traits import Traits
@@ -104,7 +104,7 @@ def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
             value = (2 * value).sqrt()
             return value, slope.div_(widen(nonzero(value), 2))
 
-        return evaluate(norm, W, 2) if root else penalty(W.to(accumulator(W.dtype)))
+        return at_any_scale(norm, W, 2) if root else penalty(W.to(accumulator(W.dtype)))
 
     return differentiate(rule, W, constants=(labels, matrix), twin=twin)
 

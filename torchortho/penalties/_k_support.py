@@ -11,7 +11,7 @@ from torchortho._core.autograd import entry_point
 from torchortho._core.numerics import nonzero, power
 from torchortho.penalties._base import reduce
 from torchortho.penalties._box import shrink_box
-from torchortho.penalties._norm import Goal, Norm, differentiable, evaluate, variational_square
+from torchortho.penalties._norm import Goal, Norm, at_any_scale, differentiable, variational_square
 from torchortho.penalties._prox.k_support import capped_path, power_path, shrink_l1, survivors
 from torchortho.penalties._prox.sorted_threshold import largest
 from torchortho.penalties._prox.step_search import follow
@@ -61,7 +61,7 @@ def _norm_formula(w: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
     if p != 2:
         value, slope = _power_sum(z, levels, p)
         return value, slope * sign
-    # The largest entry is 1, so only a vector of zeros has a norm below that.
+    # w is scaled to a largest entry of 1, so the clamp acts on a vector of zeros alone.
     value = (z * levels).sum(-1, keepdim=True).sqrt()
     return value[..., 0], levels * sign / value.clamp_min(1)
 
@@ -163,7 +163,7 @@ class KSupportNorm(Norm):
         return k_support_norms(G, *self._kp, True)
 
     def _atom(self, G: Tensor) -> Tensor:
-        return evaluate(lambda u: _dual_formula(u, *self._kp), G)[1]
+        return at_any_scale(lambda u: _dual_formula(u, *self._kp), G)[1]
 
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         k, p = self._kp

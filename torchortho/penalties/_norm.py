@@ -25,7 +25,7 @@ def as_penalty(norms: Tensor, squared: bool, reduction: str) -> Tensor:
     return reduce(0.5 * norms * norms if checks.flag("squared", squared) else norms, reduction)
 
 
-def evaluate(formula: Formula, x: Tensor, axes: int = 1) -> tuple[Tensor, Tensor]:
+def at_any_scale(formula: Formula, x: Tensor, axes: int = 1) -> tuple[Tensor, Tensor]:
     """Return a norm and its gradient at any scale; both are NaN where an entry is not finite."""
     x = x.to(accumulator(x.dtype))
     scale = peak(x, axes)
@@ -44,7 +44,7 @@ def differentiable(
     """
 
     def rule(_: tuple[bool], x: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = evaluate(formula, x, axes)
+        value, gradient = at_any_scale(formula, x, axes)
         if not squared:
             return value, gradient
         return value.mul(0.5).mul_(value), gradient.mul_(widen(value, axes))

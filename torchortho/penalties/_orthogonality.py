@@ -157,7 +157,7 @@ def _own(W: Tensor, given: Given, options: Options, *, root: bool = False) -> Te
 
 def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     power, normalize, target, average, backend = options
-    # No rows, as the first of a sequence of tasks has, give what one row of zeros does: 0.
+    # The first of a sequence of tasks has no earlier rows. One row of zeros gives the same 0.
     empty = isinstance(other, Tensor) and other.ndim >= 2 and other.shape[-2] == 0
     V = checks.weights("other", torch.nn.functional.pad(other, (0, 0, 0, 1)) if empty else other, 2)
     if isinstance(given, Coupling) or target:

@@ -112,18 +112,18 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     size = max(length(W * root), rate * length(problem.origin.gradient / root)) or 1.0
     unit = size / root
     x = W / unit
-    # torch skips any update whose y·s is below 1e-10; at this gain only rounding errors are.
+    # torch skips any update whose y·s is below 1e-10. This factor lifts the real ones above that.
     gain = 1e12 * rate / size**2
     latest: list[Any] = [None]
 
-    def evaluate() -> tuple[Tangent, float, Tensor]:
+    def current() -> tuple[Tangent, float, Tensor]:
         point = unit * x
         if latest[0] is None or not torch.equal(latest[0].point, point):
             latest[:] = _whole(problem, point)
         return latest[0], latest[1], latest[2]
 
     def closure() -> float:
-        _, objective, gradient = evaluate()
+        _, objective, gradient = current()
         x.grad = gain * unit * gradient
         return gain * objective
 
@@ -138,11 +138,11 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     )
     least, stale = math.inf, 0
     for _ in run:
-        at, objective, gradient = evaluate()
+        at, objective, gradient = current()
         least, stale = (objective, 0) if objective < least else (least, stale + 1)
         if run.due or stale > 10:
             gain_left = rate * length(gradient / root) ** 2
-            # Values stop falling at half the gradient's digits, which is too soon to be sure.
+            # Values stop falling when the gradient has half its digits; Newton steps find the rest.
             if stale > 10 and gain_left <= 64 * problem.eps * problem.scale:
                 at, objective, gradient = _polished(problem, at.point, run.tol)
             run.check(at.point, at, gradient, objective, proximal=False, excess=gain_left)

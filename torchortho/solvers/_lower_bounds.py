@@ -10,15 +10,15 @@ from torchortho._core.numerics import dot, nonzero
 from torchortho.solvers._problem import Problem, Projection, Tangent
 
 #: Moves a tangent until its gradient has no part along a projection.
-Settle = Callable[[Problem, Tangent, Projection], Tangent]
+Correction = Callable[[Problem, Tangent, Projection], Tangent]
 
 
 def lower_bound(
-    problem: Problem, W: Tensor, at: Tangent, wanted: float, slack: float, settle: Settle
+    problem: Problem, W: Tensor, at: Tangent, wanted: float, slack: float, correct: Correction
 ) -> float:
     """Return a bound from a tangent near the iterate W, or −inf.
 
-    The gradient must vanish along any direction that the penalty ignores, and ``settle`` makes it
+    The gradient must vanish along any direction that the penalty ignores, and ``correct`` makes it
     so. That is costly, and is skipped unless the bound can then reach ``wanted``. The gradient of
     a huge column is never computed as finely as a bound needs, so the columns whose weights cost
     less than a tenth of ``slack`` are tried as unpenalised too.
@@ -35,7 +35,7 @@ def lower_bound(
         bound, tangent = _bound(problem, W, at, free), at
         if free is not None and not problem.flat(at, free):
             if bound >= wanted > best or wanted == -math.inf:
-                tangent = settle(problem, at, free)
+                tangent = correct(problem, at, free)
             bound = _bound(problem, W, tangent, free) if problem.flat(tangent, free) else -math.inf
         best = max(best, bound)
     return best

@@ -34,7 +34,7 @@ def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
             gradient=G if length(G) > 1e-10 * length(problem.origin.gradient) else 0 * G
         )
     curvature, G = problem.curvature(at), at.gradient
-    if conjugate is not None and conjugate.dual and conjugate.plain:
+    if conjugate is not None and conjugate.dual and conjugate.unsquared:
         top, span = conjugate.dual(G).max().item(), 1e-3
     else:
         # At alpha = balance, the best gradient step costs as much penalty as it saves loss.

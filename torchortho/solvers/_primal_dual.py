@@ -26,7 +26,7 @@ def _tangent(loss: Hinge, point: Tensor, shares: Tensor) -> Tangent:
     return Tangent(point, (loss.weights * shares).sum().item() + dot(slope, point), slope)
 
 
-def _settled(shares: Tensor, problem: Problem, at: Tangent, free: Projection) -> Tangent:
+def _corrected(shares: Tensor, problem: Problem, at: Tangent, free: Projection) -> Tangent:
     """Change the shares, as a softmax of the margins would, to leave no slope along ``free``."""
     loss = cast(Hinge, problem.loss)
 
@@ -74,8 +74,8 @@ def primal_dual(problem: Problem, run: Run, W: Tensor) -> None:
             at, value = _tangent(loss, point, new_shares), loss.value(point)
             excess = value - at.value + (size / math.sqrt(dual_step) if age == 1 else 0.0)
             objective, slope = value + problem.penalise(point), metric * (W - new) / step
-            settle = functools.partial(_settled, new_shares)
-            run.check(point, at, slope, objective, settle=settle, excess=excess)
+            correct = functools.partial(_corrected, new_shares)
+            run.check(point, at, slope, objective, correct=correct, excess=excess)
         first = size if count == 0 else first
         count += 1
         if size <= 0.2 * first or 0.8 * first >= size > last or count >= 0.36 * age:

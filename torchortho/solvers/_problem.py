@@ -74,13 +74,13 @@ class Problem:
         self.provable = self.conjugate is not None and self.convex
         if conjugate is not None:
             conjugate.dual = self._small.dual if is_norm and self._small else conjugate.dual
-            # A plain norm's bound scales the tangent down, which needs a floor under the loss.
-            self.provable &= not conjugate.plain or loss.least > -math.inf
+            # An unsquared norm's bound scales the tangent down, so the loss must be bounded below.
+            self.provable &= not conjugate.unsquared or loss.least > -math.inf
         if self.provable and conjugate is not None and conjugate.free:
             self.provable = self.flat(self.origin, conjugate.free_part) or bool(loss.hessian(start))
 
     def tangent(self, W: Tensor) -> Tangent:
-        return Tangent(W, *self.loss.evaluate(W))
+        return Tangent(W, *self.loss.value_and_gradient(W))
 
     @functools.cached_property
     def scales(self) -> Tensor:
@@ -92,7 +92,7 @@ class Problem:
 
     @functools.cached_property
     def reach(self) -> Reach:
-        """How long a weight the penalty allows at a cost. A ball's edge costs ``scale``."""
+        """The length of a weight with a given penalty. A ball's edge counts as ``scale``."""
         if not self.radius:
             return Reach(self.penalise, self.origin.point)
         norm, price = self.traits.operator("norm"), self.scale / self.radius
@@ -103,7 +103,7 @@ class Problem:
         return min(self.reach(self.scale), max(1e5 * length(W), 1.0))
 
     def cheap_scale(self, share: float) -> float:
-        """Return the scale from which a column's weights cost under ``share`` of the loss at 0."""
+        """Return the size of column from which the penalty is under ``share`` of the loss at 0."""
         scale = self.scale or 1.0
         return math.sqrt(2 * scale) / max(self.reach(share * scale), 1e-300)
 
@@ -174,7 +174,7 @@ class Problem:
         K, warm, tol = self.K, self.warm["prox"], 0.0
         if K is None or "prox" not in self.traits.builtin_operators:
             before, W = warm.get("multipliers"), self.traits.prox(Z, step * self.alpha, warm)
-            # The bound needs the multipliers, which a subclass's prox may not pass on.
+            # The bound needs the multipliers. If a subclass's prox left none, find them below.
             if K is None or warm.get("multipliers") is not before:
                 return W
         if self._ridge:

@@ -124,7 +124,7 @@ def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
 
 
 def starting_weight(loss: Datafit, penalty: Penalty, init: Start) -> Tensor:
-    """Return a weight of the solver's own, which both terms take."""
+    """Return a copy of ``init``, or zeros, after checking that loss and penalty accept it."""
     if init is None:
         W = torch.zeros(loss.shape, dtype=loss.working_dtype, device=loss.device)
     else:
@@ -132,7 +132,7 @@ def starting_weight(loss: Datafit, penalty: Penalty, init: Start) -> Tensor:
         if not W.isfinite().all():
             raise ValueError("init holds NaN or infinity; give finite weights, or leave it out.")
         W = W.detach().clone(memory_format=torch.contiguous_format)
-    # One call lets the penalty say what is wrong with W's shape. Reading K checks as much.
+    # Let the penalty refuse W's shape now. Orthogonality does that when `Problem` reads its K.
     if not (traits_of(penalty).pairs == "products" and W.ndim == 2):
         checks.scalar(f"{type(penalty).__name__}.forward", penalty(W), ValueError)
     return W

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from torch import Tensor
 from tqdm import tqdm
 
-from torchortho.solvers._lower_bounds import Settle, by_newton, lower_bound
+from torchortho.solvers._lower_bounds import Correction, by_newton, lower_bound
 from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._solution import Record
 
@@ -25,7 +25,7 @@ def progress_bar(total: int, wanted: bool) -> tqdm:
 
 
 class Run:
-    """A method loops over this, and reports whenever a check is `due`."""
+    """The progress of one solve. A method iterates over it, and calls `check` when `due`."""
 
     def __init__(self, problem: Problem, tol: float, max_iter: int, bar: tqdm) -> None:
         self.problem, self.tol, self.max_iter, self.bar = problem, tol, max_iter, bar
@@ -47,11 +47,11 @@ class Run:
 
     @property
     def due(self) -> bool:
-        """Whether to report now. A check costs about an iteration, so they thin out."""
+        """Whether to report now. A check costs an iteration, so the intervals grow."""
         return self.age >= min(self._next, self.max_iter)
 
     def allowance(self, objective: float) -> float:
-        """Return the excess that counts as converged; no less than rounding lets us see."""
+        """Return the excess that counts as converged; it is at least the rounding error."""
         return self.tol * abs(objective) + 64 * self.problem.eps * self.problem.scale
 
     @property
@@ -67,7 +67,7 @@ class Run:
         objective: float | None = None,
         *,
         proximal: bool = True,
-        settle: Settle = by_newton,
+        correct: Correction = by_newton,
         excess: float = 0.0,
     ) -> None:
         """Report W, with the bound from a tangent near it.
@@ -84,7 +84,7 @@ class Run:
             wanted = -math.inf if self.age >= self.max_iter else objective - slack
             # A slack of 0 skips the bound's search for huge columns, which a short run need not do.
             slack *= self.age > 12 or problem.metric is not None
-            lower = lower_bound(problem, W, at, wanted, slack, settle)
+            lower = lower_bound(problem, W, at, wanted, slack, correct)
         if slope is not None and not problem.provable:
             residual = problem.unsettled(W, slope, self.tol) + excess
         self.report(W, objective, lower, residual)
