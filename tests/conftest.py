@@ -1,21 +1,104 @@
+import random
+from collections import defaultdict
+
 import pytest
 import torch
 
-DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+import tests.stand_in
+
+HAS_GPU = torch.cuda.is_available()
+#: The device and the compute capability of each stand-in that ``--stand-in`` runs a test on.
+STAND_INS = {
+    "stand-in": ("cuda", (9, 0)),
+    "stand-in-sm75": ("cuda", (7, 5)),
+    "stand-in-second-card": ("cuda:1", (8, 6)),
+}
 
 
-@pytest.fixture(params=DEVICES)
+def pytest_addoption(parser):
+    parser.addoption(
+        "--stand-in",
+        action="store_true",
+        help="run only the tests that take `device` or `gpu`, on the stand-ins for CUDA; "
+        "ignored where there is a GPU",
+    )
+    parser.addoption(
+        "--sample",
+        type=int,
+        metavar="SEED",
+        help="with --stand-in, draw one case of each test function for each stand-in",
+    )
+
+
+def uses_stand_ins(config):
+    return config.getoption("stand_in") and not HAS_GPU
+
+
+def pytest_generate_tests(metafunc):
+    for fixture, host in ("device", ["cpu"]), ("gpu", []):
+        if fixture not in metafunc.fixturenames:
+            continue
+        if uses_stand_ins(metafunc.config):
+            places = list(STAND_INS)
+        else:
+            places = [*host, "cuda"] if HAS_GPU else host or ["stand-in"]
+        metafunc.parametrize(fixture, places, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not uses_stand_ins(config):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if place := parameters.get("device", parameters.get("gpu")):
+            cases[item.nodeid.partition("[")[0], place].append(item)
+    if (seed := config.getoption("sample")) is not None:
+        # Each function has its own draw, which a change to other tests leaves as it is.
+        cases = {key: [random.Random(f"{seed}{key}").choice(cases[key])] for key in cases}
+    kept = {item for group in cases.values() for item in group}
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+@pytest.fixture
+def stand_in():
+    """Make "cuda", "cuda:1" and "mps" stand-ins, and return the `Machine` that counts for them."""
+    if HAS_GPU:
+        pytest.skip("the stand-in is off where there is a GPU")
+    with tests.stand_in.active() as machine:
+        yield machine
+
+
+def _place(request):
+    if request.param not in STAND_INS:
+        return torch.device(request.param)
+    if mark := request.node.get_closest_marker("hardware"):
+        pytest.skip(f"needs a GPU, for {mark.args[0]}")
+    name, capability = STAND_INS[request.param]
+    request.getfixturevalue("stand_in").capability = capability
+    return torch.device(name)
+
+
+@pytest.fixture
 def device(request):
     """Run the test on the CPU, and again on CUDA when there is one."""
-    return torch.device(request.param)
+    return _place(request)
 
 
-@pytest.fixture(params=["cuda"])
+@pytest.fixture
 def gpu(request):
-    """For a test that compares a GPU with the CPU, and so says nothing without one."""
-    if request.param not in DEVICES:
-        pytest.skip("needs a GPU")
-    return torch.device(request.param)
+    """Run the test on CUDA when there is one, and otherwise on the stand-in."""
+    return _place(request)
+
+
+@pytest.fixture
+def tf32():
+    """Let CUDA round the factors of float32 products, as many training scripts do."""
+    settings = torch.backends.cuda.matmul
+    before, settings.fp32_precision = settings.fp32_precision, "tf32"
+    yield
+    settings.fp32_precision = before
 
 
 @pytest.fixture(autouse=True)
