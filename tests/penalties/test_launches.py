@@ -2,22 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchortho as to
-
-
-class Launches(TorchDispatchMode):
-    """Record every operation but the views, which launch nothing."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if not function.is_view:
-            self.seen.append(str(function))
-        return function(*args, **(kwargs or {}))
+from tests.stand_in import Recorder
 
 
 @pytest.mark.parametrize(
@@ -36,6 +23,6 @@ class Launches(TorchDispatchMode):
 @pytest.mark.parametrize("transformed", [False, True])
 def test_operations_in_a_call(penalty, shape, most, transformed):
     W = torch.empty(shape, device="meta", requires_grad=not transformed)
-    with Launches() as launches:
+    with Recorder() as seen:
         torch.func.grad(penalty)(W) if transformed else penalty(W).backward()
-    assert len(launches.seen) <= most, launches.seen
+    assert len(seen.names) <= most, seen.names

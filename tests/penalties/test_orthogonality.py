@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 from torch.func import grad, vmap
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchortho as to
 from tests.penalties import reference as ref
 from tests.penalties.cases import assert_near, over, value_and_gradient
+from tests.stand_in import Recorder
 from torchortho._kernels import tiles
 
 
@@ -86,24 +86,14 @@ def test_tall_squares_through_the_small_gram(options, lengths, device):
         assert_near(gradient.cpu()[:, rows], slope[:, rows] * live, 1e-5)
 
 
-class Largest(TorchDispatchMode):
-    entries = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.entries = max(self.entries, result.numel())
-        return result
-
-
 @pytest.mark.parametrize("penalty", [to.Orthogonality, to.DisjointSupport])
 @pytest.mark.parametrize("between", [None, 0.0, 0.5])
 def test_no_array_is_t_by_t(penalty, between):
     T = 2048
     K = None if between is None else to.couplings.groups(torch.arange(T) % 3, between=between)
-    with Largest() as largest:
+    with Recorder() as seen:
         value_and_gradient(penalty(K), torch.randn(T, 4))
-    assert largest.entries <= T * T // 8
+    assert seen.largest <= T * T // 8
 
 
 @pytest.mark.parametrize("tiled", [False, True])

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.stand_in.memory import tensors_in
+from tests.stand_in.memory import device_of, tensors_in
 
 
 def is_launch(operator):
@@ -21,6 +21,7 @@ def is_launch(operator):
 class Form(NamedTuple):
     shape: torch.Size
     dtype: torch.dtype
+    device: torch.device
 
 
 class Launch(NamedTuple):
@@ -39,10 +40,12 @@ class Recorder(TorchDispatchMode):
         self.launches = []
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        name, overload = operator.overloadpacket.__name__, operator._overloadname
+        launch = Launch(name, overload, _describe(args), [])
+        if is_launch(operator):  # It counts even if it raises, as a read of a meta tensor does.
+            self.launches.append(launch)
         result = operator(*args, **(kwargs or {}))
-        if is_launch(operator):
-            name, overload = operator.overloadpacket.__name__, operator._overloadname
-            self.launches.append(Launch(name, overload, _describe(args), _describe([result])))
+        launch.results.extend(_describe([result]))
         return result
 
     @property
@@ -61,4 +64,5 @@ class Recorder(TorchDispatchMode):
 
 
 def _describe(values):
-    return [Form(x.shape, x.dtype) for x in tensors_in(values)]
+    with torch._C.DisableTorchFunction():
+        return [Form(x.shape, x.dtype, device_of(x)) for x in tensors_in(values)]

@@ -3,23 +3,9 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.stand_in import Recorder
 from torchortho import DisjointSupport, Orthogonality, Regularizer, TraceNorm, constraints
-
-
-class Operations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.names, self.dtypes = [], set()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        result = operation(*args, **(kwargs or {}))
-        name = operation.__name__.partition(".")[0]
-        if not operation.is_view and operation.namespace == "aten" and name != "_unsafe_view":
-            self.names.append(name)
-            self.dtypes.add(getattr(result, "dtype", None))
-        return result
 
 
 class Idle(torch.optim.Optimizer):
@@ -51,7 +37,7 @@ def third_step(model, optimizer, penalty, mode):
         parameter.grad = torch.randn_like(parameter)
     optimizer.step()
     optimizer.step()
-    with Operations() as seen:
+    with Recorder() as seen:
         optimizer.step()
     return seen
 

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchortho
+from tests.stand_in import Recorder
 from torchortho.training import product_penalty
 
 
@@ -110,19 +110,11 @@ def test_a_non_finite_item_spoils_only_itself(bad, dtype):
 
 
 def test_nothing_larger_than_a_factor_is_made():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
-    with Watch():
+    with Recorder() as seen:
         evaluate(
             lambda B, A: product_penalty(TRACE, B, A), torch.randn(300, 4), torch.randn(4, 200)
         )
-    assert max(sizes) == 300 * 4
+    assert seen.largest == 300 * 4
 
 
 def test_autocast_vmap_and_meta():

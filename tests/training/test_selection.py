@@ -5,9 +5,9 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.utils import parametrizations, prune
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchortho
+from tests.stand_in import Recorder
 from tests.training.common import Ridge, network
 from torchortho import Orthogonality, Regularizer, TraceNorm
 from torchortho.training import _terms
@@ -304,24 +304,19 @@ def test_a_penaltys_error_names_the_layer():
         reg()
 
 
-class NoHostReads(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        assert "_local_scalar_dense" not in str(func) or args[0].device.type == "cpu"
-        return func(*args, **(kwargs or {}))
-
-
 @pytest.mark.parametrize("mode", ["loss", "grad", "prox", "decoupled"])
 @pytest.mark.parametrize("penalty", [Ridge(), torchortho.DisjointSupport()], ids=repr)
 def test_everything_stays_on_the_weights_device(mode, penalty):
     model = network(torch.float32).to("meta")
     reg = Regularizer(model, penalty, alpha=lambda step: 0.1)
     optimizer = torch.optim.SGD(model.parameters())
-    with NoHostReads():
+    with Recorder() as seen:
         if mode == "loss":
             reg().backward()
         else:
             reg.attach(optimizer, mode)
         optimizer.step()
         optimizer.step()
-    assert reg.steps == 2
+    reads = [launch for launch in seen.launches if launch.name == "_local_scalar_dense"]
+    assert reg.steps == 2 and all(read.operands[0].device.type == "cpu" for read in reads)
     assert mode == "decoupled" or model[0].weight.grad.is_meta
