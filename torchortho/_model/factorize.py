@@ -1,16 +1,59 @@
-"""Two thin layers in place of one whose weight has low rank."""
+"""A weight as the product of two thin factors, and a layer as two thin layers."""
 
 import warnings
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchortho._core import checks
+from torchortho._core.numerics import accumulator, full_precision, nonzero
+from torchortho._linalg import Decomposition
 from torchortho._linalg.rank import numerical_rank
 from torchortho._model.shards import whole
-from torchortho._model.thin import obstacle, thin_layer
+from torchortho._model.thin import check_values, obstacle, thin_layer
 from torchortho._model.weight import Weight
+
+
+class Basis:
+    """The left singular vectors U and the singular values of a weight that is read as rows."""
+
+    def __init__(self, rows: Tensor) -> None:
+        self.dtype, self.shape = rows.dtype, tuple(rows.shape)
+        rows = rows.cpu() if rows.is_mps else rows
+        tall = rows.shape[-2] > rows.shape[-1]
+        exact = rows.dtype == torch.float64
+        parts = Decomposition(rows.mT if tall else rows, "svd" if exact else "gram")
+        self.sigma = parts.sigma
+        vectors = parts.right.mT if tall else parts.left
+        if tall and parts.implicit:
+            vectors = vectors @ (
+                parts.left * (parts.resolved() / nonzero(self.sigma))[..., None, :]
+            )
+        self.vectors = vectors.to(accumulator(rows.dtype))
+
+    def rank(self, tol: float | None = None) -> int:
+        """Return the numerical rank, but at least 1. Of a stack of matrices, return the largest."""
+        return max(1, int(numerical_rank(self.sigma, self.shape, self.dtype, tol).max()))
+
+    def factors(
+        self, rows: Tensor, rank: int, outward: Tensor | None = None, inward: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return two factors of U P Uᵀ W, with lengths as balanced as those of U√Σ and √Σ Vᵀ.
+
+        P is ``outward[..., :rank] @ inward[..., :rank, :]``, and by default truncates the SVD.
+        """
+        # On a GPU a float32 product may be rounded to TF32, which would spoil a lossless cut.
+        U = self.vectors if self.vectors.is_cpu else self.vectors.double()
+        with full_precision(U.device):
+            left = U[..., :rank] if outward is None else U @ outward[..., :rank].to(U)
+            reader = left.mT if inward is None else inward[..., :rank, :].to(U) @ U.mT
+            right = reader @ rows.to(U)
+        right_norms, left_norms = (
+            nonzero(x.norm(dim=-1, keepdim=True, dtype=torch.float64)) for x in (right, left.mT)
+        )
+        balance = (right_norms / left_norms).sqrt().to(U)
+        return left * balance.mT, right / balance
 
 
 def factorize(
@@ -38,7 +81,13 @@ def factorize(
     >>> [tuple(part.weight.shape) for part in factorize(layer)]
     [(3, 64), (32, 3)]
     """
-    _check(layer)
+    if reason := obstacle(layer):
+        raise TypeError(
+            f"{type(layer).__module__}.{type(layer).__name__} {reason}, so two plain layers would "
+            "not reproduce it. Pass plain layers one at a time, or a whole model to "
+            "torchortho.compression.compress; merge a PEFT model's adapters first."
+        )
+    check_values(layer)
     if rank is not None and tol is not None:
         raise ValueError(f"Got both rank={rank} and tol={tol}; pass one of them, or neither.")
     tol = None if tol is None else checks.number("tol", tol)
@@ -46,15 +95,10 @@ def factorize(
     full = min(weight.shape[-2:])
     if rank is not None and checks.integer("rank", rank) > full:
         raise ValueError(f"rank must be at most {full} for rows {weight.shape}; got {rank}.")
-    with torch.no_grad():
-        rows = weight.rows()
-    if rows.is_meta or not rows.isfinite().all():
-        raise ValueError("The layer's weight must hold finite values; load or repair it first.")
-
-    exact = (rows.cpu() if rows.is_mps else rows).detach().double()
-    U, sigma, Vh = torch.linalg.svd(exact, full_matrices=False)
+    rows = weight.rows().detach()
+    basis = Basis(rows)
     if rank is None:
-        rank = max(1, int(numerical_rank(sigma, weight.shape, rows.dtype, tol).max()))
+        rank = basis.rank(tol)
         if rank * sum(weight.shape[-2:]) >= weight.shape[-2] * weight.shape[-1]:
             warnings.warn(
                 f"The weight, of shape {weight.shape}, has rank {rank}, so two layers are no "
@@ -62,25 +106,9 @@ def factorize(
                 "rank= to approximate.",
                 stacklevel=2,
             )
-    halves = sigma[..., :rank].sqrt()
-
     thin: Any = thin_layer(weight, rank)
-    thin.fill(
-        "weight", U[..., :rank] * halves.unsqueeze(-2), halves.unsqueeze(-1) * Vh[..., :rank, :]
-    )
+    thin.fill("weight", *basis.factors(rows, rank))
     bias = getattr(thin, "bias", None)
     if bias is not None:
         thin[1].bias = nn.Parameter(whole(bias).detach().clone(), bias.requires_grad)
     return thin
-
-
-def _check(layer: object) -> None:
-    if isinstance(layer, nn.modules.lazy.LazyModuleMixin) and layer.has_uninitialized_params():  # type: ignore[misc]
-        raise ValueError("The layer is lazy and has no weight yet; run one forward pass first.")
-    reason = obstacle(layer) if isinstance(layer, nn.Module) else "is not a module"
-    if reason is not None:
-        raise TypeError(
-            f"{type(layer).__module__}.{type(layer).__name__} {reason}, so two plain layers would "
-            "not reproduce it. Pass plain layers one at a time, or a whole model to "
-            "torchortho.compression.compress; merge a PEFT model's adapters first."
-        )

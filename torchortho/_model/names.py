@@ -47,6 +47,13 @@ def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Plac
         yield from places(child, name if hidden else join(name, key), place.path)
 
 
+def unwrapped(model: object) -> nn.Module:
+    """Return the model within the wrappers of ``torch.compile`` and data parallelism."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}.")
+    return [place.module for place in places(model) if not place.name][-1]
+
+
 def parse(name: str, selector: object) -> list[Single]:
     """Return a selector as a list of globs, modules, module types and predicates."""
     many = isinstance(selector, (list, tuple, set, frozenset))

@@ -6,7 +6,7 @@ Read as rows, a weight of shape ``(..., T, d)`` is ``left @ right``, with ``left
 
 import copy
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -14,13 +14,15 @@ from torch.utils._pytree import tree_map_only
 
 from torchortho._core import storage
 from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
-from torchortho._model.kinds import (
-    CONVOLUTIONS,
-    EMBEDDINGS,
-    TRANSPOSED,
-    derives_from,
-)
+from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, derives_from
+from torchortho._model.shards import whole
 from torchortho._model.weight import Weight, computed_weights
+
+
+def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """Return the module that holds the tensor of this dotted name, and its attribute there."""
+    path, _, attribute = name.rpartition(".")
+    return model.get_submodule(path), attribute
 
 
 class Factoring(NamedTuple):
@@ -89,7 +91,7 @@ class Factored(storage.Versioned, nn.Module):
     def factors(self, attribute: str) -> tuple[Tensor, Tensor]:
         """Return the left and right factor of a weight, as rows."""
         held = self.factorings[attribute]
-        left, right = (getattr(*self._owner(name)) for name in held.names)
+        left, right = (getattr(*slot_of(self, name)) for name in held.names)
         return as_matrix(left, held.factor_layouts[0]), as_matrix(right, held.factor_layouts[1])
 
     def fill(self, attribute: str, left: Tensor, right: Tensor) -> None:
@@ -98,10 +100,6 @@ class Factored(storage.Versioned, nn.Module):
         for name, layout, rows in zip(held.names, held.factor_layouts, (left, right), strict=True):
             parameter = self.get_parameter(name)
             parameter.detach().copy_(from_matrix(rows, parameter.shape, layout))
-
-    def _owner(self, name: str) -> tuple[nn.Module, str]:
-        child, _, attribute = name.rpartition(".")
-        return getattr(self, child) if child else self, attribute
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.__dict__.get("factorings", ()):
@@ -132,7 +130,7 @@ def _product(left: Tensor, right: Tensor, held: Factoring) -> Tensor:
     return from_matrix(rows, held.dense_shape, held.dense_layout).contiguous()
 
 
-def is_stamp(value: Tensor | None) -> bool:
+def is_stamp(value: Tensor | None) -> TypeGuard[Tensor]:
     """Say whether what a state holds under a weight's name is the format's number."""
     return value is not None and value.ndim == 0
 
@@ -170,7 +168,16 @@ class Projection(nn.Module):
         return "in_features={}, out_features={}".format(*self.weight.shape)
 
 
-def obstacle(layer: nn.Module) -> str | None:
+def check_values(model: nn.Module) -> None:
+    """Refuse a model or layer that has a parameter with no values, or with NaN or infinity."""
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
+        if parameter.is_meta or not whole(parameter).isfinite().all():
+            raise ValueError(f"{name} must hold finite values; load or repair the model first.")
+
+
+def obstacle(layer: Any) -> str | None:
     """Say why two thin layers cannot stand in for this one, or return None if they can."""
     kind = _kind(layer)
     if kind is None:
@@ -190,7 +197,7 @@ def obstacle(layer: nn.Module) -> str | None:
 
 
 def _kind(layer: nn.Module) -> Any:
-    """Return the class of torch whose computation the layer's own class is based on."""
+    """Return the plain layer of torch that computes as this one does, or None."""
     if derives_from(layer, "Conv1D", "transformers"):
         return nn.Linear
     kinds = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED, *EMBEDDINGS)

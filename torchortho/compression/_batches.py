@@ -42,15 +42,6 @@ def run(model: nn.Module, batch: Any) -> Tensor | None:
     return next((t for t in tensors if t.is_floating_point() and t.ndim), None)
 
 
-def loss_value(loss: Loss, model: nn.Module, batch: Any) -> Tensor:
-    """Return ``loss(model, batch)``, checked."""
-    value = loss(model, batch)
-    if not isinstance(value, Tensor) or value.numel() != 1:
-        found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(type(value))
-        raise TypeError(f"loss(model, batch) must return a tensor of one number, but got {found}.")
-    return value
-
-
 def real_positions(batch: Any, model: nn.Module) -> list[Tensor]:
     """Return a mask, False at padding, for each sequence that a dict of inputs describes."""
     if not isinstance(batch, Mapping):

@@ -43,7 +43,7 @@ class RankOptions:
 
 
 def near(options: Sequence[RankOptions], shares: Sequence[float]) -> list[np.ndarray]:
-    """Return errors whose least sum keeps these shares of the weights, all moved by one amount."""
+    """Return errors for which ``divide`` keeps about these shares, each shifted by one amount."""
     return [
         o.matrix.size * (1 + share - o.sizes / o.matrix.size) ** 2 / 2
         for o, share in zip(options, shares, strict=True)
@@ -51,10 +51,10 @@ def near(options: Sequence[RankOptions], shares: Sequence[float]) -> list[np.nda
 
 
 def one_ratio(options: Sequence[RankOptions]) -> list[np.ndarray]:
-    """Return errors whose least sum keeps the same share of every weight.
+    """Return errors for which ``divide`` keeps the same share of every weight.
 
-    Any loss at all also costs as much as halving a weight of a hundredth of the mean size. So one
-    that is smaller, such as a classifier's, stays whole: it matters much and would save nothing.
+    Cutting a weight at all adds a fixed error, that of halving one of a hundredth of the mean size.
+    So a tiny weight, such as a classifier's, stays whole: it matters much and would save nothing.
     """
     toll = np.mean([o.matrix.size for o in options]) / 100 * 0.5**2 / 2
     errors = near(options, [0.0] * len(options))
@@ -78,10 +78,10 @@ def divide(options: Sequence[RankOptions], errors: Curves, budget: int, fixed: i
     least = [min(s[np.isfinite(e)], default=np.inf) for s, e in zip(sizes, aligned, strict=True)]
     allowed = aligned if sum(least) <= budget else errors
     picks = _topped_up(_at_one_price(sizes, allowed, budget), sizes, allowed, budget)
-    picks = _landed(picks, sizes, allowed, budget, SLACK * (budget + fixed))
+    picks = _traded(picks, sizes, allowed, budget, SLACK * (budget + fixed))
     if budget - _spent(picks, sizes) > SLACK * (fixed + sum(o.matrix.size for o in options)):
         picks = _topped_up(picks, sizes, errors, budget)
-        picks = _landed(picks, sizes, errors, budget, SLACK * (budget + fixed))
+        picks = _traded(picks, sizes, errors, budget, SLACK * (budget + fixed))
     return [int(o.ranks[pick]) for o, pick in zip(options, picks, strict=True)]
 
 
@@ -122,7 +122,7 @@ def _topped_up(
         picks[index] = higher
 
 
-def _landed(
+def _traded(
     picks: list[int], sizes: Curves, errors: Curves, budget: int, slack: float
 ) -> list[int]:
     """If over ``slack`` is unspent, lower one weight's rank so that the others can use it all."""
@@ -134,5 +134,5 @@ def _landed(
         for lower in np.flatnonzero(np.isfinite(errors[index][:pick]))[-4:]:
             start = [*picks[:index], int(lower), *picks[index + 1 :]]
             trials.append(_topped_up(start, sizes, errors, budget, held=index))
-    landed = [trial for trial in trials if budget - _spent(trial, sizes) <= slack]
-    return min(landed, key=lambda trial: _spent(trial, errors), default=picks)
+    traded = [trial for trial in trials if budget - _spent(trial, sizes) <= slack]
+    return min(traded, key=lambda trial: _spent(trial, errors), default=picks)

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from torchortho._core import checks
 from torchortho._core.text import table
-from torchortho._model.names import Selector
+from torchortho._model.names import Selector, unwrapped
+from torchortho._model.thin import check_values
 from torchortho.compression._batches import Loss
-from torchortho.compression._layers import check_copyable, find_matrices, stamp, unwrapped
+from torchortho.compression._layers import check_copyable, find_matrices, stamp
 from torchortho.compression._planner import Planner, Ranks, count
 
 
@@ -58,13 +59,11 @@ def compress(
     2.weight   2x32  dense      0
     2,146 parameters became 386 (18.0%).
     """
-    keep, tol = _checked_limits(keep, tol)
+    _check_limits(keep, tol)
     _check_data(data, loss)
     model = unwrapped(model)
     check_copyable(model)
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta or not parameter.isfinite().all():
-            raise ValueError(f"{name} must hold finite values; load or repair the model first.")
+    check_values(model)
     matrices, reasons = find_matrices(model, select, exclude)
     listed = "".join(f" {name}: {why}." for name, why in list(reasons.items())[:3])
     if not matrices:
@@ -87,11 +86,11 @@ def compress(
     with torch.inference_mode(False):
         planner = Planner(model, matrices, keep, tol)
         if data is None or lossless:
-            plan = planner.from_weights()
+            choice = planner.from_weights()
         else:
-            plan = planner.from_outputs(data) if loss is None else planner.from_loss(data, loss)
-        small = stamp(planner.build(plan))
-    print(_summary(plan.ranks, reasons, count(model), count(small)))
+            choice = planner.from_loss(data, loss) if loss else planner.from_outputs(data)
+        small = stamp(planner.build(choice))
+    print(_summary(choice.ranks, reasons, count(model), count(small)))
     if lossless and count(small) == count(model):
         print(
             "No weight has a low enough rank to shrink exactly. After training with mode='prox', "
@@ -100,14 +99,13 @@ def compress(
     return small
 
 
-def _checked_limits(keep: float | None, tol: float | None) -> tuple[float | None, float | None]:
+def _check_limits(keep: float | None, tol: float | None) -> None:
     if keep is not None and tol is not None:
         raise ValueError(f"Got both keep={keep} and tol={tol}; pass one of them, or neither.")
     if keep is not None and checks.number("keep", keep, strict=True) > 1:
         raise ValueError(f"keep is a share of the parameters, so at most 1; got {keep}.")
     if tol is not None and checks.number("tol", tol) >= 1:
         raise ValueError(f"tol is relative to the largest singular value, so below 1; got {tol}.")
-    return None if keep is None else float(keep), None if tol is None else float(tol)
 
 
 def _check_data(data: object, loss: object) -> None:

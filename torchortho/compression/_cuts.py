@@ -15,38 +15,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import accumulator, full_precision, nonzero
-from torchortho._linalg import Decomposition
-from torchortho._linalg.rank import numerical_rank
+from torchortho._core.numerics import nonzero
+from torchortho._model.factorize import Basis
 
-#: The share of Σ² that is added to S, so that directions which no input excited rank by σ.
+#: The share of Σ² that is added to S. It orders the directions that no input reached by their σ.
 _RIDGE = 1e-6
 #: What is added to an embedding's token frequencies, so that tokens which did not occur count too.
 _TOKEN_DAMPING = 0.1
-
-
-class Basis:
-    """A weight's left singular vectors U and its singular values, on its own device."""
-
-    def __init__(self, rows: Tensor) -> None:
-        self.dtype, self.shape = rows.dtype, tuple(rows.shape)
-        rows = rows.cpu() if rows.is_mps else rows
-        tall = rows.shape[-2] > rows.shape[-1]
-        exact = rows.dtype == torch.float64
-        parts = Decomposition(rows.mT if tall else rows, "svd" if exact else "gram")
-        self.sigma = parts.sigma
-        if not tall:
-            vectors = parts.left
-        elif exact:
-            vectors = parts.right.mT
-        else:
-            scaled = parts.left * (parts.resolved() / nonzero(parts.sigma)).unsqueeze(-2)
-            vectors = parts.right.mT @ scaled
-        self.vectors = vectors.to(accumulator(rows.dtype))
-
-    def lossless_rank(self) -> int:
-        """Return the rank that holds all but the rounding errors; the largest, in a stack."""
-        return max(1, int(numerical_rank(self.sigma, self.shape, self.dtype).max()))
 
 
 class Moments(NamedTuple):
@@ -66,7 +41,7 @@ class Moments(NamedTuple):
 class Cut(NamedTuple):
     """P at rank r is ``outward[..., :r] @ inward[..., :r, :]``; None stands for the identity."""
 
-    #: What each direction saves, in the order in which they are kept: ``(..., k)``.
+    #: The error that dropping each direction would add, largest first: ``(..., k)``.
     gains: Tensor
     outward: Tensor | None = None
     inward: Tensor | None = None
@@ -138,19 +113,5 @@ def _diagonal(X: Tensor, M: Tensor) -> Tensor:
 
 
 def factors(rows: Tensor, basis: Basis, cut: Cut, rank: int) -> tuple[Tensor, Tensor]:
-    """Return the left and right factor of a cut, balanced as U√Σ and √Σ Vᵀ are."""
-    # On a GPU a float32 product may be rounded to TF32, which would spoil a lossless cut.
-    dtype = basis.vectors.dtype if basis.vectors.device.type == "cpu" else torch.float64
-    U = basis.vectors.to(dtype)
-    with full_precision(U.device):
-        if cut.outward is None or cut.inward is None:
-            left, reader = U[..., :rank], U[..., :rank].mT
-        else:
-            left = U @ cut.outward[..., :rank].to(dtype)
-            reader = cut.inward[..., :rank, :].to(dtype) @ U.mT
-        right = reader @ rows.to(U.device, dtype)
-    right_norms, left_norms = (
-        nonzero(x.norm(dim=-1, keepdim=True, dtype=torch.float64)) for x in (right, left.mT)
-    )
-    balance = (right_norms / left_norms).sqrt().to(dtype)
-    return left * balance.mT, right / balance
+    """Return the left and right factor of a cut."""
+    return basis.factors(rows, rank, cut.outward, cut.inward)

@@ -1,10 +1,9 @@
 """Which weights of a model can be factored, and the surgery that gives them their factors."""
 
 import copy
-import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -14,23 +13,14 @@ from torchortho._model.kinds import derives_from, known_layout
 from torchortho._model.names import Selector, join
 from torchortho._model.select import Slot, select_ties
 from torchortho._model.shards import is_sharded
-from torchortho._model.thin import Factored, obstacle, thin_layer
+from torchortho._model.thin import Factored, obstacle, slot_of, thin_layer
 from torchortho._model.weight import Weight, computed_weights
 from torchortho.compression import _huggingface
 from torchortho.compression._stacks import factor_in_place, holds_stack
 
-_HOOKS = (
-    "_forward_hooks",
-    "_forward_pre_hooks",
-    "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
-    "_forward_pre_hooks_with_kwargs",
-)
 
-
-@dataclasses.dataclass(frozen=True)
-class Matrix:
-    """One weight, or one stack of them, under all its names. It serves any copy of its model."""
+class Matrix(NamedTuple):
+    """One weight, or one stack of them, known by its names, so that it fits any copy of a model."""
 
     #: Its keys in the model's state; a tied weight has several.
     names: tuple[str, ...]
@@ -47,26 +37,9 @@ class Matrix:
         return math.prod(self.shape[:-2]) * sum(self.shape[-2:])
 
     def weights(self, model: nn.Module) -> list[Weight]:
-        """Return it as each of the modules that hold it does."""
-        found: dict[Slot, Weight] = {}
-        for name in self.names:
-            module, attribute = slot = slot_of(model, name)
-            found.setdefault(slot, Weight(name, module, attribute))
-        return list(found.values())
-
-
-def slot_of(model: nn.Module, name: str) -> Slot:
-    path, _, attribute = name.rpartition(".")
-    return model.get_submodule(path), attribute
-
-
-def unwrapped(model: object) -> nn.Module:
-    """Return the model within the wrappers of ``torch.compile`` and data parallelism."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, but got {type(model).__name__}.")
-    if isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel)):
-        return unwrapped(model.module)
-    return unwrapped(model._orig_mod) if "_orig_mod" in model._modules else model
+        """Return one ``Weight`` for each module of ``model`` that holds this matrix."""
+        slots = {slot_of(model, name): name for name in self.names}
+        return [Weight(name, *slot) for slot, name in slots.items()]
 
 
 def check_copyable(model: nn.Module) -> None:
@@ -99,8 +72,7 @@ def find_matrices(
             "it is a factor already" if factors.intersection(slots) else _obstacle(slots, loose)
         )
         if reason is None:
-            shape = Weight(names[0], *slots[0]).shape
-            matrices.append(Matrix(names, shape))
+            matrices.append(Matrix(names, Weight(names[0], *slots[0]).shape))
         else:
             reasons[names[0]] = reason
     return matrices, reasons
@@ -164,13 +136,13 @@ def install(model: nn.Module, ranks: Mapping[Matrix, int]) -> nn.Module:
 
 
 def _make_thin(weight: Weight, rank: int) -> Factored:
-    """Turn a layer into its stand-in, with its forward hooks, less those that compute the weight.
+    """Turn a layer into a thin one. It keeps its forward hooks, except those that made the weight.
 
     The object stays the same, as the model may also call it from a plain list or dict.
     """
     layer: Any = weight.module
     thin, computing = thin_layer(weight, rank), list(computed_weights(layer).values())
-    for kind in _HOOKS:
+    for kind in (name for name in vars(nn.Module()) if name.startswith("_forward_")):
         hooks = getattr(layer, kind).items()
         getattr(thin, kind).update({key: hook for key, hook in hooks if hook not in computing})
     layer.__class__, layer.__dict__ = type(thin), vars(thin)

@@ -8,18 +8,19 @@ import numpy as np
 from torch import Tensor, nn
 from tqdm import tqdm
 
-from torchortho._model.thin import Factored
+from torchortho._model.factorize import Basis
+from torchortho._model.thin import Factored, slot_of
 from torchortho.compression import _batches, _budget
-from torchortho.compression._cuts import Basis, Cut, factors, plain_cut, weighted_cut
-from torchortho.compression._layers import Matrix, copy_sharing, install, slot_of
+from torchortho.compression._cuts import Cut, factors, plain_cut, weighted_cut
+from torchortho.compression._layers import Matrix, copy_sharing, install
 from torchortho.compression._recorder import Recorder
 
 #: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
 DAMPINGS = (1.0, 0.1)
 #: The most batches that are held back, to choose between cuts.
 HELD_BACK = 8
-#: Nearness to the model's outputs is only a proxy for its quality. So with no loss, one ratio
-#: gives way only to a division with under this share of its squared error.
+#: The distance from the dense model's outputs only approximates quality. So without a loss, uneven
+#: ranks replace one ratio for all weights only if their squared error is under this share of its.
 CLEARLY_NEARER = 0.5
 
 Cuts = Mapping[Matrix, Cut]
@@ -35,14 +36,14 @@ def progress(items: Iterable, description: str) -> Any:
     return tqdm(items, description, delay=1, leave=False)
 
 
-class Plan(NamedTuple):
+class Choice(NamedTuple):
     cuts: Cuts
     #: The full rank stands for a weight that stays dense.
     ranks: Ranks
 
 
 class Planner:
-    """Plans for one model under one of ``keep`` and ``tol``, or under neither."""
+    """Chooses the cuts of one model, to meet ``keep`` or ``tol``, or else to lose nothing."""
 
     def __init__(
         self, model: nn.Module, matrices: list[Matrix], keep: float | None, tol: float | None
@@ -51,40 +52,40 @@ class Planner:
         self.fixed = count(model) - sum(matrix.size for matrix in matrices)
         self.budget = None if keep is None else math.floor(keep * count(model)) - self.fixed
         self.bases = {m: Basis(self._rows(m)) for m in progress(matrices, "Decomposing")}
-        self.options = {m: _budget.RankOptions(m, b.lossless_rank()) for m, b in self.bases.items()}
+        self.options = {m: _budget.RankOptions(m, b.rank()) for m, b in self.bases.items()}
 
     def _rows(self, matrix: Matrix) -> Tensor:
         return matrix.weights(self.model)[0].rows().detach()
 
-    def from_weights(self) -> Plan:
-        """Truncate each SVD. Of a budget, a weight that is nearly of low rank takes little."""
+    def from_weights(self) -> Choice:
+        """Truncate each SVD, and give less of the budget to a weight that has nearly low rank."""
         cuts = {matrix: plain_cut(basis) for matrix, basis in self.bases.items()}
-        return Plan(cuts, self._by_spectra(cuts))
+        return Choice(cuts, self._by_spectra(cuts))
 
-    def from_outputs(self, data: Iterable) -> Plan:
-        """Cut by each layer's outputs, at one ratio unless that does the model's outputs harm.
+    def from_outputs(self, data: Iterable) -> Choice:
+        """Cut by each layer's outputs, keeping one share of all unless uneven ranks are better.
 
-        It does, for one, when a classifier is left with a rank far below its number of classes.
+        They are, for example, when one share leaves a classifier a rank far below its classes.
         """
         recorder = Recorder(self.model, self.bases, None)
-        held = _feed(recorder, data)
+        held, _ = _feed(recorder, data)
         cuts = self._cuts(recorder, None)
         divisions = self._one_ratio(cuts), self._by_spectra(cuts)
-        trials = [self._trial(Plan(cuts, ranks)) for ranks in divisions]
+        trials = [self.build(Choice(cuts, ranks)).eval() for ranks in divisions]
         # If no batch could be spared, this records them all again, which only doubles every sum.
-        even, uneven = np.sum([recorder.add_and_compare(b, trials) for b in held.batches], axis=0)
+        even, uneven = np.sum([recorder.add_and_compare(b, trials) for b in held], axis=0)
         del cuts, trials
-        return Plan(self._cuts(recorder, None), divisions[int(uneven < CLEARLY_NEARER * even)])
+        return Choice(self._cuts(recorder, None), divisions[int(uneven < CLEARLY_NEARER * even)])
 
-    def from_loss(self, data: Iterable, loss: _batches.Loss) -> Plan:
+    def from_loss(self, data: Iterable, loss: _batches.Loss) -> Choice:
         """Take the cut and the division whose loss is least on held-back batches."""
         recorder = Recorder(self.model, self.bases, loss)
-        held = _feed(recorder, data)
+        held, spared = _feed(recorder, data)
 
         def total(cuts: Cuts, ranks: Ranks) -> float:
-            trial = self._trial(Plan(cuts, ranks))
-            batches = (_batches.moved(batch, trial) for batch in held.batches)
-            value = sum(_batches.loss_value(loss, trial, batch).item() for batch in batches)
+            trial = self.build(Choice(cuts, ranks)).eval().requires_grad_(False)
+            batches = (_batches.moved(batch, trial) for batch in held)
+            value = sum(loss(trial, batch).item() for batch in batches)
             return value if math.isfinite(value) else math.inf
 
         # The cut by outputs at one ratio comes first, so another must do better to be taken.
@@ -96,19 +97,16 @@ class Planner:
             results += [(total(cuts, r), damping, r) for r in self._divisions(cuts, even)]
         del cuts
         _, damping, ranks = min(results, key=lambda result: result[0])
-        for batch in held.batches if held.unseen else ():
+        for batch in held if spared else ():
             recorder.add(batch)
-        return Plan(self._cuts(recorder, damping), ranks)
+        return Choice(self._cuts(recorder, damping), ranks)
 
     def _one_ratio(self, cuts: Cuts) -> Ranks:
         return self._ranks(cuts, _budget.one_ratio(list(self.options.values())))
 
     def _by_spectra(self, cuts: Cuts) -> Ranks:
-        """Divide the budget by the share of its gains that each weight loses.
-
-        That share counts by the weight's size plus the mean size, so a small one counts too.
-        """
-        mean = np.mean([matrix.size for matrix in cuts])
+        """Minimise the shares of their gains that the weights lose, weighted by their sizes."""
+        mean = np.mean([matrix.size for matrix in cuts])  # Added, so that small weights count too.
         errors = []
         for matrix, cut in cuts.items():
             gains = _gains(cut)
@@ -147,17 +145,14 @@ class Planner:
         halfway = self._ranks(cuts, _budget.near(list(self.options.values()), shares))
         return list({tuple(r.values()): r for r in (even, halfway, by_loss)}.values())
 
-    def _trial(self, plan: Plan) -> nn.Module:
-        return self.build(plan).eval().requires_grad_(False)
-
-    def build(self, plan: Plan) -> nn.Module:
-        """Return a copy of the model with the plan's cuts."""
-        ranks = {m: rank for m, rank in plan.ranks.items() if rank < self.options[m].full}
+    def build(self, choice: Choice) -> nn.Module:
+        """Return a copy of the model with the chosen cuts and ranks."""
+        ranks = {m: rank for m, rank in choice.ranks.items() if rank < self.options[m].full}
         replaced = [p for matrix in ranks for p in matrix.weights(self.model)[0].parameters()]
         small = install(copy_sharing(self.model, replaced), ranks)
         for matrix, rank in ranks.items():
             basis, exact = self.bases[matrix], rank == self.options[matrix].lossless
-            cut = plain_cut(basis) if exact else plan.cuts[matrix]
+            cut = plain_cut(basis) if exact else choice.cuts[matrix]
             thin, attribute = slot_of(small, matrix.names[0])
             assert isinstance(thin, Factored)
             thin.fill(attribute, *factors(self._rows(matrix), basis, cut, rank))
@@ -169,17 +164,13 @@ def _gains(cut: Cut) -> np.ndarray:
     return cut.gains.reshape(-1, cut.gains.shape[-1]).sum(0).cpu().numpy()
 
 
-class _Held(NamedTuple):
-    batches: list[Any]
-    #: False if the data were too few to spare any, so that these were recorded as well.
-    unseen: bool
+def _feed(recorder: Recorder, data: Iterable) -> tuple[list[Any], bool]:
+    """Record the batches, but hold back every fourth, or ``HELD_BACK`` at a wider spacing.
 
-
-def _feed(recorder: Recorder, data: Iterable) -> _Held:
-    """Record the batches, but hold back every fourth, or ``HELD_BACK`` at a wider spacing."""
+    Return those and True. If the data are too few to spare any, return all of them and False.
+    """
     held: list[Any] = []
-    first: list[Any] = []
-    stride = 4
+    first, stride = [], 4
     for number, batch in enumerate(progress(data, "Reading batches"), 1):
         if number < 4:
             first.append(batch)
@@ -193,4 +184,4 @@ def _feed(recorder: Recorder, data: Iterable) -> _Held:
             held, stride = held[1::2], 2 * stride
     if not first:
         raise ValueError("data yielded no batch. A generator can be read only once.")
-    return _Held(held or first, bool(held))
+    return held or first, bool(held)

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho._core.layouts import Layout
-from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, known_layout
-from torchortho._model.thin import obstacle
+from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, derives_from
+from torchortho._model.thin import check_values, obstacle
 from torchortho._model.weight import computed_weights
 
 Activation = Callable[[Tensor], Tensor] | None
@@ -36,11 +35,8 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     >>> [tuple(part.weight.shape) for part in prune(layer, following, activation=torch.relu)]
     [(2, 8), (2, 2)]
     """
-    first: Any = _checked("layer", layer)
-    second: Any = _checked("following", following)
-    # Each weight is read with the units between the two layers along its first axis.
-    unit_axis, input_axis = int(_inputs_first(first)), int(not _inputs_first(second))
-    rows, reading = first.weight.movedim(unit_axis, 0), second.weight.movedim(input_axis, 0)
+    first, second = _checked("layer", layer), _checked("following", following)
+    rows, reading = by_output(first), by_output(second).movedim(1, 0)
     units, inputs = len(rows), len(reading)
     flattened = rows.ndim > reading.ndim == 2 and inputs % units == 0
     if inputs != units and not flattened:
@@ -66,44 +62,44 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     wide = torch.promote_types(reading.dtype, torch.float32)
     response = reading[dead].movedim(2, 1).flatten(2).sum(2, dtype=wide)
     shift = (constants[dead].to(response).unsqueeze(1) * response).sum(0)
-    if second.bias is not None:
-        _assign(second, "bias", second.bias + shift)
-    elif shift.any():
-        second.bias = nn.Parameter(shift.to(reading.dtype), second.weight.requires_grad)
-    _assign(second, "weight", reading[~dead].flatten(0, 1).movedim(0, input_axis))
-    _assign(first, "weight", rows[~dead].movedim(0, unit_axis))
-    if first.bias is not None:
-        _assign(first, "bias", bias[~dead])
-    _resize(first, ("out_features", "out_channels", "nf"), first.weight.shape[unit_axis])
-    _resize(second, ("in_features", "in_channels", "nx"), second.weight.shape[input_axis])
+    biased = second.bias is not None or shift.any()
+    shift = shift if second.bias is None else shift + second.bias
+    assign(first, rows[~dead], None if first.bias is None else bias[~dead])
+    assign(second, reading[~dead].flatten(0, 1).movedim(0, 1), shift if biased else None)
     return first, second
 
 
-def _checked(name: str, layer: object) -> nn.Module:
+def _checked(name: str, layer: Any) -> Any:
     """Return a copy of a layer whose units can be removed."""
-    if not isinstance(layer, nn.Module) or isinstance(layer, EMBEDDINGS):
-        reason: str | None = "is not one"
-    elif getattr(layer, "groups", 1) != 1:
-        reason = "has groups"
-    elif computed_weights(layer):
-        reason = "computes its weight from other parameters"
-    else:
-        reason = obstacle(layer)
-    if reason is not None:
-        raise TypeError(
-            f"{name} must be a plain linear layer or convolution, but {type(layer).__name__} "
-            f"{reason}."
-        )
-    assert isinstance(layer, nn.Module)
-    if any(
-        nn.parameter.is_lazy(p) or p.is_meta or not p.isfinite().all() for p in layer.parameters()
-    ):
-        raise ValueError(f"{name} must hold finite values; load or repair it first.")
+    reason = (
+        obstacle(layer)
+        or (isinstance(layer, EMBEDDINGS) and "is an embedding")
+        or (getattr(layer, "groups", 1) != 1 and "has groups")
+        or (computed_weights(layer) and "computes its weight from other parameters")
+    )
+    if reason:
+        kind = type(layer).__name__
+        raise TypeError(f"{name} must be a plain linear layer or convolution, but {kind} {reason}.")
+    check_values(layer)
     return copy.deepcopy(layer)
 
 
-def _inputs_first(layer: nn.Module) -> bool:
-    return isinstance(layer, TRANSPOSED) or known_layout(layer, "weight") == Layout("inputs_first")
+def by_output(layer: Any) -> Tensor:
+    """Return a view of a layer's weight with the outputs on its first axis, and then the inputs."""
+    swapped = isinstance(layer, TRANSPOSED) or derives_from(layer, "Conv1D", "transformers")
+    return layer.weight.transpose(0, 1) if swapped else layer.weight
+
+
+def assign(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
+    """Give a layer new parameters of any size. ``weight`` is laid out as ``by_output`` gives it."""
+    sizes = dict.fromkeys(("out_features", "out_channels", "nf"), weight.shape[0])
+    sizes |= dict.fromkeys(("in_features", "in_channels", "nx"), weight.shape[1])
+    vars(layer).update({name: size for name, size in sizes.items() if name in vars(layer)})
+    weight = weight if by_output(layer) is layer.weight else weight.transpose(0, 1)
+    for name, values in ("weight", weight), ("bias", bias):
+        if values is not None:
+            old = layer.weight if getattr(layer, name) is None else getattr(layer, name)
+            setattr(layer, name, nn.Parameter(values.to(old).contiguous(), old.requires_grad))
 
 
 def _has_uniform_response(layer: nn.Module) -> bool:
@@ -142,14 +138,3 @@ def _activated(activation: Activation, bias: Tensor, axes: int) -> Tensor:
     except (RuntimeError, ValueError, AssertionError) as error:
         raise ValueError(advice) from error
     return alone[: len(bias)]
-
-
-def _assign(layer: nn.Module, name: str, values: Tensor) -> None:
-    old = getattr(layer, name)
-    setattr(layer, name, nn.Parameter(values.to(old.dtype).contiguous(), old.requires_grad))
-
-
-def _resize(layer: nn.Module, names: tuple[str, ...], size: int) -> None:
-    for name in names:
-        if hasattr(layer, name):
-            setattr(layer, name, size)

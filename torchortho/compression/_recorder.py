@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core.numerics import full_precision
+from torchortho._model.factorize import Basis
 from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, is_fused_experts
 from torchortho._model.weight import Weight
 from torchortho.compression import _batches
-from torchortho.compression._cuts import Basis, Moments
+from torchortho.compression._cuts import Moments
 from torchortho.compression._layers import Matrix, copy_sharing
 from torchortho.compression._stacks import dense_multiply, run_experts
 
@@ -60,7 +61,10 @@ class Recorder:
             if self.loss is None:
                 _batches.run(self.model, batch)
                 return
-            value = _batches.loss_value(self.loss, self.model, batch)
+            value = self.loss(self.model, batch)
+            if not isinstance(value, Tensor) or value.numel() != 1:
+                found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
+                raise TypeError(f"The loss must be a tensor of one number, but got {found}.")
             if not value.isfinite():
                 raise ValueError(f"The loss is {value.item()} on a batch, but must be finite.")
             if value.requires_grad:
@@ -180,7 +184,7 @@ class Recorder:
         weight.module.register_forward_hook(record, with_kwargs=True, prepend=True)
 
     def _watch_attention(self, layer: Any, own: dict[str, Matrix], output: Matrix | None) -> None:
-        """Attention calls none of its projections as a module, so the hooks are on the whole.
+        """Hook the attention layer itself, since it calls none of its projections as a module.
 
         The queries, keys and values are projected before the call, during which the layer's own
         weights for them are the identity.

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._model.kinds import EMBEDDINGS
-from torchortho._model.names import join
-from torchortho._model.thin import check_stamp, is_stamp
+from torchortho._model.names import join, unwrapped
+from torchortho._model.thin import check_stamp, is_stamp, slot_of
 from torchortho.compression._huggingface import GUARD
 from torchortho.compression._layers import (
     Matrix,
@@ -21,9 +21,7 @@ from torchortho.compression._layers import (
     copy_sharing,
     find_matrices,
     install,
-    slot_of,
     stamp,
-    unwrapped,
 )
 from torchortho.compression._stacks import holds_stack
 
@@ -91,9 +89,8 @@ def _factor_names(model: nn.Module, name: str) -> tuple[str, str]:
 def _stored_rank(model: nn.Module, matrix: Matrix, stored: Lookup) -> int | None:
     """Return the rank at which a weight was stored, or None if no factor of it was."""
     for name in matrix.names:
-        if (entry := stored(name)) is not None and is_stamp(entry):
+        if is_stamp(entry := stored(name)):
             check_stamp(entry)
-    for name in matrix.names:
         if (right := stored(_factor_names(model, name)[1])) is not None:
             return max(1, right.numel() // (math.prod(matrix.shape[:-2]) * matrix.shape[-1]))
     return None
