@@ -40,8 +40,12 @@ def pytest_generate_tests(metafunc):
             continue
         if uses_stand_ins(metafunc.config):
             places = list(STAND_INS)
+        elif HAS_GPU:
+            places = [*host, "cuda"]
+        elif fixture == "gpu" or metafunc.definition.get_closest_marker("stand_in_too"):
+            places = [*host, "stand-in"]
         else:
-            places = [*host, "cuda"] if HAS_GPU else host or ["stand-in"]
+            places = host
         metafunc.parametrize(fixture, places, indirect=True)
 
 

@@ -125,16 +125,15 @@ print(W.grad.trace().item())
         ((65536, 256), "bfloat16", {"power": 2, "normalize": True}, (9, 0), False),
     ],
 )
-def test_auto_takes_the_kernels_on_any_card(shape, precision, options, card, taken, monkeypatch):
+def test_auto_takes_the_kernels_on_any_card(
+    shape, precision, options, card, taken, stand_in, monkeypatch
+):
     monkeypatch.setattr(_kernels, "trial", SimpleNamespace(passes=lambda *_: True), raising=False)
-    monkeypatch.setattr(_kernels, "_runs_kernels", _kernels._runs_kernels.__wrapped__)
-    monkeypatch.setattr(_kernels, "has_mixed_products", lambda dtype, _: dtype.itemsize == 2)
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: card)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    stand_in.capability = card
     with problems.precision(precision) as dtype:
-        inputs = [torch.empty(1, *shape, dtype=dtype, device="meta")]
-        assert _kernels._suits_kernels(inputs, Pairs(**options), (True,)) == taken
-        assert not _kernels._suits_kernels([inputs[0].double()], Pairs(**options), (True,))
+        for kind, expected in (dtype, taken), (torch.float64, False):
+            W = torch.zeros((), dtype=kind, device="cuda").expand(1, *shape)
+            assert _kernels._suits_kernels([W], Pairs(**options), (True,)) == expected
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchortho as to
@@ -14,9 +13,8 @@ from tests.penalties import reference as ref
 from tests.penalties import test_transforms, test_values
 from tests.penalties.cases import assert_near, spectral, value_and_gradient
 from tests.penalties.test_transforms import compiler  # noqa: F401
+from tests.stand_in import Recorder
 from torchortho import functional
-from torchortho._core import products
-from torchortho._linalg import polar
 
 NORMS = [(1, 2.0), (2.5, 2.0), (8, 2.0), (30, 2.0), (8, 1.2), (8, 5.0), (8, math.inf)]
 CASES = [
@@ -31,31 +29,8 @@ CASES = [
     spectral("kp", to.Spectral(to.KSupportNorm(2, 3.0), method="polar"), ref.k_support, 2, 3.0),
 ]
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-
-
-class Calls(TorchDispatchMode):
-    """Record the operators that run, and stand in for the one product that only CUDA has."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        self.seen.append((str(func), getattr(args[0], "shape", None) if args else None))
-        if func is torch.ops.aten.baddbmm.dtype_out:
-            total, A, B, dtype = args
-            assert A.dtype == B.dtype != total.dtype == dtype == torch.float32
-            return torch.baddbmm(total, A.float(), B.float(), **kwargs)
-        return func(*args, **kwargs)
-
-
-@pytest.fixture(params=["native", "halves"])
-def arithmetic(request, monkeypatch):
-    """Run as the device does, and again with the float16 factors that CUDA uses."""
-    if request.param == "halves":
-        monkeypatch.setattr(polar, "has_mixed_products", lambda dtype, device: True)
-    return request.param
+#: CUDA multiplies float16 factors where the CPU takes float32.
+both_arithmetics = pytest.mark.stand_in_too
 
 
 def exact(W, k, p):
@@ -67,7 +42,8 @@ def exact(W, k, p):
 
 
 @pytest.mark.parametrize("name", SPECTRA)
-def test_values_on_every_spectrum(name, arithmetic, device):
+@both_arithmetics
+def test_values_on_every_spectrum(name, device):
     W = with_spectrum(name, 61, 90, device)
     for k, p in NORMS:
         value = functional.spectral_k_support_norm(W, k, p, squared=True, method="polar")
@@ -75,9 +51,10 @@ def test_values_on_every_spectrum(name, arithmetic, device):
 
 
 @pytest.mark.parametrize("name", ["Gaussian", "flat", "decaying to 1e-3", "spikes"])
-def test_gradients_where_every_direction_is_resolved(name, arithmetic, device):
+@both_arithmetics
+def test_gradients_where_every_direction_is_resolved(name, device):
     W = with_spectrum(name, 90, 61, device)
-    tolerance = 2e-4 if arithmetic == "native" and device.type == "cpu" else 5e-3
+    tolerance = 2e-4 if device.type == "cpu" else 5e-3
     for k, p in NORMS:
         _, gradient = value_and_gradient(to.SpectralKSupportNorm(k, p, method="polar"), W)
         expected = exact(W, k, p)[1]
@@ -85,7 +62,8 @@ def test_gradients_where_every_direction_is_resolved(name, arithmetic, device):
 
 
 @pytest.mark.parametrize("name", SPECTRA)
-def test_the_gradient_is_nearly_a_subgradient_on_every_spectrum(name, arithmetic, device):
+@both_arithmetics
+def test_the_gradient_is_nearly_a_subgradient_on_every_spectrum(name, device):
     W = with_spectrum(name, 61, 90, device)
     for k, p in NORMS:
         penalty = to.SpectralKSupportNorm(k, p, method="polar")
@@ -95,25 +73,29 @@ def test_the_gradient_is_nearly_a_subgradient_on_every_spectrum(name, arithmetic
 
 
 @pytest.mark.parametrize("rows", [8, 42, 153, pytest.param(550, marks=pytest.mark.slow)])
-def test_the_worst_spectrum_for_the_value(rows, arithmetic):
+@both_arithmetics
+def test_the_worst_spectrum_for_the_value(rows, device):
     """One large value over a floor, at the row counts that get the fewest steps for their size."""
     U, V = (torch.linalg.qr(torch.randn(rows, rows, dtype=torch.float64)).Q for _ in "UV")
     sigma = torch.logspace(-3.7, -1.7, 5, dtype=torch.float64)[:, None].repeat(1, rows) / rows
     sigma[:, 0] = 1
     W = ((U * sigma[:, None]) @ V).float()
-    assert_near(to.TraceNorm(method="polar").norm(W), sigma.sum(1), 4e-4)
+    assert_near(to.TraceNorm(method="polar").norm(W.to(device)), sigma.sum(1), 4e-4)
 
 
 @pytest.mark.parametrize("rows", [8, 42, 153])
-def test_the_smallest_singular_value_that_is_promised_its_gradient(rows, arithmetic):
+@both_arithmetics
+def test_the_smallest_singular_value_that_is_promised_its_gradient(rows, device):
     U, V = (torch.linalg.qr(torch.randn(rows, rows, dtype=torch.float64)).Q for _ in "UV")
     sigma = torch.full((rows,), 1 / (300 * rows), dtype=torch.float64)
     sigma[0] = 1
-    _, gradient = value_and_gradient(to.TraceNorm(method="polar"), ((U * sigma) @ V).float())
-    assert (gradient - U @ V).norm() <= 5e-3 * rows**0.5
+    W = ((U * sigma) @ V).to(device, torch.float32)
+    _, gradient = value_and_gradient(to.TraceNorm(method="polar"), W)
+    assert (gradient.cpu() - U @ V).norm() <= 5e-3 * rows**0.5
 
 
-def test_rounding_noise_in_a_low_rank_matrix_gets_no_gradient(arithmetic, device):
+@both_arithmetics
+def test_rounding_noise_in_a_low_rank_matrix_gets_no_gradient(device):
     """This noise grows to about 0.1 in every direction, as that of tensor cores does."""
     W = with_spectrum("rank 4", 128, 200, device)
     noisy = W + 5e-7 * W.norm() * torch.randn_like(W) / 200**0.5
@@ -122,7 +104,8 @@ def test_rounding_noise_in_a_low_rank_matrix_gets_no_gradient(arithmetic, device
 
 
 @pytest.mark.parametrize("name", SPECTRA)
-def test_polar_fast_keeps_its_stated_accuracy(name, arithmetic, device):
+@both_arithmetics
+def test_polar_fast_keeps_its_stated_accuracy(name, device):
     W = with_spectrum(name, 90, 61, device)
     U, sigma, Vh = torch.linalg.svd(W.double(), full_matrices=False)
     reached = sigma >= sigma.pow(4).sum() ** 0.25 / 200
@@ -134,7 +117,8 @@ def test_polar_fast_keeps_its_stated_accuracy(name, arithmetic, device):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
-def test_polar_fast_on_batches_with_odd_items(dtype, arithmetic, device):
+@both_arithmetics
+def test_polar_fast_on_batches_with_odd_items(dtype, device):
     W = torch.randn(5, 21, 50, device=device).to(dtype)
     W[0], W[1], W[2, 0, 0], W[3] = 0, 1, torch.inf, W[3] * 2.0**100
     for k in (1, 3):
@@ -161,7 +145,8 @@ def test_polar_fast_does_under_half_the_arithmetic(shape):
 
 
 @pytest.mark.parametrize("W", [torch.eye(24), torch.ones(24, 40), torch.eye(7, 9) + 1])
-def test_rounding_errors_that_all_agree(W, arithmetic, device):
+@both_arithmetics
+def test_rounding_errors_that_all_agree(W, device):
     for k in (1, 3):
         value = functional.spectral_k_support_norm(W.to(device), k, method="polar")
         assert_near(value, exact(W, k, 2.0)[0], 1e-4)
@@ -221,24 +206,20 @@ def test_compile(case, device, compiler):  # noqa: F811
 
 
 @pytest.mark.parametrize("method", ["polar", "polar-fast"])
-def test_the_trace_norm_is_products_alone_and_never_waits(method, monkeypatch):
-    for module in (polar, products):
-        monkeypatch.setattr(module, "has_mixed_products", lambda dtype, device: True)
-    W = torch.randn(2, 21, 30)
-    with Calls() as calls:
+def test_the_trace_norm_is_products_alone_and_never_waits(method, stand_in):
+    W = torch.randn(2, 21, 30, device="cuda")
+    with Recorder() as seen:
         value, _ = value_and_gradient(to.TraceNorm(squared=True, method=method), W)
-    names = {name for name, _ in calls.seen}
-    assert "aten.baddbmm.dtype_out" in names
-    assert not [name for name in names if "._linalg" in name or "scalar_dense" in name]
+    assert ("baddbmm", "dtype_out") in {launch[:2] for launch in seen.launches}
+    assert not stand_in.waits
     assert_near(value, to.TraceNorm(squared=True)(W), 1e-3 if method == "polar" else 1e-2)
 
 
 def test_k_support_decomposes_only_a_thin_block():
-    with Calls() as calls:
+    with Recorder() as seen:
         value_and_gradient(to.SpectralKSupportNorm(5, method="polar"), torch.randn(100, 130))
-    assert {min(shape[-2:]) for name, shape in calls.seen if "_qr" in name or "eigh" in name} == {
-        18
-    }
+    decomposed = [x.operands[0] for x in seen.launches if x.name in ("linalg_qr", "_linalg_eigh")]
+    assert {min(matrix.shape[-2:]) for matrix in decomposed} == {18}
 
 
 def test_large_shapes_need_no_data():

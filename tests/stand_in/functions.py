@@ -57,6 +57,8 @@ class Functions(TorchFunctionMode):
             function, torch._ops.OpOverload
         ):
             return function(*args, **kwargs)
+        if isinstance(function, torch._ops.HigherOrderOperator):
+            return self.enter(function, args, kwargs)
         if name in ("to", "type_as"):
             return self.to(*args, **kwargs)
         if name in ("cpu", "cuda"):
@@ -95,6 +97,12 @@ class Functions(TorchFunctionMode):
         if name in ("is_cpu", "is_cuda", "is_mps"):
             return device_of(x).type == name.removeprefix("is_")
         return getter(x, *owner)
+
+    def enter(self, operator, args, kwargs):
+        """Stay on inside an ``autograd.Function``, which ``torch.func`` calls as an operator."""
+        keys = torch._ops._compute_keyset(args, kwargs, operator.non_fallthrough_keys)
+        with self:
+            return operator.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
 
     def to(self, x, *args, copy=False, **kwargs):
         if args and isinstance(args[0], Tensor):

@@ -33,11 +33,15 @@ class Operators(TorchDispatchMode):
                     place(x, ANYWHERE)
             return result
 
-        rules.check_devices(operator, name, args, kwargs)
+        mixed = any(label != device for label in labels)
+        written = rules.written(operator, args, kwargs)
+        if mixed:
+            rules.check_devices(operator, name, args, kwargs, written)
+        rules.check_race(operator, name, written)
         rules.check_support(operator, name, args, device)
         if name == "copy_" and ANYWHERE not in labels:
             self.transfer(args[1], device_of(args[0]), len(args) > 2 and args[2])
-        elif name == "_to_copy" and ANYWHERE not in labels:
+        elif name == "_to_copy" and operands and ANYWHERE not in labels:
             self.transfer(args[0], target, kwargs.get("non_blocking"))
         elif rules.waits(operator, name, args, kwargs):
             machine.wait(name)
@@ -45,12 +49,12 @@ class Operators(TorchDispatchMode):
             machine.launches[name] += 1
 
         compute = arithmetic.bind(operator, name, device, machine.capability)
-        written = rules.written(operator, args, kwargs)
         if machine.capture is not None:
             machine.capture.remember(written)
         result = compute(*args, **kwargs)
-        new = _new(result, operands)
-        for x in (*new, *(x for x in written if label_of(x) is ANYWHERE)):
+        new = _new(result, operands if mixed else [])
+        adopted = [x for x in written if mixed and label_of(x) is ANYWHERE]
+        for x in new + adopted:
             rules.check_dtype(operator, place(x, target), target)
         if rules.is_batched(name) and isinstance(result, list | tuple):
             for x, operand in zip(result, rules.lists_in(args)[0], strict=True):
@@ -81,7 +85,7 @@ class Operators(TorchDispatchMode):
 
 
 def _new(result, operands):
-    """Return the tensors of a result that have memory of their own."""
-    results = tensors_in([result])
-    old = [storage_of(x) for x in operands] if results else []
+    """Return the tensors of a result that are on no device yet, and are no operand's views."""
+    results = [x for x in tensors_in([result]) if not isinstance(label_of(x), torch.device)]
+    old = [storage_of(x) for x in operands]
     return [x for x in results if not any(storage_of(x) is storage for storage in old)]

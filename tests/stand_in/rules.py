@@ -63,17 +63,11 @@ def written(operator, args, kwargs):
     )
 
 
-def check_devices(operator, name, args, kwargs):
+def check_devices(operator, name, args, kwargs, targets):
     """Raise unless the operands lie where the operator can use them together."""
-    targets = written(operator, args, kwargs)
     if is_batched(name):
         for entry in zip(*filter(None, lists_in(args)), strict=True):
             _check_together(operator, tensors_in(entry), targets)
-        addresses = [x.data_ptr() for x in targets if x.numel() and x.layout == torch.strided]
-        if len(set(addresses)) < len(addresses):
-            raise RuntimeError(
-                f"{operator} writes one tensor twice in one launch, which is a race."
-            )
     elif name in _INDEXING:
         on_devices = [index for index in tensors_in(args[1]) if label_of(index)]
         _check_together(operator, tensors_in([args[0], *on_devices, *args[2:]]), args[:1])
@@ -95,6 +89,13 @@ def _check_together(operator, operands, never_numbers):
             f"Expected all tensors to be on the same device, but {operator} found "
             f"{' and '.join(sorted(map(str, devices)))}."
         )
+
+
+def check_race(operator, name, targets):
+    if is_batched(name):
+        addresses = [x.data_ptr() for x in targets if x.numel() and x.layout == torch.strided]
+        if len(set(addresses)) < len(addresses):
+            raise RuntimeError(f"{operator} writes one tensor twice in one launch: a race.")
 
 
 def check_support(operator, name, args, device):

@@ -28,6 +28,8 @@ def active(**card):
         _stay_on_in_backward(patch, machine)
         patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", _group)
         patch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: False)
+        # Tracing under the stand-in aborts the process.
+        patch.setattr(torch.export, "export", lambda *_, **__: pytest.skip("export needs a GPU"))
         with torch.compiler.set_stance("force_eager"), Functions(machine), Operators(machine):
             yield machine
 

@@ -38,6 +38,17 @@ def test_gradients_come_back_across_devices(stand_in):
     assert seen == [CUDA] and x.grad.is_cpu and x.grad.tolist() == [0, 4]
 
 
+def test_a_function_sees_its_device_under_a_transform(stand_in):
+    class Probe(torch.autograd.Function):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x * x.is_cuda)
+        setup_context = staticmethod(lambda *_: None)
+        backward = staticmethod(lambda _, gradient: gradient * gradient.is_cuda)
+
+    results = torch.vmap(torch.func.grad_and_value(Probe.apply))(torch.ones(2, device="cuda"))
+    assert [x.tolist() for x in results] == [[1, 1], [1, 1]]
+
+
 @pytest.mark.parametrize(
     "mix",
     [
