@@ -61,6 +61,8 @@ def peak(x: Tensor, axes: int) -> Tensor:
 def power_of_two_below(x: Tensor, axes: int) -> Tensor:
     """Return `peak` rounded down to a power of two, so that dividing rounds nothing."""
     largest = peak(x, axes).to(accumulator(x.dtype))
+    if x.is_mps:  # It has no frexp. The logarithm of the very largest numbers rounds up to 128.
+        return (largest.log2().floor().clamp_max(127).exp2() + 0 * largest).to(x.dtype)
     return (largest / (2 * torch.frexp(largest).mantissa)).to(x.dtype)
 
 

@@ -1,7 +1,5 @@
 """The one place that chooses how a penalty on pairs of rows is computed."""
 
-import functools
-
 import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
@@ -85,7 +83,6 @@ def _suits_kernels(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) 
     return trial.passes(inputs, pairs, needs)
 
 
-@functools.cache
 def _runs_kernels(device: torch.device) -> bool:
     """Say whether the card has the tensor cores that the kernels use, and Triton is new enough."""
     if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:

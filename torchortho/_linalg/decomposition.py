@@ -26,7 +26,7 @@ from torchortho._linalg.curvature import (
     expansion,
     unless_compiling,
 )
-from torchortho._linalg.methods import exact_method, svd_driver
+from torchortho._linalg.methods import exact_method, in_parts, svd_driver
 
 #: A float64 Gram matrix resolves singular values down to about this share of the largest.
 _GRAM_RESOLUTION = 2e-7
@@ -81,10 +81,10 @@ class Decomposition:
             poison = gram.diagonal(0, -2, -1).sum(-1, keepdim=True)
             gram = gram.nan_to_num(0.0, 0.0, 0.0)
             if vectors:
-                squares, left = torch.linalg.eigh(gram)
+                squares, left = in_parts(torch.linalg.eigh, gram)
                 self.left, self.right = left.flip(-1), X
             else:
-                squares = torch.linalg.eigvalsh(gram)
+                squares = in_parts(torch.linalg.eigvalsh, gram)
             sigma = squares.flip(-1).clamp_min(0).sqrt().add(poison, alpha=0)
         elif vectors:
             # LAPACK is quicker on the tall orientation. CUDA's default driver is less accurate.
@@ -104,10 +104,11 @@ class Decomposition:
         return (sigma > self.noise * sigma[..., :1]).add(sigma, alpha=0)
 
     def compose(self, values: Tensor) -> Tensor:
-        """Return U diag(values) Vᵀ."""
+        """Return U diag(values) Vᵀ in the widest dtype, whose products TF32 does not round."""
         if self.implicit:
             values = values / nonzero(self.sigma)
-        return _compose(values, self.left, self.right, self.implicit)
+        wide = widest(values.device)
+        return _compose(values, self.left.to(wide), self.right.to(wide), self.implicit)
 
 
 def _compose(values: Tensor, left: Tensor, right: Tensor, implicit: bool) -> Tensor:

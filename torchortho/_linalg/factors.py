@@ -23,6 +23,7 @@ from torchortho._linalg.curvature import (
     unless_compiling,
 )
 from torchortho._linalg.decomposition import Decomposition
+from torchortho._linalg.methods import in_parts
 
 
 def root(X: Tensor) -> Tensor:
@@ -35,7 +36,7 @@ def root(X: Tensor) -> Tensor:
     # Cosines, so that a short row of one factor keeps its digits for a long row of the other.
     lengths = gram.diagonal(dim1=-2, dim2=-1).sqrt().unsqueeze(-2)
     cosines = (gram / (lengths * lengths.mT)).nan_to_num(0.0, 0.0, 0.0)
-    squares, vectors = torch.linalg.eigh(cosines)
+    squares, vectors = in_parts(torch.linalg.eigh, cosines)
     return squares.clamp_min(0).sqrt().unsqueeze(-1) * vectors.mT * lengths
 
 

@@ -36,7 +36,8 @@ def orthogonality_prox(
     if Z.device.type == "meta" or Z.numel() == 0:
         return Z.clone()
     if Z.is_mps:  # Apple's GPUs have no float64.
-        return orthogonality_prox(Z.cpu(), K.cpu(), step.cpu(), state, tol).to(Z.device)
+        K, step = K.cpu().double(), step.cpu().double()
+        return orthogonality_prox(Z.cpu(), K, step, state, tol).to(Z.device)
     T, d = Z.shape[-2:]
     rows = Z.reshape(-1, T, d).to(torch.float64)
     t = step.expand(Z.shape[:-2]).reshape(-1, 1, 1)
