@@ -35,9 +35,8 @@ def _against_loop(
     runs = {"attach": optimizer.step, "by hand": lambda: (ALPHA * loop()).backward()}
     gradients = []
     for run in runs.values():
-        for _ in range(5):  # The last is a replay, if there is a graph.
-            optimizer.zero_grad()
-            run()
+        optimizer.zero_grad()
+        run()
         gradients.append(torch.cat([W.grad.flatten().float() for W in weights]))
     times = best(runs, machine)
     ratio = times["by hand"] / times["attach"]

@@ -7,7 +7,9 @@ import torch
 from torch import nn
 
 from torchortho import DisjointSupport, KSupportNorm, Orthogonality, Penalty, TraceNorm, optim
+from torchortho._prox_step.state import ProxState
 from torchortho._prox_step.step import ProxStep
+from torchortho.penalties._traits import traits_of
 
 both = pytest.mark.parametrize("kind", [optim.ProxSGD, optim.ProxAdam])
 
@@ -94,30 +96,30 @@ def test_small_steps_survive_half_precision(kind, dtype, device):
 
 
 def carried_step(penalty, W, gradient, state, rate=0.05):
-    step = ProxStep(penalty, W.shape)
+    step = ProxStep(traits_of(penalty), W.shape)
     step.start(state, W, 0.3, rate)
-    gradient = gradient + 0.3 * state["subgradient"]
-    step.open(state, W.clone(), step.length(gradient))
+    gradient = gradient + 0.3 * state.subgradient
+    state.origin, state.gradient_length = W.clone(), step.length(gradient)
     return step.close(state, (W - rate * gradient).to(W.dtype), 0.3, rate)
 
 
 @pytest.mark.parametrize("penalty", [TraceNorm(), Orthogonality(gamma=0), DisjointSupport()])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_skipped_or_non_finite_step_keeps_the_state(penalty, dtype, device):
-    W, state = torch.randn(3, 3, 5, device=device).to(dtype), {}
+    W, state = torch.randn(3, 3, 5, device=device).to(dtype), ProxState()
     for _ in range(3):
         W = carried_step(penalty, W, torch.randn_like(W), state)
-    kept = copy.deepcopy(state)
+    kept = copy.deepcopy(state.entries())
     assert torch.equal(carried_step(penalty, W, torch.randn_like(W), state, rate=0.0), W)
-    torch.testing.assert_close(state, kept, rtol=0, atol=0)
+    torch.testing.assert_close(state.entries(), kept, rtol=0, atol=0)
 
     gradient = torch.randn_like(W)
     gradient[0, 0, 0], gradient[1, 0, 0] = torch.nan, torch.inf
     result = carried_step(penalty, W, gradient, state)
     assert result.isfinite().flatten(1).all(1).tolist() == [False, False, True]
     for key in kept:
-        assert torch.equal(state[key][:2], kept[key][:2]), key
-    assert not torch.equal(state["subgradient"][2], kept["subgradient"][2])
+        assert torch.equal(state.entries()[key][:2], kept[key][:2]), key
+    assert not torch.equal(state.subgradient[2], kept["subgradient"][2])
 
 
 @both

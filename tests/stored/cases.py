@@ -28,7 +28,7 @@ from torchortho import (
 from torchortho.compression import compress
 from torchortho.training import LoRARegularizer, factorize
 from torchortho.training._callbacks import keys as _keys
-from torchortho.training._regularizer import terms_of
+from torchortho.training._regularizer import run_of
 
 
 def values(*shape, phase=0.0):
@@ -85,7 +85,7 @@ CONSTRAINTS = {
 
 def callback_key(regularizer, mode):
     """Return the name under which format 1's callbacks kept the regularizer's state."""
-    return _keys.key(regularizer.penalty, mode, terms_of(regularizer))
+    return _keys.key(regularizer.penalty, mode, run_of(regularizer).selection.current())
 
 
 def observe_penalty(penalty):
@@ -393,7 +393,9 @@ def observe_run(parts, saved):
     train(parts, 3)
     seen = dict(parts["model"].state_dict())
     if regularizer := parts.get("regularizer"):
-        seen["callback key"] = _keys.keys(regularizer.penalty, "prox", terms_of(regularizer))[0]
+        seen["callback key"] = _keys.keys(
+            regularizer.penalty, "prox", run_of(regularizer).selection.current()
+        )[0]
     for method in ("gap", "lower_bound"):
         if hasattr(parts["optimizer"], method):
             seen[method] = getattr(parts["optimizer"], method)()

@@ -184,7 +184,7 @@ def test_the_trainers_callbacks_find_the_state_in_an_old_checkpoint(place, tmp_p
         SimpleNamespace(output_dir=tmp_path, resume_from_checkpoint=None),
         SimpleNamespace(global_step=3),
         None,
-        optimizer=torch.optim.SGD(regularizer._selection.model.parameters()),
+        optimizer=torch.optim.SGD(regularizer._run.selection.model.parameters()),
     )
     assert regularizer.steps == 3
     assert len(regularizer.state_dict()["state"]) == 3

@@ -1,6 +1,8 @@
 """Attaching and removing, and the attachments that are refused."""
 
+import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -39,21 +41,65 @@ def test_remove_and_double_counting():
     assert not isinstance(reg, nn.Module)
 
 
-def test_the_optimizer_keeps_the_regularizer_alive_and_not_the_reverse():
+def test_the_penalty_lasts_as_long_as_the_optimizer_and_does_not_keep_that_alive():
     model = network()
-    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=warm_up)
-    reg.attach(optimizer)
-    held = weakref.ref(reg)
-    del reg
+    optimizer = adam(model.parameters())
+    Regularizer(model, TraceNorm(), alpha=warm_up).attach(optimizer)
     gc.collect()
-    reg = held()
-    assert reg is not None
+    assert_same(train(model, optimizer, 3), plain_run("grad", 3, alpha=warm_up))
+    reg = Regularizer(model, Orthogonality(), alpha=warm_up)
+    reg.attach(optimizer)
+    held = weakref.ref(optimizer)
     del optimizer
     gc.collect()
-    assert reg().requires_grad
-    del reg
-    gc.collect()
-    assert held() is None
+    assert held() is None and reg().requires_grad
+
+
+def hooks_of(optimizer):
+    return [hook for name, own in vars(optimizer).items() if "_hooks" in name for hook in own]
+
+
+@pytest.mark.parametrize("mode", ["grad", "prox", "decoupled", "loss"])
+def test_a_regularizer_that_is_gone_leaves_no_hook(mode):
+    model = network()
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=warm_up)
+    if mode == "loss":
+        train(model, optimizer, 2, reg)
+        assert hooks_of(optimizer)
+        del reg
+        train(model, optimizer, 1)
+    else:
+        with reg.attach(optimizer, mode):
+            train(model, optimizer, 2)
+    assert not hooks_of(optimizer) and not model[0].weight._post_accumulate_grad_hooks
+
+
+@pytest.mark.parametrize("mode", ["grad", "decoupled", "loss"])
+def test_the_state_of_a_prox_ends_with_the_first_step_in_another_mode(mode):
+    model = network()
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.1)
+    with reg.attach(optimizer, "prox", every=2):
+        train(model, optimizer, 5)
+    reg()
+    assert reg.state_dict()["state"]
+    if mode != "loss":
+        reg.attach(optimizer, mode)
+    before = copy.deepcopy(train(model, optimizer, 3, reg if mode == "loss" else lambda: 0.0))
+    reg.finish()
+    assert_same(model, before, 0)
+    assert not reg.state_dict()["state"]
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("mode", ["grad", "prox", "decoupled"])
+def test_a_copy_of_model_optimizer_and_regularizer_stays_attached(mode, order, clone):
+    model = network()
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=warm_up)
+    reg.attach(optimizer, mode, every=2)
+    copies = clone((train(model, optimizer, 3), optimizer, reg)[::order])[::order]
+    assert_same(train(*copies[:2], 4), train(model, optimizer, 4), 0)
+    assert copies[2].steps == reg.steps == 7
 
 
 def test_bad_attachments_leave_the_optimizer_alone():

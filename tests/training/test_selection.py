@@ -1,322 +1,265 @@
+"""Batches that are skipped, runs that are rewound, and weights that are unfrozen."""
+
 import copy
-import warnings
+import pickle
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import parametrizations, prune
 
-import torchortho
-from tests.stand_in import Recorder
-from tests.training.common import Ridge, network
-from torchortho import Orthogonality, Regularizer, TraceNorm
-from torchortho.training import _terms
-
-PENALTY = Orthogonality(gamma=0)
-
-
-def blocks():
-    def block():
-        mlp = nn.ModuleDict({"w1": nn.Linear(4, 6), "norm": nn.LayerNorm((2, 3))})
-        return nn.ModuleDict({"attn": nn.Linear(4, 4), "mlp": mlp})
-
-    model = nn.ModuleDict(
-        {
-            "embed": nn.Embedding(9, 4),
-            "h": nn.ModuleList([block(), block()]),
-            "head": nn.Linear(4, 9),
-        }
-    )
-    model.head.weight = model.embed.weight
-    return model
-
-
-def layers(*args, **options):
-    reg = Regularizer(blocks(), PENALTY, *args, **options)
-    return [name.removesuffix(".weight") for name in reg.names]
-
-
-@pytest.mark.parametrize(
-    ("select", "exclude", "expected"),
-    [
-        (None, None, ["h.0.attn", "h.0.mlp.w1", "h.1.attn", "h.1.mlp.w1"]),
-        ("*.mlp.*", None, ["h.0.mlp.w1", "h.1.mlp.w1"]),
-        ("*.mlp", None, ["h.0.mlp.w1", "h.1.mlp.w1"]),
-        ("*.w*", None, ["h.0.mlp.w1", "h.1.mlp.w1"]),
-        ("h.0.attn.weight", None, ["h.0.attn"]),
-        (None, ["h.0", "*.attn"], ["h.1.mlp.w1"]),
-        (nn.Embedding, None, ["embed"]),
-        (["head", "embed"], None, ["embed"]),
-        ("*", ["head", "h.1", "*.w1"], ["h.0.attn"]),
-        ((nn.Conv2d, "h.1.attn"), None, ["h.1.attn"]),
-        (lambda name, m: getattr(m, "out_features", 0) == 6, "h.0.*", ["h.1.mlp.w1"]),
-        (lambda name, m: "h." not in name, None, ["embed"]),
-    ],
+from tests.training.common import (
+    MODES,
+    Ridge,
+    adam,
+    assert_same,
+    by_hand,
+    momentum,
+    network,
+    plain_run,
+    task,
+    train,
+    warm_up,
 )
-def test_selectors(select, exclude, expected):
-    assert layers(select, exclude=exclude) == expected
+from torchortho import Regularizer, TraceNorm
 
 
-def test_a_module_selects_itself_and_all_within_it():
-    model = blocks()
-    first, second = model.h
-    reg = Regularizer(
-        model, PENALTY, [first.attn, second], exclude=second.attn, layout={second: "columns"}
-    )
-    shapes = {row["name"]: row["shape"] for row in reg.report()}
-    assert shapes == {"h.0.attn.weight": (4, 4), "h.1.mlp.w1.weight": (4, 6)}
-    with pytest.warns(UserWarning, match="exclude=<a Linear> matches no weight"):
-        Regularizer(model, PENALTY, exclude=copy.deepcopy(first.attn))
+def start(mode, make=momentum):
+    model = network()
+    optimizer, reg = make(model.parameters()), Regularizer(model, TraceNorm(), alpha=warm_up)
+    if mode != "loss":
+        reg.attach(optimizer, mode)
+    return model, optimizer, reg, reg if mode == "loss" else lambda: 0.0
 
 
-def test_tied_and_shared_weights_count_once():
-    layer = nn.Linear(4, 4)
-    other = nn.Linear(4, 4)
-    other.weight = layer.weight
-    reg = Regularizer(nn.Sequential(layer, layer, other), PENALTY, alpha=0.5)
-    torch.testing.assert_close(reg(), 0.5 * PENALTY(layer.weight))
+def expected(mode, steps):
+    return plain_run(mode.replace("loss", "grad"), steps, alpha=warm_up, make=momentum)
 
 
-@pytest.mark.parametrize(
-    "wrap", [nn.DataParallel, lambda m: torch.compile(m, backend="eager")], ids=["dp", "compile"]
-)
-def test_names_leave_out_wrappers_but_not_a_layer_called_module(wrap):
-    model = nn.ModuleDict(
-        {"module": nn.Linear(3, 3), "inner": wrap(nn.Sequential(nn.Linear(3, 3)))}
-    )
-    assert Regularizer(wrap(model), PENALTY).names == ("module.weight", "inner.0.weight")
+@pytest.mark.parametrize("mode", [*MODES, "loss"])
+@pytest.mark.parametrize("closure", [False, True])
+def test_a_skipped_batch_is_no_step(mode, closure):
+    model, optimizer, reg, extra = start(mode)
+    for _ in range(3):
+        train(model, optimizer, 1, extra)
+        if closure:
+            optimizer.step(optimizer.zero_grad)
+        else:
+            optimizer.zero_grad()
+            optimizer.step()
+    assert reg.steps == 3
+    assert_same(model, expected(mode, 3))
 
 
-def unit_vectors(layer, input_shape):
-    """Read each output unit's weights from the layer's Jacobian, without knowing its layout."""
-    x = torch.zeros(1, *input_shape, dtype=torch.float64)
-    jacobian = torch.autograd.functional.jacobian(layer, x)[0]
-    return jacobian.flatten(1)
+def test_a_schedule_counts_an_optimizer_that_frees_its_gradients():
+    class Frugal(torch.optim.SGD):
+        def step(self):
+            super().step()
+            self.zero_grad()
+
+    model, optimizer, reg, _ = start("loss", lambda p: Frugal(p, lr=0.05, momentum=0.9))
+    assert_same(train(model, optimizer, 4, reg), expected("loss", 4))
 
 
-@pytest.mark.parametrize("channels_last", [False, True])
-@pytest.mark.parametrize(
-    ("layer", "input_shape"),
-    [
-        (nn.Linear(5, 3), (5,)),
-        (nn.Conv1d(4, 6, 3), (4, 3)),
-        (nn.Conv2d(4, 6, (2, 3)), (4, 2, 3)),
-        (nn.Conv2d(4, 6, 2, groups=2), (4, 2, 2)),
-        (nn.Conv2d(4, 4, 2, groups=4), (4, 2, 2)),
-        (nn.Conv3d(2, 3, 2), (2, 2, 2, 2)),
-        (nn.ConvTranspose2d(4, 6, 2), (4, 1, 1)),
-        (nn.ConvTranspose2d(4, 6, 2, groups=2), (4, 1, 1)),
-    ],
-    ids=str,
-)
-def test_rows_are_the_output_units(layer, input_shape, channels_last):
-    layer = copy.deepcopy(layer).double()
-    if channels_last and layer.weight.ndim == 4:
-        layer = layer.to(memory_format=torch.channels_last)
-    rows = unit_vectors(layer, input_shape)
-    torch.testing.assert_close(Regularizer(layer, PENALTY)(), PENALTY(rows))
-
-    strides = layer.weight.stride()
-    optimizer = torch.optim.Adam(layer.parameters(), lr=0.02)
-    Regularizer(layer, PENALTY, alpha=1.0).attach(optimizer, "prox")
-    for _ in range(40):
-        optimizer.zero_grad()
-        optimizer.step()
-    assert PENALTY(unit_vectors(layer, input_shape)) < 1e-7
-    assert layer.weight.stride() == layer.weight.grad.stride() == strides
+def test_a_warm_up_from_a_rate_of_zero_counts():
+    model, optimizer, reg, _ = start("grad", lambda p: torch.optim.SGD(p, lr=0.0))
+    task(model).backward()
+    optimizer.step(closure=None)
+    optimizer.zero_grad(set_to_none=False)
+    optimizer.step()
+    assert reg.steps == 2
 
 
-@pytest.mark.parametrize("kdim", [None, 5])
-def test_attention_has_one_matrix_for_each_projection(kdim):
-    layer = nn.MultiheadAttention(4, 2, kdim=kdim, add_bias_kv=True)
-    if kdim is None:
-        projections = layer.in_proj_weight.chunk(3)
-    else:
-        projections = layer.q_proj_weight, layer.k_proj_weight, layer.v_proj_weight
-    expected = sum(map(PENALTY, [*projections, layer.out_proj.weight]))
-    for select in (None, "*", nn.MultiheadAttention):
-        torch.testing.assert_close(Regularizer(layer, PENALTY, select)(), expected)
+def test_an_ordinary_step_does_not_read_the_stack():
+    model, optimizer, reg, _ = start("prox")
+    with mock.patch(
+        "torchortho.training._step.watcher.steps_under_way", side_effect=AssertionError
+    ):
+        train(model, optimizer, 2)
+    assert reg.steps == 2 and not model[0].weight._post_accumulate_grad_hooks
 
 
-class Experts(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.router = nn.Linear(5, 3)
-        self.fused = nn.Parameter(torch.randn(3, 5, 2))
-        self.fused_bias = nn.Parameter(torch.randn(3, 2))
+@pytest.mark.parametrize("mode", [*MODES, "loss"])
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_finder_that_puts_the_weights_back_puts_the_count_back(mode, order):
+    model, optimizer, reg, extra = start(mode)
+    for _ in range(2):
+        saved = [(part, copy.deepcopy(part.state_dict())) for part in (model, optimizer)]
+        train(model, optimizer, 5, extra)
+        for part, state in saved[::order]:
+            part.load_state_dict(state)
+    assert_same(train(model, optimizer, 4, extra), expected(mode, 4))
+    saved = [(part, copy.deepcopy(part.state_dict())) for part in (model, optimizer)]
+    train(model, optimizer, 2, extra)
+    for part, state in saved[::order]:
+        part.load_state_dict(state)
+    train(model, optimizer, 1, extra)
+    assert reg.steps == 5
 
 
-def test_an_unknown_layout_is_never_guessed():
-    model = Experts()
-    with pytest.warns(UserWarning, match="leaves out fused: 67%"):
-        assert Regularizer(model, PENALTY).names == ("router.weight",)
-    with pytest.raises(ValueError, match=r"layout of fused, of shape \(3, 5, 2\).*unknown"):
-        Regularizer(model, PENALTY, "*")
-    reg = Regularizer(model, PENALTY, "*", layout={"fused": "batch_inputs_first"})
-    torch.testing.assert_close(reg(), PENALTY(model.fused.mT) + PENALTY(model.router.weight))
+def test_loading_the_optimizer_alone_or_the_count_too_rewinds_nothing():
+    model, optimizer, reg, _ = start("prox")
+    first = copy.deepcopy(model.state_dict())
+    train(model, optimizer, 2)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert_same(train(model, optimizer, 2), expected("prox", 4))
+    reg.steps = 7
+    model.load_state_dict(first)
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert reg.steps == 7
 
 
-def test_layouts_relative_to_each_layer():
-    model = nn.Sequential(nn.Linear(2, 5), nn.Conv2d(5, 3, 2))
-    shapes = {
-        layout: [row["shape"] for row in Regularizer(model, PENALTY, layout=layout).report()]
-        for layout in (None, "columns", "wide")
-    }
-    assert shapes[None] == [(5, 2), (3, 20)]
-    assert shapes["columns"] == [(2, 5), (20, 3)]
-    assert shapes["wide"] == [(2, 5), (3, 20)]
+def test_accumulation_before_the_first_step_is_not_mistaken_for_training():
+    model, optimizer, reg, _ = start("grad")
+    model.load_state_dict(network(seed=1).state_dict())
+    for _ in range(5):
+        task(model).backward()
+    optimizer.step()
+    assert reg.steps == 1
 
 
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"select": "mlp"}, ValueError, r"matches no weight.*as '\*.mlp' does.*h.0.mlp.w1"),
-        ({"select": "ml"}, ValueError, "a whole name, and the model's"),
-        ({"select": torch.ones(2, 2)}, TypeError, "Tensor. Pass the layer that holds it"),
-        ({"select": ["*.attn", "*.atn"]}, ValueError, r"'\*.atn' matches no weight"),
-        ({"select": nn.Conv2d}, ValueError, "matches no weight"),
-        ({"select": "*.norm"}, ValueError, "matches no weight"),
-        ({"select": []}, ValueError, "matches no weight"),
-        ({"select": 1e-3}, TypeError, "select must be a glob.*float.*pass alpha=.*keep="),
-        ({"select": nn.Linear(2, 2)}, ValueError, "<a Linear> matches no weight.*very model"),
-        ({"select": "head", "exclude": "embed"}, ValueError, "leaves out every"),
-        ({"layout": "rows"}, ValueError, "layout must be one of.*'.T'.*'wide'"),
-        ({"layout": "conv"}, ValueError, r"h.0.attn.weight: layout='conv'.*\(4, 4\)"),
-        ({"layout": {"head": "linear"}}, ValueError, "matches none of the selected"),
-        ({"alpha": -1}, ValueError, "alpha must be finite and at least 0"),
-        ({"alpha": "big"}, TypeError, "alpha must be a real number"),
-        ({"alpha": lambda step: float("nan")}, ValueError, r"alpha\(0\)"),
-        ({"penalty": TraceNorm}, TypeError, "instance of torchortho.Penalty"),
-        ({"penalty": TraceNorm(reduction="mean")}, ValueError, "reduction='sum'"),
-        ({"model": TraceNorm()}, TypeError, r"Regularizer\(model, penalty\)"),
-        ({"model": nn.ReLU()}, ValueError, "no linear or convolution weight"),
-        ({"model": nn.LazyLinear(3)}, ValueError, "lazy layer"),
-        ({"model": nn.Linear(2, 2).requires_grad_(False)}, ValueError, "frozen"),
-    ],
-)
-def test_bad_arguments(options, error, message):
-    with pytest.raises(error, match=message):
-        Regularizer(**{"model": blocks(), "penalty": PENALTY, **options})
+def test_an_optimizer_that_the_loop_does_not_use_is_reported():
+    model, _unused, _reg, _ = start("grad")
+    with pytest.warns(UserWarning, match="never acted") as caught:
+        train(model, adam(model.parameters()), 9)
+    assert len(caught) == 1
 
 
-def test_an_exclusion_that_matches_nothing_is_reported():
-    with pytest.warns(UserWarning, match="exclude='haed' matches no weight"):
-        layers(exclude="haed")
-    assert len(layers(exclude="*.norm")) == 4
-
-
-def test_frozen_weights_are_left_out_and_later_freezing_is_reported():
+def frozen_first(select="[024]", mode="grad", **options):
     model = network()
     model[0].requires_grad_(False)
-    reg = Regularizer(model, PENALTY)
+    optimizer = momentum(model[2:].parameters())
+    reg = Regularizer(model, TraceNorm(), select, alpha=0.1, **options)
+    if mode != "loss":
+        reg.attach(optimizer, mode)
+    return model, optimizer, reg
+
+
+def thaw(model, optimizer):
+    optimizer.add_param_group({"params": model[0].requires_grad_().parameters()})
+
+
+@pytest.mark.parametrize("mode", [*MODES, "loss"])
+@pytest.mark.parametrize("reference", [None, "initial", network(seed=1)], ids=["", "own", "other"])
+def test_a_named_weight_joins_when_it_is_unfrozen(mode, reference):
+    """The run must equal one in which the weight was frozen only after it had been selected."""
+    model, optimizer, reg = frozen_first(mode=mode, reference=reference)
+    twin = network()
+    twin_reg = Regularizer(twin, TraceNorm(), alpha=0.1, reference=reference)
+    twin[0].requires_grad_(False)
+    twin_optimizer = momentum(twin[2:].parameters())
+    if mode != "loss":
+        twin_reg.attach(twin_optimizer, mode)
     assert reg.names == ("2.weight", "4.weight")
-    model.requires_grad_(False)
-    with pytest.warns(UserWarning, match="frozen since"):
-        reg()
-    with pytest.raises(ValueError, match="frozen since"):
-        reg.attach(torch.optim.SGD(model.parameters()))
+    for one, own, term in [(model, optimizer, reg), (twin, twin_optimizer, twin_reg)]:
+        extra = term if mode == "loss" else lambda: 0.0
+        thaw(train(one, own, 2, extra), own)
+        train(one, own, 3, extra)
+    assert reg.names == twin_reg.names
+    assert_same(model, twin)
 
 
-@pytest.mark.parametrize("placeholder", [torch.empty(0), torch.zeros(10), torch.zeros(3, 7)])
-def test_a_placeholder_shard_raises(placeholder):
-    model = network(torch.float32)
-    reg = Regularizer(model, PENALTY)
-    model[0].weight.data = placeholder
-    with pytest.raises(ValueError, match=r"0\.weight has shape.*placeholder"):
-        reg()
-    if placeholder.ndim == 1:
-        with pytest.raises(ValueError, match="placeholder"):
-            Regularizer(model, PENALTY)
+def test_a_run_resumes_after_the_unfreezing():
+    model, optimizer, reg = frozen_first(mode="prox")
+    thaw(train(model, optimizer, 2), optimizer)
+    train(model, optimizer, 2)
+    again = frozen_first(mode="prox")
+    again[2].load_state_dict(reg.state_dict())
+    thaw(*again[:2])
+    for part, saved in zip(again, (model, optimizer), strict=False):
+        part.load_state_dict(copy.deepcopy(saved.state_dict()))
+    assert_same(train(*again[:2], 2), train(model, optimizer, 2))
 
 
-def test_replaced_parameters_are_followed():
-    model = network()
-    reg = Regularizer(model, PENALTY)
-    other = network(torch.float32, seed=5)
-    model.load_state_dict(other.state_dict(), assign=True)
-    assert reg() == Regularizer(other, PENALTY)()
+def test_an_unfrozen_weight_that_is_left_out_is_reported_once():
+    model, optimizer, reg = frozen_first(select=None)
+    thaw(model, optimizer)
+    with pytest.warns(UserWarning, match=r"0\.weight is trained now.*`select`") as caught:
+        train(model, optimizer, 3)
+    assert len(caught) == 1 and len(reg.names) == 2
+
+    model, optimizer, reg = frozen_first(select=None, exclude="0")
+    thaw(model, optimizer)
+    train(model, optimizer, 1)
+
+    model, optimizer, reg = frozen_first()
+    model[0].requires_grad_()
+    with pytest.warns(UserWarning, match="add_param_group") as caught:
+        train(model, optimizer, 3)
+    assert len(caught) == 1 and len(reg.names) == 2
+    thaw(model, optimizer)
+    train(model, optimizer, 1)
+    assert len(reg.names) == 3
 
 
-def legacy_weight_norm(layer):
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        return nn.utils.weight_norm(layer)
+def test_a_copy_still_waits_and_a_function_does_not_stop_it():
+    model, _, reg = frozen_first(lambda name, module: True, "loss")
+    model, reg = pickle.loads(pickle.dumps((model, reg)))
+    model.requires_grad_()
+    torch.testing.assert_close(reg(), 0.1 * by_hand(model))
 
 
-@pytest.mark.parametrize("made_first", [False, True])
-@pytest.mark.parametrize(
-    "parametrize",
-    [
-        parametrizations.weight_norm,
-        parametrizations.spectral_norm,
-        nn.utils.spectral_norm,
-        legacy_weight_norm,
-        lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
-    ],
-)
-def test_parametrized_weights(parametrize, made_first):
-    layer = nn.Linear(5, 3)
-    reg = Regularizer(layer, PENALTY) if made_first else None
-    parametrize(layer)
-    with torch.no_grad():
-        for parameter in layer.parameters():
-            parameter.add_(torch.rand_like(parameter))
-    before = copy.deepcopy(layer.state_dict())
-    reg = reg or Regularizer(layer, PENALTY)
-    value = reg()
-    reg.report()
-    torch.testing.assert_close(layer.state_dict(), before, atol=0, rtol=0)
-    assert all(module.training for module in layer.modules())
-
-    seen = (layer.eval()(torch.eye(5)) - layer.bias).T
-    torch.testing.assert_close(value, PENALTY(seen))
-    leaves = [p for p in layer.parameters() if p is not layer.bias]
-    expected = torch.autograd.grad(PENALTY(seen), leaves)
-    layer.train()(torch.eye(5))
-    torch.testing.assert_close(torch.autograd.grad(value, leaves), expected)
-    with pytest.raises(ValueError, match=r"parametrized.*mode='grad'"):
-        reg.attach(torch.optim.SGD(layer.parameters()), "prox")
+def test_a_list_of_names_is_not_matched_against_every_layer():
+    model = nn.Sequential(*[nn.Linear(2, 2, device="meta") for _ in range(300)])
+    names = [f"{index}.weight" for index in range(300)]
+    with mock.patch("fnmatch.translate", side_effect=AssertionError):
+        reg = Regularizer(
+            model, Ridge(), names, exclude=names[1::2], layout=dict.fromkeys(names[::2], "columns")
+        )
+    assert reg.names == tuple(names[::2])
 
 
-def test_like_weights_form_batches_of_bounded_size(monkeypatch):
-    model = nn.Sequential(*(nn.Linear(4, 4) for _ in range(7)), nn.Linear(4, 20))
-    model[6].double()
-    penalty, shapes = TraceNorm(), []
-    expected = sum(penalty(layer.weight) for layer in model)
-    penalty.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
-    monkeypatch.setattr(_terms, "_CPU_ENTRIES", 64)
-    torch.testing.assert_close(Regularizer(model, penalty)(), expected)
-    assert shapes == [(4, 4, 4), (2, 4, 4), (4, 4), (20, 4)]
-
-
-def test_a_users_penalty_sees_one_weight_at_a_time():
-    class Length(torchortho.Penalty):
-        def forward(self, W):
-            return W.norm()
-
-    model = network()
-    expected = sum(layer.weight.norm() for layer in model[::2])
-    torch.testing.assert_close(Regularizer(model, Length())(), expected)
-
-
-def test_a_penaltys_error_names_the_layer():
-    reg = Regularizer(network(), Orthogonality(torch.ones(7, 7)))
-    with pytest.raises(ValueError, match=r"penalty of 4\.weight"):
-        reg()
-
-
-@pytest.mark.parametrize("mode", ["loss", "grad", "prox", "decoupled"])
-@pytest.mark.parametrize("penalty", [Ridge(), torchortho.DisjointSupport()], ids=repr)
-def test_everything_stays_on_the_weights_device(mode, penalty):
-    model = network(torch.float32).to("meta")
-    reg = Regularizer(model, penalty, alpha=lambda step: 0.1)
-    optimizer = torch.optim.SGD(model.parameters())
-    with Recorder() as seen:
-        if mode == "loss":
-            reg().backward()
-        else:
-            reg.attach(optimizer, mode)
+def test_an_optimizer_of_copies_is_refused_and_the_remedy_works():
+    model, master = network(), network()
+    optimizer, reg = momentum(master.parameters()), Regularizer(model, TraceNorm(), alpha=0.02)
+    with pytest.raises(ValueError, match=r"steps on copies.*add `reg\(\)` to the loss"):
+        reg.attach(optimizer)
+    for _ in range(3):
+        gradients = torch.autograd.grad(task(model) + reg(), [*model.parameters()])
+        for parameter, gradient in zip(master.parameters(), gradients, strict=True):
+            parameter.grad = gradient
         optimizer.step()
-        optimizer.step()
-    reads = [launch for launch in seen.launches if launch.name == "_local_scalar_dense"]
-    assert reg.steps == 2 and all(read.operands[0].device.type == "cpu" for read in reads)
-    assert mode == "decoupled" or model[0].weight.grad.is_meta
+        model.load_state_dict(master.state_dict())
+    assert_same(model, plain_run("grad", 3, make=momentum))
+
+
+def test_a_regularizer_that_was_refused_does_not_listen_to_the_optimizers():
+    model = network()
+    with pytest.raises(ValueError, match="matches no weight") as kept:
+        Regularizer(model, TraceNorm(), "typo", alpha=lambda step: 0.1)
+    train(model, torch.optim.SGD(model.parameters()), 1)
+    assert kept.traceback  # As at a prompt, it has kept the half-made object alive.
+
+
+@pytest.mark.parametrize("use", ["loss", "report", "step"])
+@pytest.mark.parametrize("copied", [False, True])
+@pytest.mark.parametrize("whole_block", [False, True])
+def test_a_replaced_layer_is_reported_once(use, copied, whole_block):
+    model = nn.Sequential(network(), nn.Linear(3, 3).double())
+    reg = Regularizer(model, TraceNorm(), "0.4")
+    model, reg = pickle.loads(pickle.dumps((model, reg))) if copied else (model, reg)
+    optimizer = adam(model.parameters())
+    if use == "step":
+        reg.attach(optimizer)
+    run = {"loss": reg, "report": reg.report, "step": lambda: train(model, optimizer, 1)}[use]
+    run()
+    if whole_block:
+        model[0] = network(seed=1)
+    else:
+        model[0][4] = nn.Linear(7, 3).double()
+    with pytest.warns(UserWarning, match="0.4.weight has been replaced") as caught:
+        run()
+        run()
+    assert len(caught) == 1
+
+
+def test_a_layer_that_is_wrapped_or_passes_its_weight_on_is_not_replaced():
+    model = network()
+    reg, wanted = Regularizer(model, TraceNorm()), by_hand(model)
+    successor = nn.Linear(7, 7)
+    successor.weight = model[2].weight
+    model[0], model[1], model[2] = nn.Sequential(model[0]), nn.ReLU(), successor
+    torch.testing.assert_close(reg(), wanted)
+    model[0][0] = nn.Linear(7, 7)
+    with pytest.warns(UserWarning, match="0.weight has been replaced"):
+        reg()

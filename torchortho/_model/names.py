@@ -1,5 +1,6 @@
 """The modules of a model under their names, and which of them a selector covers."""
 
+import difflib
 import fnmatch
 import re
 from collections import defaultdict
@@ -86,10 +87,9 @@ def shown(part: object) -> str:
     return f"<a {type(part).__name__}>" if isinstance(part, nn.Module) else repr(part)
 
 
-def glob_rule(part: object, names: Iterable[str]) -> str:
-    """Say how a glob matches, with the one that was meant if ``part`` is the end of a name."""
-    meant = isinstance(part, str) and any(f".{part}." in f"{name}." for name in names)
-    return "A glob must match a whole name" + f", as '*.{part}' does" * meant
+def some(names: Sequence[str]) -> str:
+    """List the first few names."""
+    return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
 
 
 def matches(part: Single, place: Place, weight_name: str | None = None) -> bool:
@@ -121,6 +121,29 @@ class Index:
     def find(self, *parts: Any) -> list[int]:
         """Return the positions that these selectors cover. All but a function reach within."""
         return sorted({position for part in parts for position in self._find(part)})
+
+    def require(self, what: str, selector: Selector, noun: str) -> list[int]:
+        """Do `find` for the argument ``what``. A name or a module that finds nothing raises."""
+        parts = parse(what, selector)
+        for part in parts:
+            if is_specific(part) and not self._find(part):
+                raise ValueError(self.no_match(what, part, noun))
+        return self.find(*parts)
+
+    def no_match(self, what: str, part: object, noun: str) -> str:
+        """Return the message for a selector that finds no ``noun``, with the nearest names."""
+        names = list(dict.fromkeys(path[-1][0] for path in self._paths))
+        rule = "A module must be a part of this very model"
+        if not isinstance(part, nn.Module):
+            meant = any(f".{part}." in f"{name}." for name in [*self._names, *self._weights])
+            rule = "A glob must match a whole name" + f", as '*.{part}' does" * meant
+        if isinstance(part, str):
+            inside = [name for name in names if part.strip("*.") in name]
+            names = inside or difflib.get_close_matches(part, names, len(names) + 1, cutoff=0.0)
+        return (
+            f"{what}={shown(part)} matches no {noun}. {rule}, and the model's layers include "
+            f"{some(names) or 'none'}."
+        )
 
     def _find(self, part: Any) -> list[int]:
         if isinstance(part, str):

@@ -1,8 +1,6 @@
 """Which weights of a model a selector means, and how each is laid out."""
 
-import difflib
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -24,13 +22,12 @@ from torchortho._model.names import (
     Place,
     Selector,
     Single,
-    glob_rule,
-    is_specific,
     join,
     matches,
     parse,
     places,
     shown,
+    some,
 )
 from torchortho._model.weight import Weight, computed_weights, parameters_behind
 
@@ -40,6 +37,7 @@ Layouts = LayoutName | Mapping[Any, LayoutName]
 
 #: The layouts that start from a layer's own.
 _RELATIVE = ("columns", "wide")
+_WEIGHT = "weight with two or more axes"
 _RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 #: The default selection warns if it passes over more than this share of the weights' entries.
 _PASSED_OVER = 0.1
@@ -112,27 +110,6 @@ def _covered(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list[
     return [candidates[position] for position in _index(candidates).find(*parts)] if parts else []
 
 
-def _some(names: Sequence[str]) -> str:
-    rest = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return ", ".join(names[:4]) + rest
-
-
-def _no_match(what: str, part: object, candidates: Sequence[_Candidate]) -> str:
-    names = list(dict.fromkeys(c.place.name or c.name for c in candidates))
-    if not names:
-        return "The model has no weight with two or more axes, so there is nothing to regularize."
-    if isinstance(part, str):
-        inside = [name for name in names if part.strip("*.") in name]
-        names = inside or difflib.get_close_matches(part, names, n=len(names), cutoff=0.0)
-    rule = glob_rule(part, [c.name for c in candidates])
-    if isinstance(part, nn.Module):
-        rule = "A module must be a part of this very model"
-    return (
-        f"{what}={shown(part)} matches no weight with two or more axes. {rule}, and the model's "
-        f"layers include {_some(names)}."
-    )
-
-
 def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
     """Refuse a selector that stops at a PEFT layer, for it may mean B A or each factor."""
     path = candidate.place.path
@@ -177,25 +154,18 @@ def _check_coverage(
     if share > _PASSED_OVER:
         warn_caller(
             f"With no `select`, only linear and convolution layers are penalised. That leaves out "
-            f"{_some(sorted(sizes, key=sizes.__getitem__, reverse=True))}: {share:.0%} of the "
+            f"{some(sorted(sizes, key=sizes.__getitem__, reverse=True))}: {share:.0%} of the "
             "entries, embeddings apart. Name them in `select`, or in `exclude` to go without."
         )
 
 
 def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
-    index, covering = _index(candidates), defaultdict(list)
-    for part in parts:
-        positions = index.find(part)
-        if is_specific(part) and not positions:
-            raise ValueError(_no_match("select", part, candidates))
-        for position in positions:
-            covering[position].append(part)
-    chosen = [candidates[position] for position in sorted(covering)]
+    index = _index(candidates)
+    chosen = [candidates[position] for position in index.require("select", parts, _WEIGHT)]
     if not chosen:
-        raise ValueError(_no_match("select", parts[0] if len(parts) == 1 else parts, candidates))
-    general = [part for part in parts if not is_specific(part)]
-    for position in sorted(covering):
-        _check_adapters([*covering[position], *general], candidates[position])
+        raise ValueError(index.no_match("select", parts[0] if len(parts) == 1 else parts, _WEIGHT))
+    for candidate in chosen:
+        _check_adapters(parts, candidate)
     taken = {c.identity for c in chosen}
     missed = [
         c.name
@@ -204,7 +174,7 @@ def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list
     ]
     if missed and nn.Linear in parts:
         warn_caller(
-            f"nn.Linear does not select the Conv1D layers {_some(missed)}, which are this "
+            f"nn.Linear does not select the Conv1D layers {some(missed)}, which are this "
             "model's linear layers. Select by name, or give no selector."
         )
     return chosen
@@ -244,7 +214,7 @@ def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, .
         if not covered:
             raise ValueError(
                 f"The layout for {shown(key)} matches none of the selected weights, which are "
-                f"{_some([c.name for c in chosen])}."
+                f"{some([c.name for c in chosen])}."
             )
         for candidate in covered:
             given.setdefault(candidate.identity, checked)
@@ -264,19 +234,15 @@ def _without(
     chosen: Sequence[_Candidate],
     candidates: Sequence[_Candidate],
 ) -> list[_Candidate]:
-    unwanted = parse("exclude", exclude)
-    if unwanted:
-        weights = [(c.place.path, c.name) for c in candidates]
-        index = Index([*weights, *((place.path, None) for place in places(model))])
-    for part in unwanted:
-        if is_specific(part) and not index.find(part):
-            warn_caller(_no_match("exclude", part, candidates))
-    excluded = {c.identity for c in _covered(unwanted, candidates)}
+    # A layer that has no weight, such as a norm, may be excluded too.
+    items = [(c.place.path, c.name) for c in candidates] + [(p.path, None) for p in places(model)]
+    found = Index(items).require("exclude", exclude, _WEIGHT)
+    excluded = {candidates[position].identity for position in found if position < len(candidates)}
     kept = [c for c in chosen if c.identity not in excluded]
     if not kept:
         raise ValueError(
             f"exclude={exclude!r} leaves out every selected weight "
-            f"({_some([c.name for c in chosen])}); a tied weight goes if any of its names does."
+            f"({some([c.name for c in chosen])}); a tied weight goes if any of its names does."
         )
     return kept
 
@@ -333,7 +299,7 @@ def select_weights(
             unique[candidate.identity] = candidate
     if not unique:
         raise ValueError(
-            f"Every selected weight is frozen ({_some([c.name for c in kept])}), so the penalty "
+            f"Every selected weight is frozen ({some([c.name for c in kept])}), so the penalty "
             "would do nothing. Select weights with requires_grad=True; in a PEFT model those are "
             "'*.lora_A.*' and '*.lora_B.*'."
         )

@@ -70,7 +70,7 @@ def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
 
 def spread(tensor: Tensor, model: Any) -> Tensor:
     """Divide the last axis of ``tensor``, which every rank holds, among the ranks of ``model``."""
-    if not is_sharded(model) or is_sharded(tensor):
+    if not is_sharded(model) or is_sharded(tensor) or not isinstance(tensor, Tensor):
         return tensor
     if tensor.ndim < 2 or tensor.shape[-1] < model.device_mesh.size():
         return tensor

@@ -154,7 +154,7 @@ class Weight:
             self.reference = _like(self.reference, tensor)
         return self.reference
 
-    def value(self, rows: Tensor) -> Tensor:
+    def from_rows(self, rows: Tensor) -> Tensor:
         """Return the stored weight whose ``rows`` are these."""
         stored = self.as_stored(rows)
         return stored if self.reference is None else stored + self.origin(self.tensor())
@@ -181,12 +181,17 @@ class Weight:
             stored = stored.unflatten(0, (self.packed, -1))
         return self.layout.rows(stored)
 
+    def gradient_rows(self) -> Tensor:
+        """Return the rows of the gradient, for a weight that is a parameter itself."""
+        gradient: Any = self.parameters()[0].grad
+        return self.as_rows(gradient.to_dense() if gradient.is_sparse else gradient)
+
     def as_stored(self, rows: Tensor) -> Tensor:
         """Invert ``as_rows``."""
         tensor = self.tensor()
         return shard_like(self.layout.stored(rows, tensor.shape), tensor)
 
-    def pull(self, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def backward(self, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return each trainable parameter with its gradient, given the gradient of the rows."""
         leaves = [p for p in self.parameters() if p.requires_grad]
         if self.source is None or not leaves:

@@ -1,6 +1,4 @@
-"""What a user is told about a prox in training: before it starts, and if it wipes a weight out."""
-
-from collections.abc import Hashable, Sequence
+"""The checks on a penalty before an optimizer takes its first step with it."""
 
 import torch
 from torch import Tensor
@@ -44,31 +42,3 @@ def check_prox(penalty: Penalty, rows: Tensor, name: str) -> None:
         traits.prox(working(rows.new_zeros(rows.shape[-traits.item_axes :])), 1.0)
     if advice:
         warn_caller(advice)
-
-
-class ZeroWatch:
-    """Warns, once for each weight, when a prox has left nothing of it.
-
-    A weight that starts at zero, as LoRA's B does, may stay there until training ends.
-    """
-
-    def __init__(self) -> None:
-        self._alive: set[Hashable] = set()
-        self._told: set[Hashable] = set()
-
-    def see(
-        self, names: Sequence[str], lengths: Tensor, final: bool = False, key: Hashable = None
-    ) -> None:
-        """Look at the lengths of these weights' items. ``key`` parts weights of one name."""
-        if lengths.is_meta:
-            return
-        for name, alive in zip(names, lengths.reshape(len(names), -1).any(1).tolist(), strict=True):
-            if alive:
-                self._alive.add((name, key))
-            elif (final or (name, key) in self._alive) and (name, key) not in self._told:
-                self._told.add((name, key))
-                warn_caller(
-                    f"The prox has set all of {name} to zero, so its layer passes nothing on. "
-                    "Lower alpha (Regularizer.calibrate suggests one), or name the rank that you "
-                    "want with torchortho.constraints.Rank."
-                )

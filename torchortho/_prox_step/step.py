@@ -18,18 +18,8 @@ covers over the length of its first gradient; s = h is plain proximal gradient.
 
 For orthogonal and orthonormal rows U is M W, and the state holds M; see ``_prox.multipliers``.
 
-The methods take rows ``(..., T, d)`` and a flat dict, which starts empty and belongs to the caller.
-Its tensors are updated in place, so that a CUDA graph can hold them. Batch items are independent.
-
-    subgradient                U/alpha
-    origin, gradient_length    W and the length of its gradient, at the start of the open cycle
-    mean_step, mean_gradient   the running means whose ratio is h
-    window                     the number of cycles that U averages over
-    spring                     the stiffness of the pull towards the origin
-    remainder                  what rounding the last result to half precision lost
-    size                       the length of the last result, by which a later change is noticed
-    unsettled                  present while the last result is not exactly on the structure
-    first_distance             a constraint's relative distance from W when its ramp began
+The methods take rows ``(..., T, d)`` and a `ProxState`, which belongs to the caller. Batch items
+are independent. ``driver`` calls them in the right order.
 """
 
 import functools
@@ -40,27 +30,15 @@ import torch
 from torch import Tensor
 
 from torchortho._core.autograd import value_and_gradient
-from torchortho._core.numerics import accumulator, certainly_on_cpu, full_precision, widest, working
-from torchortho.penalties._base import Penalty
+from torchortho._core.numerics import accumulator, certainly_on_cpu, full_precision, working
+from torchortho._prox_step.state import ProxState
 from torchortho.penalties._prox.multipliers import curvature_of, times
-from torchortho.penalties._traits import traits_of
-
-Entries = dict[str, Any]
+from torchortho.penalties._traits import Traits
 
 _WINDOW = 100.0  # The most cycles that U averages over; for cycles of n steps, this over √n.
 _NEWEST = 0.1  # The newest cycle's weight in the two running means whose ratio is the rate.
 _REACH = 0.1  # sU is at most about this share of W's length.
 _NON_CONVEX_REACH = 0.2  # The same if not convex. At 0.3, Rank can swap directions for ever.
-WARM = "warm_start."  # Marks the entries that belong to the penalty's own prox.
-_MULTIPLIERS = WARM + "multipliers"
-
-
-def adapted(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Any:
-    """Return an entry of a state as a weight of that device and dtype needs it."""
-    if not isinstance(value, Tensor):
-        return value
-    exact = WARM in name and (value.dtype != torch.float64 or widest(device) == torch.float64)
-    return value.to(device, value.dtype if exact else accumulator(dtype))
 
 
 class _Cycle(NamedTuple):
@@ -86,14 +64,12 @@ class _Cycle(NamedTuple):
 class ProxStep:
     """The step for one penalty, on rows of one shape, once in ``every`` steps of the optimizer."""
 
-    def __init__(self, penalty: Penalty, shape: tuple[int, ...], every: int = 1) -> None:
-        self.traits, self.shape, self.every, self.closes = traits_of(penalty), shape, every, 0
+    def __init__(self, traits: Traits, shape: tuple[int, ...], every: int = 1) -> None:
+        self.traits, self.shape, self.every = traits, shape, every
         self.item = tuple(shape[-self.traits.item_axes :])
         self.axes = tuple(range(-len(self.item), 0))
         self.constrains = self.traits.is_constraint
         self.multipliers = self.traits.multipliers and self.traits.multipliers(self.item)
-        #: The Newton rounds that the last call of `close` took; None if it needed an exact prox.
-        self.rounds: int | None = None
 
     @functools.cached_property
     def _convex(self) -> bool:
@@ -110,13 +86,15 @@ class ProxStep:
             rows, dim=self.axes, keepdim=True, dtype=accumulator(rows.dtype)
         )
 
-    def is_started(self, state: Entries) -> bool:
+    def is_started(self, state: ProxState) -> bool:
         """Say whether `start` has nothing to do."""
-        return "subgradient" in state and (not self.multipliers or _MULTIPLIERS in state)
+        return state.subgradient is not None and (
+            not self.multipliers or "multipliers" in state.warm_start
+        )
 
     @torch.no_grad()
-    def start(self, state: Entries, rows: Tensor, alpha: float, lr: float | Tensor) -> None:
-        """Give a new state its ``"subgradient"``, which is U/alpha so that alpha may change.
+    def start(self, state: ProxState, rows: Tensor, alpha: float, lr: float | Tensor) -> None:
+        """Give a new state its subgradient.
 
         It starts as the penalty's gradient, or else Adam's rate on a nearly flat loss would be so
         high that the first prox wiped W out. It is shortened if a cycle of SGD along it would go
@@ -127,34 +105,31 @@ class ProxStep:
             return
         rows = working(rows)
         gradient, M = torch.zeros_like(rows), None
-        if self.multipliers:
-            M = self.multipliers.start(self._flat(rows))
-            gradient.copy_(self._flat(times(M, self._flat(rows))).reshape(rows.shape))
-        elif not self.constrains:
-            # A user's penalty may have a prox and no gradient, and then starts at 0 too.
-            found = value_and_gradient(self.traits.penalty, rows)[1]
-            gradient = gradient if found is None else gradient.copy_(found)
+        with full_precision(rows.device):
+            if self.multipliers:
+                M = self.multipliers.start(self._flat(rows))
+                gradient.copy_(self._flat(times(M, self._flat(rows))).reshape(rows.shape))
+            elif not self.constrains:
+                # A user's penalty may have a prox and no gradient, and then starts at 0 too.
+                found = value_and_gradient(self.traits.penalty, rows)[1]
+                gradient = gradient if found is None else gradient.copy_(found)
         gradient.nan_to_num_(0.0, 0.0, 0.0)
         travel = self.length(gradient) * (self.every * lr * alpha)
         share = (_REACH * self.length(rows) / travel).nan_to_num_(1.0).clamp_max_(1)
-        state.setdefault("subgradient", gradient.mul_(share))
+        if state.subgradient is None:
+            state.subgradient = gradient.mul_(share)
         if M is not None:
-            state[_MULTIPLIERS] = M.reshape(rows.shape[:-2] + M.shape[1:])
-
-    def open(self, state: Entries, origin: Tensor, gradient_length: Tensor) -> None:
-        """Begin a cycle at a copy of the rows, given the `length` of their gradient with U."""
-        state["origin"], state["gradient_length"] = origin, gradient_length
+            state.warm_start["multipliers"] = M.reshape(rows.shape[:-2] + M.shape[1:])
 
     @torch.no_grad()
     def close(
         self,
-        state: Entries,
+        state: ProxState,
         rows: Tensor,
-        alpha: float | Tensor,
+        alpha: float,
         lr: float | Tensor,
         *,
         slack: float = 0.0,
-        rounds: int | None = None,
         final: bool = False,
     ) -> Tensor:
         """End the cycle, and return the rows that replace these, which are left as they were.
@@ -164,69 +139,67 @@ class ProxStep:
 
         Args:
             slack: For a constraint, the share of its first distance that an item may keep.
-            rounds: A fixed number of Newton rounds, with which nothing is read from the device.
             final: Settle the structure to rounding. There need be no open cycle.
         """
-        self.closes += 1
         W = working(rows)
-        stepped, origin = "origin" in state, state.pop("origin", W)
-        move = W - origin
-        if "remainder" in state:
-            W = W + state["remainder"]
+        stepped, origin = state.origin is not None, W if state.origin is None else state.origin
+        move, state.origin = W - origin, None
+        if state.remainder is not None:
+            W = W + state.remainder
         cycle = self._measure(state, move, alpha, lr, final)
         if final and not self.constrains:
             cycle = cycle._replace(explained=torch.inf)  # U then matches W, and W stays put.
         elif final and not stepped:  # U may belong to other weights, so just project.
             cycle = cycle._replace(plain=0 * cycle.plain)
-        if final and "first_distance" in state:
-            state["first_distance"].zero_()
+        if final and state.first_distance is not None:
+            state.first_distance.zero_()
         with full_precision(W.device):
             if self.multipliers and not slack:
-                result = self._by_multipliers(state, W, move, cycle, rounds, final)
+                result = self._by_multipliers(state, W, move, cycle, final)
             else:
                 result = self._by_prox(state, W, origin, cycle, slack)
         applied = cycle.finite if self.constrains else cycle.usable
         rounded = result.to(rows.dtype)
         if rounded.dtype != result.dtype:
-            lost = _select(applied, result - rounded, state.get("remainder", 0.0))
-            _store(state, "remainder", lost)
+            state.remainder = _select(applied, result - rounded, _or(state.remainder, 0.0))
         else:  # One from a half-precision run has now been added, and must not be added again.
-            state.pop("remainder", None)
+            state.remainder = None
         rounded = _select(applied, rounded, rows)
-        _store(state, "size", self.length(rounded).where(applied, state.get("size", -1.0)))
+        state.size = self.length(rounded).where(applied, _or(state.size, -1.0))
         if final or not (slack or self.multipliers):
-            state.pop("unsettled", None)
-        else:
-            state.setdefault("unsettled", torch.ones_like(cycle.moved))
+            state.unsettled = None
+        elif state.unsettled is None:
+            state.unsettled = torch.ones_like(cycle.moved)
         return rounded
 
-    def is_pending(self, state: Entries, rows: Tensor, *, coarse: bool = False) -> bool:
+    def is_pending(self, state: ProxState, rows: Tensor, *, coarse: bool = False) -> bool:
         """Say whether the rows may have changed since a prox that left them exact.
 
         ``coarse`` rows carry the rounding of larger numbers, and so never lie in a set exactly.
         """
-        if "origin" in state or "unsettled" in state:
+        if state.origin is not None or state.unsettled is not None:
             return True
-        if self.constrains and not (coarse and "size" in state):
+        if self.constrains and not (coarse and state.size is not None):
             return bool(self.traits.penalty(rows) != 0)
-        if "size" not in state:
-            return "subgradient" in state
-        allowed = 4 * torch.finfo(state["size"].dtype).eps * state["size"]
-        return bool(((self.length(rows) - state["size"]).abs() > allowed).any())
+        if state.size is None:
+            return state.subgradient is not None
+        allowed = 4 * torch.finfo(state.size.dtype).eps * state.size
+        return bool(((self.length(rows) - state.size).abs() > allowed).any())
 
     def _measure(
-        self, state: Entries, move: Tensor, alpha: float | Tensor, lr: float | Tensor, final: bool
+        self, state: ProxState, move: Tensor, alpha: float, lr: float | Tensor, final: bool
     ) -> _Cycle:
         moved = self.length(move)
-        for key in ("mean_step", "mean_gradient", "window"):
-            if key not in state:
-                state[key] = torch.zeros_like(moved)
-        gradient_length = state.pop("gradient_length", moved)
+        if state.mean_step is None or state.mean_gradient is None or state.window is None:
+            state.mean_step, state.mean_gradient, state.window = (
+                torch.zeros_like(moved) for _ in range(3)
+            )
+        gradient_length, state.gradient_length = _or(state.gradient_length, moved), None
         # 1 if both lengths are positive and finite, and otherwise 0.
         seen = (moved / gradient_length).nan_to_num_(0.0, 0.0).sign_()
-        newest, window = _NEWEST * seen, state["window"].add_(seen)
-        rate = state["mean_step"].lerp_(moved.nan_to_num(0.0, 0.0), newest)
-        rate = rate / state["mean_gradient"].lerp_(gradient_length.nan_to_num(0.0, 0.0), newest)
+        newest, window = _NEWEST * seen, state.window.add_(seen)
+        rate = state.mean_step.lerp_(moved.nan_to_num(0.0, 0.0), newest)
+        rate = rate / state.mean_gradient.lerp_(gradient_length.nan_to_num(0.0, 0.0), newest)
         # Until there has been a gradient there is no rate, and the learning rate stands in.
         rate = rate.where(window > 0, lr) if isinstance(lr, Tensor) else rate.nan_to_num_(lr)
         window = window.clamp_max_(_WINDOW / math.sqrt(self.every)).clamp_min(1)
@@ -235,9 +208,10 @@ class ProxStep:
         return _Cycle(moved, rate.mul_(alpha), lr * alpha, window, finite, usable, 2 * moved)
 
     def _by_prox(
-        self, state: Entries, W: Tensor, origin: Tensor, cycle: _Cycle, slack: float
+        self, state: ProxState, W: Tensor, origin: Tensor, cycle: _Cycle, slack: float
     ) -> Tensor:
-        subgradient, size = state["subgradient"], self.length(W)
+        assert state.subgradient is not None
+        subgradient, size = state.subgradient, self.length(W)
         force = self.length(subgradient)
         if self._convex:
             # At an optimum of 0, a share of W's length vanishes and would leave W hovering. The
@@ -256,7 +230,7 @@ class ProxStep:
             longest = limit.maximum(self._safe_step * faster)
         step = (cycle.plain * cycle.window).fmin(longest).maximum(least)
         if self.every > 1 and not self._convex:
-            _store(state, "spring", limit.maximum(least).reciprocal_().nan_to_num_(0.0, 0.0))
+            state.spring = limit.maximum(least).reciprocal_().nan_to_num_(0.0, 0.0)
         shifted = torch.addcmul(W, step, subgradient)
         result = self._prox(state, shifted, step, cycle.usable)
         if slack:
@@ -269,13 +243,12 @@ class ProxStep:
         subgradient.addcmul_(change.nan_to_num_(0.0, 0.0, 0.0), gain)
         return result
 
-    def _prox(self, state: Entries, rows: Tensor, step: Tensor, usable: Tensor) -> Tensor:
+    def _prox(self, state: ProxState, rows: Tensor, step: Tensor, usable: Tensor) -> Tensor:
         """Return the prox, and keep its warm start for the items that are ``usable``."""
         batch = rows.shape[: -len(self.item)]
         warm = {
-            key.removeprefix(WARM): value.clone() if isinstance(value, Tensor) else value
-            for key, value in state.items()
-            if key.startswith(WARM)
+            key: value.clone() if isinstance(value, Tensor) else value
+            for key, value in state.warm_start.items()
         }
         if (
             "prox" not in self.traits.builtin_operators
@@ -283,17 +256,17 @@ class ProxStep:
             rows, step = _select(usable, rows, 0.0), step.where(usable, 1.0)
         result = self.traits.prox(rows, step.reshape(batch), warm)
         for key, new in warm.items():
-            old: Any = state.get(WARM + key)
+            old: Any = state.warm_start.get(key)
             alike = isinstance(old, Tensor) and isinstance(new, Tensor) and old.shape == new.shape
             if alike and new.shape[: len(batch)] == batch:
                 new = new.where(usable.reshape(batch + (1,) * (new.ndim - len(batch))), old)
-            state[WARM + key] = new
+            state.warm_start[key] = new
         return result
 
-    def _loosened(self, state: Entries, rows: Tensor, projected: Tensor, slack: float) -> Tensor:
+    def _loosened(self, state: ProxState, rows: Tensor, projected: Tensor, slack: float) -> Tensor:
         """Project onto the points within a distance of the set, relative to the projection."""
         distance = (self.length(rows - projected) / self.length(projected)).nan_to_num_(0.0, 0.0)
-        first = state.setdefault("first_distance", distance)
+        first = state.first_distance = _or(state.first_distance, distance)
         return projected.lerp(rows, (slack * first / distance).nan_to_num_(0.0).clamp_max_(1))
 
     def _flat(self, rows: Tensor) -> Tensor:
@@ -303,35 +276,34 @@ class ProxStep:
 
     def _by_multipliers(
         self,
-        state: Entries,
+        state: ProxState,
         W: Tensor,
         move: Tensor,
         cycle: _Cycle,
-        rounds: int | None,
         final: bool,
     ) -> Tensor:
-        assert self.multipliers
-        M = state[_MULTIPLIERS] = state[_MULTIPLIERS].to(W.dtype).contiguous()
+        assert self.multipliers and state.subgradient is not None
+        M = state.warm_start["multipliers"] = (
+            state.warm_start["multipliers"].to(W.dtype).contiguous()
+        )
         M = M.view(-1, *M.shape[-2:])
         curvature = curvature_of(M).view_as(cycle.plain)
         step = (cycle.plain * cycle.window).fmin(curvature.reciprocal()).maximum(cycle.plain)
         # The optimizer stepped along M W as it was at the cycle's origin, which overshoots if h·M
         # is large. An implicit step would be shorter by (I + h·M)⁻¹, so the move is cut to the
         # share 1/(1 + h‖M‖), counting only the part of ‖M‖ that the spring has not yet damped.
-        unopposed = (curvature - state["spring"]).clamp_min_(0) if "spring" in state else curvature
+        unopposed = curvature if state.spring is None else (curvature - state.spring).clamp_min_(0)
         share = (
             (unopposed * (cycle.plain if self.every > 1 else cycle.single)).add_(1).reciprocal_()
         )
         if self.every > 1:
-            _store(state, "spring", curvature.minimum(cycle.single.reciprocal()))
+            state.spring = curvature.minimum(cycle.single.reciprocal())
         flat, step = self._flat(torch.addcmul(W, move, share - 1, out=move)), step * share
-        flat, correction, changed, self.rounds = self.multipliers.restore(
-            flat, M, step.reshape(-1, 1, 1), rounds, final
-        )
+        flat, correction, changed = self.multipliers.restore(flat, M, step.reshape(-1, 1, 1), final)
         gain = _gain(cycle, changed.view_as(step), step)
         M.addcmul_(correction.nan_to_num_(0.0, 0.0, 0.0), gain.reshape(-1, 1, 1))
         result, renewed = (self._flat(x).reshape(W.shape) for x in (flat, times(M, flat)))
-        torch.where(cycle.usable, renewed, state["subgradient"], out=state["subgradient"])
+        torch.where(cycle.usable, renewed, state.subgradient, out=state.subgradient)
         return result
 
 
@@ -350,8 +322,5 @@ def _select(mask: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
     return new if certainly_on_cpu(mask) else new.where(mask, old)
 
 
-def _store(state: Entries, key: str, value: Tensor) -> None:
-    if key in state:
-        state[key].copy_(value)
-    else:
-        state[key] = value
+def _or(field: Tensor | None, default: Any) -> Any:
+    return default if field is None else field

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from torchortho._core import checks, storage
+from torchortho._core.capture import refuse_capture
 from torchortho._core.layouts import Layout, as_matrix
 from torchortho._core.numerics import working
 from torchortho._prox_step.checks import check_fixed
-from torchortho._prox_step.state import Shape, check_entries
-from torchortho._prox_step.step import adapted
+from torchortho._prox_step.state import Shape, adapted, check_entries
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 
@@ -133,6 +133,8 @@ class PenalizedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         active = []
         for index, group in enumerate(self.param_groups):
+            for param in group["params"][:1]:
+                refuse_capture(param.device, f"{type(self).__name__} counts its steps on the host")
             self._check_settings(group)
             self._follow_changes(index, group)
             active.append((group, [param for param in group["params"] if param.grad is not None]))

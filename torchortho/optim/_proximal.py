@@ -10,18 +10,42 @@ from torch.optim.optimizer import ParamsT
 from torch.optim.sgd import sgd
 
 from torchortho._core import checks
-from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
-from torchortho._prox_step.checks import ZeroWatch, check_prox
-from torchortho._prox_step.state import Shape, prox_shapes
-from torchortho._prox_step.step import Entries, ProxStep
+from torchortho._core.layouts import Layout, LayoutName, as_matrix
+from torchortho._prox_step.checks import check_prox
+from torchortho._prox_step.driver import Driver, Target
+from torchortho._prox_step.state import ProxState, Shape, prox_shapes
+from torchortho._prox_step.step import ProxStep
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import settings_of, traits_of
+from torchortho.penalties._traits import traits_of
 
 _PROX = "prox."  # Marks the entries of a parameter's state that belong to its `ProxStep`.
 # Entries that only let `finish` skip a needless prox. They stay out of the saved state, since
 # distributed checkpointing would demand them of format 1's states too.
-_UNSAVED = ("size", "unsettled")
+_UNSAVED = (_PROX + "size", _PROX + "unsettled")
+
+
+class _Parameter(Target):
+    """A penalised parameter for the length of one step. ``weight`` is it, or its float32 master."""
+
+    def __init__(self, group: Group, param: Tensor, weight: Tensor, state: dict[str, Any]) -> None:
+        self.param, self.weight, self.layout = param, weight, Layout.parse(group["layout"])
+        self.step = ProxStep(traits_of(group["penalty"]), tuple(self.rows().shape))
+        self.alpha, lr = 1.0 if self.step.constrains else float(group["alpha"]), group["lr"]
+        self.lr = lr.to(weight.device).reshape(()) if isinstance(lr, Tensor) else lr
+        self.state = ProxState.of(state, _PROX)
+        self.names = {param: f"a parameter of shape {tuple(param.shape)}"}
+        self.pulled: Tensor | None = None
+
+    def rows(self) -> Tensor:
+        return self.layout.rows(self.weight)
+
+    def gradient(self) -> Tensor:
+        assert self.pulled is not None
+        return self.layout.rows(self.pulled)
+
+    def write(self, rows: Tensor) -> None:
+        self.weight.copy_(self.layout.stored(rows, self.weight.shape))
 
 
 class _Proximal(PenalizedOptimizer):
@@ -40,19 +64,16 @@ class _Proximal(PenalizedOptimizer):
         super()._check_settings({**group, "alpha": 1.0} if free else group)
 
     @functools.cached_property
-    def _zeros(self) -> ZeroWatch:
-        return ZeroWatch()
-
-    @functools.cached_property
-    def _prepared(self) -> dict[Tensor, tuple[list[Any], ProxStep, Entries]]:
-        """For each parameter: the settings that its step was made for, and its unsaved entries."""
-        return {}
+    def _driver(self) -> Driver:
+        return Driver()
 
     def _shapes(self, group: Group, param: Tensor) -> dict[str, Shape]:
         shapes = super()._shapes(group, param)
         if group["penalty"] is not None:
             rows = tuple(as_matrix(param.detach(), group["layout"]).shape)
-            shapes |= {_PROX + k: v for k, v in prox_shapes(group["penalty"], rows).items()}
+            shapes |= {
+                _PROX + k: v for k, v in prox_shapes(traits_of(group["penalty"]), rows).items()
+            }
         return shapes
 
     def _forget(self, state: dict[str, Any]) -> None:
@@ -63,16 +84,42 @@ class _Proximal(PenalizedOptimizer):
     def step(self, closure: Closure = None) -> Any:
         """Take one step on the loss's gradient, and return the closure's loss if there is one."""
         loss, active = self._begin(closure)
+        targets = []
         for group, params in active:
-            if group["penalty"] is not None:
-                for param in params:
-                    self._penalized_step(group, param)
+            if group["penalty"] is not None and (group["alpha"] or _constrains(group["penalty"])):
+                targets += [self._pulled_update(group, param) for param in params]
             elif params:
                 weights, gradients = map(list, zip(*map(self._read, params), strict=True))
                 self._update(group, weights, gradients, [self.state[param] for param in params])
                 for param, weight in zip(params, weights, strict=True):
                     self._write(param, weight)
+                    self._forget(self.state[param])
+        self._close(targets)
         return loss
+
+    def _pulled_update(self, group: Group, param: Tensor) -> _Parameter:
+        """Open a cycle, and take torch's step on the gradient with the subgradient added."""
+        target = _Parameter(group, param, self._master(param), self.state[param])
+        self._driver.start([target])
+        pull = target.layout.stored(self._driver.pull(target), param.shape)
+        target.pulled = self._gradient(param).add(pull, alpha=target.alpha)
+        self._driver.open(target)
+        self._update(group, [target.weight], [target.pulled], [self.state[param]])
+        target.pulled = None
+        return target
+
+    def _close(self, targets: list[_Parameter], final: bool = False) -> None:
+        self._driver.close(targets, final=final)
+        for target in targets:
+            self._write(target.param, target.weight)
+            self._forget(self.state[target.param])
+            self.state[target.param].update(target.state.entries(_PROX))
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = super().state_dict()
+        for index, own in saved["state"].items():
+            saved["state"][index] = {key: x for key, x in own.items() if key not in _UNSAVED}
+        return saved
 
     @torch.inference_mode(False)  # The state must stay fit for the steps that may follow.
     @torch.no_grad()
@@ -81,49 +128,17 @@ class _Proximal(PenalizedOptimizer):
 
         A step leaves orthogonal and orthonormal rows within about 1e-6, and all else exact.
         """
+        targets = []
         for group, _ in self._begin(None)[1]:
             for param in group["params"] if group["penalty"] is not None else []:
-                if (_constrains(group["penalty"]) and param.requires_grad) or self.state.get(param):
-                    self._penalized_step(group, param, final=True)
-
-    def _penalized_step(self, group: Group, param: Tensor, final: bool = False) -> None:
-        penalty, layout, lr = group["penalty"], group["layout"], group["lr"]
-        weight, state = self._master(param), self.state[param]
-        rows = as_matrix(weight, layout)
-        settings = [penalty, *settings_of(penalty)]
-        made_for, step, unsaved = self._prepared.get(param, ([], None, {}))
-        if step is None or step.shape != rows.shape or [*map(id, made_for)] != [*map(id, settings)]:
-            step, unsaved = ProxStep(penalty, rows.shape), {}
-        alpha = 1.0 if step.constrains else float(group["alpha"])
-        lr = lr.to(weight.device).reshape(()) if isinstance(lr, Tensor) else lr
-        own = {k.removeprefix(_PROX): v for k, v in state.items() if k.startswith(_PROX)}
-        own = {**own, **{k: v.to(weight.device) for k, v in unsaved.items()}} if alpha else {}
-        if final and own and not (unsaved or step.multipliers):
-            own["size"] = step.length(rows)  # A loaded state is from a step, which left W exact.
-        name = [f"a parameter of shape {tuple(param.shape)}"]
-        closes = alpha and (not final or step.is_pending(own, rows))
-        if closes and not step.is_started(own):
-            step.start(own, rows, alpha, lr)
-            self._zeros.see(name, step.length(rows), key=param)
-        if not final:
-            gradient = self._gradient(param)
-            if alpha:
-                pull = from_matrix(own["subgradient"], weight.shape, layout)
-                gradient = gradient.add(pull, alpha=alpha)
-                step.open(own, rows.clone(), step.length(as_matrix(gradient, layout)))
-            self._update(group, [weight], [gradient], [state])
-        if closes:
-            rows = step.close(own, as_matrix(weight, layout), alpha, lr, final=final)
-            weight.copy_(from_matrix(rows, weight.shape, layout))
-        self._write(param, weight)
-        self._forget(state)
-        unsaved = {key: own.pop(key) for key in _UNSAVED if key in own}
-        state.update({_PROX + key: value for key, value in own.items()})
-        self._prepared[param] = settings, step, unsaved
-        # Looking waits for the device, so on a GPU it is done in one step of 32.
-        looks = final or weight.is_cpu or step.closes % 32 == 0
-        if looks and "size" in unsaved and param.numel() > 1:  # One number may be passing 0.
-            self._zeros.see(name, unsaved["size"], final, key=param)
+                started = _PROX + "subgradient" in self.state.get(param, {})
+                if started or (_constrains(group["penalty"]) and param.requires_grad):
+                    target = _Parameter(group, param, self._master(param), self.state[param])
+                    if started and target.state.size is None and not target.step.multipliers:
+                        # The state was loaded, and the step that left it made W exact.
+                        target.state.size = target.step.length(target.rows())
+                    targets += [target] if target.alpha else []
+        self._close(targets, final=True)
 
 
 def _constrains(penalty: object) -> bool:

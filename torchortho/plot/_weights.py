@@ -17,7 +17,7 @@ from torchortho._model.kinds import derives_from
 from torchortho._model.select import all_weights
 from torchortho.plot._figure import axes
 from torchortho.solvers import Solution
-from torchortho.training._regularizer import Regularizer, terms_of
+from torchortho.training._regularizer import Regularizer, run_of
 from torchortho.training._report import item_name
 
 if TYPE_CHECKING:
@@ -206,7 +206,8 @@ def _panels(source: object, layout: LayoutName) -> list[_Panel]:
         if layout is not None:
             raise ValueError("A Regularizer has its own layouts; pass layout= to it instead.")
         found = [
-            _Panel(t.name, t.shape, t.matrix, t.condensed, t.rounding) for t in terms_of(source)
+            _Panel(t.name, t.shape, t.matrix, t.condensed, t.rounding)
+            for t in run_of(source).selection.current()
         ]
     elif isinstance(source, nn.Module):
         if derives_from(source, "BaseTunerLayer", "peft"):

@@ -12,7 +12,7 @@ from torchortho.training._lora.product import product_penalty
 from torchortho.training._lora.regularizer import LoRARegularizer
 from torchortho.training._regularizer import Regularizer
 from torchortho.training._report import Report
-from torchortho.training._step.watcher import Handle
+from torchortho.training._run import Handle
 
 # The callbacks are left out, so that `import *` needs none of the frameworks.
 __all__ = ["Handle", "LoRARegularizer", "Regularizer", "Report", "factorize", "product_penalty"]

@@ -11,17 +11,13 @@ from torchortho._core import checks
 from torchortho._model.shards import fsdp_shards, is_sharded, whole, world_size
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-from torchortho.training._alpha import Alpha
+from torchortho.training._clock import Alpha
+from torchortho.training._selection import Selection
 from torchortho.training._terms import Term, batches, differentiate, operands, per_parameter
 
 
 def calibrated(
-    model: nn.Module,
-    penalty: Penalty,
-    terms: Sequence[Term],
-    alpha: Alpha,
-    loss: Tensor | None,
-    ratio: float,
+    penalty: Penalty, selection: Selection, alpha: Alpha, loss: Tensor | None, ratio: float
 ) -> float:
     """Return ratio · ‖∇loss‖ / ‖∇penalty‖, which is to replace ``alpha``."""
     ratio = checks.number("ratio", ratio, strict=True)
@@ -47,6 +43,7 @@ def calibrated(
             f"loss must be a scalar with a graph, but has shape {tuple(loss.shape)} and "
             f"requires_grad={loss.requires_grad}; reduce it, outside torch.no_grad()."
         )
+    terms = [term for term in selection.current() if term.parameters()]
     own = penalty_gradient_length(penalty, terms)
     if not 0 < own < math.inf:
         raise ValueError(
@@ -54,7 +51,7 @@ def calibrated(
             "start at zero, orthogonal or at their reference have none: calibrate after a few "
             "steps."
         )
-    task = loss_gradient_length(loss, model, terms)
+    task = loss_gradient_length(loss, selection.model, terms)
     if not 0 < task < math.inf:
         raise ValueError(
             f"The loss's gradient on the selected weights has length {task}, which fixes no "

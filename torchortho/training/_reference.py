@@ -14,7 +14,7 @@ from torchortho._core.warn import warn_caller
 from torchortho._model.names import WRAPPED, places
 from torchortho._model.shards import fsdp_shards, is_sharded, whole
 from torchortho._model.weight import Weight
-from torchortho._prox_step.step import Entries
+from torchortho._prox_step.state import Entries
 from torchortho.training._terms import Term
 
 Reference = Literal["initial"] | nn.Module | Mapping[str, Tensor] | None

@@ -12,7 +12,7 @@ from torchortho._core.text import table
 from torchortho._linalg.rank import numerical_rank
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-from torchortho.training._terms import Term, evaluate
+from torchortho.training._terms import Term, value_of
 
 _TILE_ENTRIES = 2**22
 _FORMATS = {
@@ -93,7 +93,7 @@ def describe(
         matrix, condensed = term.matrix(), term.condensed()
     for index in itertools.product(*map(range, term.shape[:-2] if each else ())):
         rows, own = matrix[index], [stacked[index] for stacked in stacks]
-        value = evaluate(penalty, [term], own) if distance is None else distance(rows).norm()
+        value = value_of(penalty, [term], own) if distance is None else distance(rows).norm()
         row: dict[str, Any] = dict.fromkeys(_FORMATS, math.nan)
         row.update(name=item_name(term.name, index), shape=tuple(rows.shape), value=float(value))
         row["sparsity"] = int((rows == 0).sum()) / rows.numel()

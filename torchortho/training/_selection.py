@@ -6,13 +6,14 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchortho._core.numerics import widest
 from torchortho._core.warn import warn_caller
 from torchortho._model.names import places
 from torchortho._model.select import Frozen
-from torchortho._model.shards import fsdp_shards
+from torchortho._model.shards import fsdp_shards, is_sharded
 from torchortho.training._reference import check_initial, refer
 from torchortho.training._terms import Term
 
@@ -50,6 +51,19 @@ class Selection:
         ):
             self._find_layers()
         return self.terms
+
+    def first_parameter(self) -> Tensor | None:
+        """Return the first selected parameter that is trained, if there is one."""
+        return next((p for term in self.current() for p in term.parameters()), None)
+
+    def signature(self, count: int | None = None) -> tuple[float, ...]:
+        """Return sums of the trained weights, or of the first ``count``, to know them again by.
+
+        Each rank has sums of its own for a shard, so they only show whether a sample has moved.
+        """
+        leaves = [p for term in self.current() for p in term.parameters() if not p.is_meta]
+        leaves = leaves[:count] if count else [p for p in leaves if not is_sharded(p)]
+        return tuple(map(_sum, leaves))
 
     def check_start(self) -> None:
         """Warn, before the first step, if other weights were loaded over the initial ones."""
@@ -178,6 +192,11 @@ class Selection:
                 f"{strays[0]} has been unfrozen, but the optimizer does not hold it, so it is not "
                 "penalised. It will be after optimizer.add_param_group."
             )
+
+
+def _sum(parameter: Any) -> float:
+    part = (parameter.to_local() if is_sharded(parameter) else parameter).detach()
+    return part.sum(-1).sum(dtype=widest(part.device)).nan_to_num().item()
 
 
 def _counterpart(old: nn.Module, model: nn.Module) -> nn.Module:

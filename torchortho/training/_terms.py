@@ -6,8 +6,10 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from torchortho._core.numerics import full_precision
+from torchortho._core.stacks import stack, unstack
 from torchortho._model.shards import world_size
 from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
@@ -30,21 +32,6 @@ def batch_entries(device: torch.device) -> int:
 @functools.cache
 def _memory(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory
-
-
-def stack(matrices: Sequence[Tensor]) -> Tensor:
-    """Join matrices of one shape along a new first axis; a single one is returned as it is."""
-    if len(matrices) == 1:
-        return matrices[0]
-    if matrices[0].stride(-1) != 1:
-        # Copy in the order of storage, which is several times faster than transposing.
-        return torch.stack([matrix.mT for matrix in matrices]).mT
-    return torch.stack(list(matrices))
-
-
-def unstack(stacked: Tensor, count: int) -> Sequence[Tensor]:
-    """Invert ``stack`` for ``count`` matrices."""
-    return stacked.unbind() if count > 1 else [stacked]
 
 
 class Term:
@@ -94,7 +81,11 @@ class Term:
     def fingerprint(self) -> Hashable:
         """Return what changes when a parameter is replaced, moved, frozen or unfrozen."""
         leaves = [p for weight in self.variables() for p in weight.parameters()]
-        return tuple([(id(p), p.data_ptr(), p.dtype, p.requires_grad) for p in leaves])
+        return tuple([(id(p), p.device, p.dtype, p.requires_grad) for p in leaves])
+
+    def source(self) -> Hashable:
+        """Return what is equal for two terms that read the same rows."""
+        return tuple((w.module, w.attribute, w.layout, w.reference is None) for w in self.weights)
 
     def entries(self) -> int:
         """Count the entries that the term adds to a batch."""
@@ -137,7 +128,7 @@ def operands(batch: Sequence[Term]) -> list[Tensor]:
         return type(batch[0]).operands(batch, True)
 
 
-def evaluate(
+def value_of(
     penalty: Penalty, batch: Sequence[Term], stacks: Sequence[Tensor] | None = None
 ) -> Tensor:
     """Return the sum of a batch's terms, whatever autocast is set to."""
@@ -161,13 +152,25 @@ def evaluate(
     return value
 
 
+def total_value(penalty: Penalty, terms: Sequence[Term]) -> Tensor:
+    """Return the differentiable sum of all the terms."""
+    values = []
+    for batch in batches(penalty, terms):
+        if torch.is_grad_enabled() and batch[0].weights[0].mesh() is not None:
+            # Gather again in the backward pass, rather than hold the whole model until then.
+            values.append(checkpoint(value_of, penalty, batch, use_reentrant=False))
+        else:
+            values.append(value_of(penalty, batch))
+    return torch.stack([value.to(values[0].device) for value in values]).sum()
+
+
 def differentiate(penalty: Penalty, batch: Sequence[Term], stacks: list[Tensor]) -> list[Tensor]:
     """Return a batch's value, and then its gradient for each variable among its operands."""
     count = len(batch[0].variables())
     leaves = [stacked.detach().requires_grad_() for stacked in stacks[:count]]
     with torch.enable_grad():
         # Views, as the module hooks of torch's profilers fail on a leaf under autograd.grad.
-        value = evaluate(penalty, batch, [*[x.view_as(x) for x in leaves], *stacks[count:]])
+        value = value_of(penalty, batch, [*[x.view_as(x) for x in leaves], *stacks[count:]])
     return [value.detach(), *torch.autograd.grad(value, leaves, materialize_grads=True)]
 
 
@@ -177,6 +180,8 @@ def per_parameter(
     """Turn stacked gradients into a name, a trainable parameter and its gradient, for each."""
     found = []
     for term, *parts in zip(batch, *[unstack(g, len(batch)) for g in gradients], strict=True):
-        pairs = [pair for w, p in zip(term.variables(), parts, strict=True) for pair in w.pull(p)]
+        pairs = [
+            pair for w, p in zip(term.variables(), parts, strict=True) for pair in w.backward(p)
+        ]
         found += [(f"{term.name}:{index}", p, g) for index, (p, g) in enumerate(pairs)]
     return found

@@ -17,13 +17,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import certainly, finished
+from torchortho._core.numerics import finished
 from torchortho._core.products import add_product, has_mixed_products, tf32_off
 
 #: The most rounds before the exact prox takes over: in a step, and when training ends.
 _MOST_ROUNDS, _MOST_FINAL_ROUNDS = 40, 60
-#: The rounds for tensors whose values cannot be read.
-_BLIND_ROUNDS = 2
 #: In a step, a round is the last if it moves no row by more than this share of its length. It
 #: leaves errors of about the square, divided by √T when they are spread over a row.
 _LAST_MOVE = 1.5e-3
@@ -41,8 +39,6 @@ class Restored(NamedTuple):
     correction: Tensor
     #: About how far that moved each item: the length of ΣE times the rows, taken as orthogonal.
     distance: Tensor
-    #: The rounds that settled every item, or None if one needed the exact prox.
-    rounds: int | None
 
 
 def _splits(W: Tensor) -> bool:
@@ -122,33 +118,28 @@ def _iterate(
     W: Tensor,
     one_round: _Round,
     exact: Callable[[Tensor], tuple[Tensor, Tensor]],
-    rounds: int | None,
     final: bool,
 ) -> Restored:
     """Correct W, which may be overwritten. ``exact`` solves the items of an index afresh.
 
-    Given ``rounds``, take that many and read nothing from the device. Otherwise go on until every
-    item has settled. An item stops when it has, so its result does not depend on the others.
+    An item stops when it has settled, so its result does not depend on the others.
     """
-    rounds = _BLIND_ROUNDS if W.is_meta else rounds
-    total, settled, used = None, None, 0
+    total = settled = None
     with tf32_off():
-        while used < (rounds or (_MOST_FINAL_ROUNDS if final else _MOST_ROUNDS)):
+        for _ in range(_MOST_FINAL_ROUNDS if final else _MOST_ROUNDS):
             G, factor = _gram(W, final)
             E, last = one_round(G, total, None if settled is None else (~settled).reciprocal())
             W, total = _subtract(W, E, factor), E if total is None else total.add_(E)
-            settled, used = last if settled is None else settled | last, used + 1
-            if rounds is None and finished(settled):
+            settled = last if settled is None else settled | last
+            if finished(settled):
                 break
-    assert total is not None and settled is not None
-    if rounds is None:
-        if certainly(settled):
-            rounds = used
         else:
+            assert total is not None and settled is not None
             index = (~settled).flatten().nonzero()[:, 0]
             W[index], total[index] = exact(index)
+    assert total is not None
     norm = torch.linalg.vector_norm
-    return Restored(W, total, norm(norm(total, dim=2) * norm(W, dim=2), dim=1), rounds)
+    return Restored(W, total, norm(norm(total, dim=2) * norm(W, dim=2), dim=1))
 
 
 def _tolerances(dtype: torch.dtype, final: bool) -> tuple[float, float]:
@@ -171,9 +162,7 @@ class OrthogonalRows:
         """Return the multipliers before any pair has been drawn together or apart."""
         return self.coupling(W).diagonal().diag_embed().repeat(len(W), 1, 1)
 
-    def restore(
-        self, W: Tensor, M: Tensor, step: Tensor, rounds: int | None, final: bool
-    ) -> Restored:
+    def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Restored:
         """Return about the prox at (I + step·M) W, whose multipliers are M + correction/step."""
         K, (last_move, negligible) = self.coupling(W), _tolerances(W.dtype, final)
         M.diagonal(dim1=1, dim2=2).copy_(K.diagonal())
@@ -182,7 +171,7 @@ class OrthogonalRows:
         # A row that is dying never settles relative to its own length.
         shortest = _SHORTEST_FINAL_ROW if final else _SHORTEST_ROW
         twins: list[Tensor] = []
-        start = W if rounds is not None or not _splits(W) else W.clone()
+        start = W if not _splits(W) else W.clone()
 
         def one_round(
             G: Tensor, total: Tensor | None, brake: Tensor | None
@@ -192,7 +181,7 @@ class OrthogonalRows:
             lengths = squares.sqrt()
             cosines = (G / lengths).div_(lengths.mT)
             damping, remaining = _damping(cosines), _longest_row(cosines)
-            if rounds is None and total is None and not (final or finished(remaining < 0.999)):
+            if total is None and not (final or finished(remaining < 0.999)):
                 apart = K.diagonal() < K  # Where the penalty of two equal rows has a saddle.
                 twins.append(((cosines.abs() > 1 - 1e-6) & apart).any(2, keepdim=True))
             squares = squares * (damping if brake is None else damping * brake)
@@ -215,7 +204,7 @@ class OrthogonalRows:
             result = self.prox(rows + safe * (old @ rows), safe.flatten(), state=warm)
             return result, safe * (warm["multipliers"].to(old) - old)
 
-        result = _iterate(W, one_round, exact, rounds, final)
+        result = _iterate(W, one_round, exact, final)
         if twins and not finished(~twins[0]):
             # Equal rows would stay equal for ever, so they get a small, fixed nudge.
             pattern = _irregular(W.shape[1] * W.shape[2], W).view(W.shape[1:])
@@ -233,12 +222,10 @@ class OrthonormalRows:
         """Return the multipliers of a loss that is not known yet."""
         return W.new_zeros(*W.shape[:2], W.shape[1])
 
-    def restore(
-        self, W: Tensor, M: Tensor, step: Tensor, rounds: int | None, final: bool
-    ) -> Restored:
+    def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Restored:
         """Return the projection of W, whose multipliers are M + correction/step."""
         last_move = _tolerances(W.dtype, final)[0]
-        start = W if rounds is not None or not _splits(W) else W.clone()
+        start = W if not _splits(W) else W.clone()
 
         def one_round(
             G: Tensor, total: Tensor | None, brake: Tensor | None
@@ -253,7 +240,7 @@ class OrthonormalRows:
             half = (start[index] - result) @ result.mT / (2 * self.square)
             return result, half + half.mT
 
-        return _iterate(W, one_round, exact, rounds, final)
+        return _iterate(W, one_round, exact, final)
 
 
 Multipliers = OrthogonalRows | OrthonormalRows

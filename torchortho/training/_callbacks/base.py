@@ -11,16 +11,14 @@ from torch.optim import Optimizer
 from torchortho._core import checks
 from torchortho.penalties._traits import traits_of
 from torchortho.training._callbacks.keys import keys
-from torchortho.training._regularizer import MODES, Regularizer
-from torchortho.training._step.modes import Options, last_alpha
-from torchortho.training._step.watcher import Handle
+from torchortho.training._regularizer import Regularizer, run_of
+from torchortho.training._run import MODES, Handle
+from torchortho.training._step.modes import Options
 from torchortho.training._step.wrappers import averaging, unwrap
-from torchortho.training._terms import batches, evaluate
+from torchortho.training._terms import total_value
 
 # For the callbacks that are attached to each optimizer: their keys, and their names in the logs.
 _IN_USE: "weakref.WeakKeyDictionary[Optimizer, dict[str, str]]" = weakref.WeakKeyDictionary()
-# The count at which a trainer left each regularizer, or None if its run has not ended.
-_LEFT_AT: "weakref.WeakKeyDictionary[Regularizer, int | None]" = weakref.WeakKeyDictionary()
 
 
 class Attacher:
@@ -41,7 +39,7 @@ class Attacher:
                 f"regularizer must be a Regularizer(model, penalty), but got "
                 f"{type(regularizer).__name__}."
             )
-        self._regularizer = regularizer
+        self._regularizer, self._run = regularizer, run_of(regularizer)
         self._mode = checks.choice("mode", mode, MODES)
         self._options = Options.checked(every, ramp, process_group)
         self._log = checks.flag("log", log)
@@ -52,19 +50,13 @@ class Attacher:
 
     def _name_state(self) -> None:
         """Tell this callback's saved state from that of another in the same run."""
-        regularizer = self._regularizer
         #: The state is saved under the first of these, and looked for under each.
-        self._keys = keys(regularizer.penalty, self._mode, regularizer._current_terms())
+        self._keys = keys(self._run.penalty, self._mode, self._run.selection.current())
 
     def _restart(self) -> None:
         """Drop what an earlier run left, unless the user has since set the count."""
-        regularizer = self._regularizer
-        if _LEFT_AT.get(regularizer, -1) in (None, regularizer.steps):
-            self._reset(0)
-
-    def _reset(self, steps: int) -> None:
-        self._regularizer._rewind(steps)
-        self._regularizer._progress.forget()
+        if self._run.clock.left_by_trainer:
+            self._run.restart(0)
 
     def _go_on_afresh(self, step: int, reason: str) -> None:
         """Resume from a checkpoint that lacks the state, unless the user has loaded one."""
@@ -80,7 +72,7 @@ class Attacher:
         """Attach to the optimizer that holds the most of the selected weights."""
         self._detach()
         regularizer = self._regularizer
-        own = {id(p) for term in regularizer._current_terms() for p in term.parameters()}
+        own = {id(p) for term in self._run.selection.current() for p in term.parameters()}
         optimizer = max(
             optimizers,
             key=lambda one: sum(
@@ -100,14 +92,14 @@ class Attacher:
             self._handle = regularizer.attach(optimizer, self._mode, **self._options._asdict())
         name = type(regularizer.penalty).__name__
         in_use[self._keys[0]] = name + f"-{len(in_use) + 1}" * (name in in_use.values())
-        self._in_use, _LEFT_AT[regularizer] = in_use, None
+        self._in_use, self._run.clock.left_by_trainer = in_use, True
         self._averaging = averaging(optimizer) if self._mode == "prox" else []
 
     def _detach(self) -> None:
         if self._handle is not None:
             self._handle.remove()
             del self._in_use[self._keys[0]]
-            _LEFT_AT[self._regularizer] = self._regularizer.steps
+            self._run.clock.left_by_trainer = True
         self._handle = None
 
     def _is_ramping(self) -> bool:
@@ -136,15 +128,14 @@ class Attacher:
     def _scalars(self) -> dict[str, float]:
         """Return the last step's alpha and Σ penalty(W), or the distance from a constraint."""
         regularizer, prefix = self._regularizer, f"penalty/{self._in_use[self._keys[0]]}/"
-        penalty, terms = regularizer.penalty, regularizer._current_terms()
+        penalty, terms = regularizer.penalty, self._run.selection.current()
         if distance := traits_of(penalty).distance:
             squares = sum(float(distance(term.matrix()).square().sum()) for term in terms)
             return {prefix + "distance": squares**0.5}
         return {
-            prefix + "value": sum(float(evaluate(penalty, one)) for one in batches(penalty, terms)),
-            prefix + "alpha": last_alpha(regularizer, self._options),
+            prefix + "value": float(total_value(penalty, terms)),
+            prefix + "alpha": self._run.clock.for_last_step(),
         }
 
     def __getstate__(self) -> dict[str, object]:
-        options = self._options._replace(process_group=None)
-        return {**vars(self), "_handle": None, "_in_use": {}, "_averaging": [], "_options": options}
+        return {**vars(self), "_handle": None, "_in_use": {}, "_averaging": []}

@@ -40,7 +40,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         self._trainer, self._best = _running_trainer(self), None
         if self._trainer is not None:
             if self._trainer.model_init is not None:
-                self._regularizer._move_to(kwargs["model"])
+                self._run.within(kwargs["model"])
                 self._name_state()
             self._drop_finisher()
             self._trainer.callback_handler.callbacks.append(_Finisher(self))
@@ -75,7 +75,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         # The Trainer has put the best weights back, and a prox needs the state that goes with them.
         loaded = args.load_best_model_at_end and state.best_model_checkpoint
         if loaded and not self._load(Path(state.best_model_checkpoint)):
-            self._reset(state.best_global_step)
+            self._run.restart(state.best_global_step)
             if self._best is not None:
                 self._regularizer.load_state_dict(self._best)
         self._end()

@@ -25,18 +25,18 @@ def keys(penalty: Penalty, mode: str, terms: Sequence[Term]) -> list[str]:
     A ``repr`` tells 0 from 0.0 and shows the backend, though the penalties are equal. So there is a
     key for each such spelling, and the shortest spelling's comes first.
     """
-    twins = itertools.islice(_spellings(penalty), _MOST_SPELLINGS)
-    shortest, *others = sorted(twins, key=lambda twin: (len(repr(twin)), repr(twin)))
+    spellings = itertools.islice(_spellings(penalty), _MOST_SPELLINGS)
+    shortest, *others = sorted(spellings, key=lambda one: (len(repr(one)), repr(one)))
     return list(dict.fromkeys(key(one, mode, terms) for one in [shortest, penalty, *others]))
 
 
 def _spellings(penalty: Penalty) -> Iterator[Penalty]:
-    """Yield stand-ins for equal penalties, which serve for their ``repr`` alone."""
+    """Yield equal penalties in other spellings. They are good for their ``repr`` only."""
     public = {name: value for name, value in vars(penalty).items() if not name.startswith("_")}
     for values in itertools.product(*itertools.starmap(_equals, public.items())):
-        twin = object.__new__(type(penalty))
-        vars(twin).update(vars(penalty), **dict(zip(public, values, strict=True)))
-        yield twin
+        equal = object.__new__(type(penalty))
+        vars(equal).update(vars(penalty), **dict(zip(public, values, strict=True)))
+        yield equal
 
 
 def _equals(name: str, value: Any) -> Sequence[Any]:

@@ -14,24 +14,16 @@ from torchortho._core import checks
 from torchortho._core.layouts import Layout
 from torchortho._core.warn import warn_caller
 from torchortho._model.kinds import CONVOLUTIONS, derives_from
-from torchortho._model.names import (
-    Index,
-    Selector,
-    glob_rule,
-    is_specific,
-    parse,
-    places,
-    shown,
-)
+from torchortho._model.names import Index, Selector, places, some
 from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-from torchortho.training._alpha import Alpha
+from torchortho.training._clock import Alpha, Clock
 from torchortho.training._lora.terms import Crossed, Product
 from torchortho.training._reference import Reference, refer
 from torchortho.training._regularizer import Regularizer, check_arguments
+from torchortho.training._run import Handle, Run
 from torchortho.training._selection import Chosen, Selection
-from torchortho.training._step.watcher import Handle
 from torchortho.training._terms import Term
 
 # PEFT's variants in which B A is still the adapter's low-rank term.
@@ -91,7 +83,7 @@ class LoRARegularizer(Regularizer):
             factor=factor,
             reference=reference,
         )
-        self._start(chosen, penalty, alpha)
+        self._run = Run(penalty, chosen, Clock(alpha))
 
     def attach(
         self,
@@ -193,30 +185,15 @@ def _layers(model: nn.Module, select: Selector, exclude: Selector) -> dict[str, 
             "The model has no PEFT LoRA layer. Pass the result of peft.get_peft_model, or use "
             "product_penalty or Orthogonality()(A, other=earlier) on factors of your own."
         )
-    wanted, unwanted = parse("select", select), parse("exclude", exclude)
     index = Index((place.path, None) for place in found)
-    examples = ", ".join(place.name for place in found[:4])
-    for what, parts in (("select", wanted), ("exclude", unwanted)):
-        for part in parts:
-            if is_specific(part) and not index.find(part):
-                rule = glob_rule(part, [place.name for place in found])
-                message = (
-                    f"{what}={shown(part)} matches no LoRA layer. {rule}, "
-                    f"and the layers include {examples}."
-                )
-                if what == "select":
-                    raise ValueError(message)
-                warn_caller(message)
-    seen = {found[position].module for position in index.find(*unwanted)}
-    layers = {}
-    for place in found if select is None else [found[position] for position in index.find(*wanted)]:
-        if place.module not in seen:
-            seen.add(place.module)
-            layers[place.name] = place.module
+    wanted = index.require("select", "*" if select is None else select, "LoRA layer")
+    unwanted = {found[i].module for i in index.require("exclude", exclude, "LoRA layer")}
+    names = {found[i].module: found[i].name for i in reversed(wanted)}  # A shared layer's first.
+    layers = {name: layer for layer, name in reversed(names.items()) if layer not in unwanted}
     if not layers:
         raise ValueError(
             f"select={select!r} and exclude={exclude!r} leave no LoRA layer; the layers include "
-            f"{examples}."
+            f"{some([place.name for place in found])}."
         )
     return layers
 

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core.numerics import is_plain
+from torchortho._core.stacks import stack
 from torchortho._linalg import root
 from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
 from torchortho.training._lora.product import product_values
-from torchortho.training._terms import Term, stack
+from torchortho.training._terms import Term
 
 
 class Product(Term):
@@ -97,13 +98,6 @@ class Crossed(Term):
 
     def variables(self) -> Sequence[Weight]:
         return self.weights[:1]
-
-    def fingerprint(self) -> Hashable:
-        # A CUDA graph reads the joined rows, which are out of date once a source is written.
-        earlier = [p for weight in self.weights[1:] for p in weight.parameters()]
-        moving = [p.requires_grad or p.is_inference() for p in earlier]
-        versions = [None if any(moving) else p._version for p in earlier]
-        return super().fingerprint(), *[p.data_ptr() for p in earlier], *versions
 
     def key(self) -> Hashable:
         return Crossed, self.weights[0].key(), sum([w.shape[-2] for w in self.weights[1:]])

@@ -1,25 +1,33 @@
-"""What the modes share, and the two that use the penalty's gradient."""
+"""What all modes share: following the run's updates, and keeping a plan of the weights."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from torchortho._core import checks
+from torchortho._core.capture import refuse_capture
 from torchortho._core.warn import warn_caller
-from torchortho._model.shards import is_sharded, shard_like
-from torchortho._prox_step.checks import ZeroWatch, check_fixed
+from torchortho._prox_step.checks import check_fixed
+from torchortho._prox_step.state import Entries
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-from torchortho.training._graphs import Replay
-from torchortho.training._state import StateStore
-from torchortho.training._step.plan import Plan, accumulate, fingerprint
+from torchortho.training._clock import Clock
+from torchortho.training._selection import Selection
+from torchortho.training._step.plan import Plan
 from torchortho.training._step.ranks import check_group
-from torchortho.training._terms import Term, differentiate, evaluate, operands, per_parameter
+from torchortho.training._terms import Term
 
 HALF = (torch.float16, torch.bfloat16)
+#: Weights that take this many values with no step are being trained in some other way. A
+#: sharpness-aware optimizer shows two before its first step.
+_UNCOUNTED = 3
+#: So many weights are enough to show whether the model moves.
+_SAMPLE = 8
 
 
 class Options(NamedTuple):
@@ -34,51 +42,128 @@ class Options(NamedTuple):
         ramp = checks.integer("ramp", 0 if ramp is None else ramp, 0)
         return cls(checks.integer("every", every), ramp, check_group(process_group))
 
-    def ramped(self, steps: int) -> float:
-        """Return how far the ramp has come, from 0 to 1, in the step that follows ``steps``."""
-        return min(1.0, (steps + 1) / self.ramp) if self.ramp else 1.0
-
-
-class Owner(Protocol):
-    """What a mode uses of its regularizer."""
-
-    _penalty: Penalty
-    _steps: int
-    _state: StateStore
-    _zeros: ZeroWatch
-
-    def _alpha_at(self, steps: int) -> float: ...
-
-    def _current_terms(self) -> Sequence[Term]: ...
-
-    def _before_step(self, optimizer: Optimizer) -> None: ...
-
-
-def last_alpha(owner: Owner, options: Options) -> float:
-    """Return the strength of the step that was taken last, with the ramp."""
-    steps = max(owner._steps - 1, 0)
-    return owner._alpha_at(steps) * options.ramped(steps)
-
-
-def _rows_of(term: Term) -> Hashable:
-    """Return what is equal for two terms that read the same rows."""
-    return tuple((w.module, w.attribute, w.layout, w.reference is None) for w in term.weights)
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A process group cannot be copied. Without it, every rank computes the same results.
+        return Options, (self.every, self.ramp)
 
 
 class Mode:
-    """Counts the steps, and keeps a plan of the weights that a step acts on."""
+    """Keeps a clock in time with an optimizer. A subclass also applies a penalty in its steps.
+
+    The optimizer's `Watcher` calls `before_step`, `add_gradient`, `observe` and `after_step`, in
+    that order, for each real update.
+    """
+
+    def __init__(self, selection: Selection, clock: Clock) -> None:
+        self.selection, self.clock = selection, clock
+        # Whether the weights may have been put back to an earlier step since this mode last looked.
+        self._in_doubt = True
+        self._backward_hook: RemovableHandle | None = None
+        self.load({})
+
+    def saved(self) -> dict[str, Entries]:
+        """Return the mode's state, whole, by the names of the weights."""
+        return self._entries
+
+    def load(self, saved: dict[str, Entries]) -> None:
+        """Take such a state, which may be another mode's. The next step drops what is foreign."""
+        self._entries = saved
+
+    def has_state(self) -> bool:
+        return bool(self._entries)
+
+    def finish(self) -> None:
+        """Apply whatever is pending."""
+
+    def saving(self) -> None:
+        """Note the count and the weights, as the optimizer is being saved."""
+        self.catch_up()
+        self.clock.marks[self.selection.signature()] = self.clock.steps
+
+    def restored(self) -> None:
+        """Note that the optimizer has been loaded, as a rate finder or a rollback does."""
+        self._in_doubt = True
+        self.catch_up()
+        self._in_doubt = True  # The model may be loaded next.
+
+    def catch_up(self) -> None:
+        """If the weights are those of an earlier mark, go back to its count and start afresh."""
+        if self._in_doubt and self.clock.marks:
+            signature = self.selection.signature()
+            steps = self.clock.marks.get(signature, self.clock.steps)
+            if steps < self.clock.steps and any(signature):
+                self.clock.steps = steps
+                self.clock.update_schedule()
+                self.load({})
+        self._in_doubt = False
+
+    def expect_a_step(self, otherwise: str) -> None:
+        """Until there is a step, look in each backward pass whether the weights move without."""
+        seen: set[Hashable] = set()
+        counted = self.clock.steps
+
+        def look(_: Tensor) -> None:
+            nonlocal counted
+            if counted != self.clock.steps:  # The user has assigned the count.
+                counted = self.clock.steps
+                seen.clear()
+            seen.add(self.selection.signature(_SAMPLE))
+            if len(seen) >= _UNCOUNTED:
+                self.stop_expecting()
+                warnings.warn(f"The weights are being trained, but {otherwise}", stacklevel=1)
+
+        first = self.selection.first_parameter()
+        if first is not None and first.is_leaf and not first.is_meta:
+            hook = torch.compiler.disable(look)
+            self._backward_hook = first.register_post_accumulate_grad_hook(hook)
+
+    def stop_expecting(self) -> None:
+        if self._backward_hook is not None:
+            self._backward_hook.remove()
+            self._backward_hook = None
+
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Prepare for a step, and raise any error while the weights are still untouched."""
+        self.stop_expecting()
+        self.catch_up()
+        if not self.clock.marks:
+            self.saving()  # A finder may have saved the optimizer before this mode was there.
+
+    def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
+        """Add to the gradients, which carry the factor ``scale``.
+
+        If ``value``, return the terms that this adds to the objective.
+        """
+        return []
+
+    def observe(self, scale: float) -> None:
+        """Look at the weights and at the gradients, which every mode has now completed."""
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self.clock.steps += 1
+
+
+class Attached(Mode):
+    """A mode of ``attach``, with a plan of the weights that it acts on."""
 
     plan: Plan
 
-    def __init__(self, owner: Owner, options: Options) -> None:
-        self.owner, self.options, self.penalty = owner, options, owner._penalty
+    def __init__(
+        self, penalty: Penalty, selection: Selection, clock: Clock, options: Options
+    ) -> None:
+        self.penalty, self.options, self.traits = penalty, options, traits_of(penalty)
         self._fingerprint: list[Any] = []
+        #: A device of the planned weights, on which a user may be capturing a CUDA graph.
+        self.device = torch.device("cpu")
         #: For each term's name, the index of the optimizer's group that holds it.
-        self._group_of: dict[str, int] = {}
+        self.group_of: dict[str, int] = {}
+        super().__init__(selection, clock)
 
     def check(self, optimizer: Optimizer) -> None:
         """Raise now, before any weight has moved, whatever a step would raise."""
-        self.follow(optimizer)
+        self.clock.for_step(self.clock.steps)
+        self.selection.join_unfrozen(optimizer)
+        self.keep_plan(optimizer)
         if not self.plan.batches:
             raise ValueError(
                 "Every selected weight has been frozen since the Regularizer was made. Make it "
@@ -86,18 +171,25 @@ class Mode:
             )
         with torch.no_grad():
             for term in {batch[0].key(): batch[0] for batch in self.plan.batches}.values():
-                self._check_term(term)
+                self.check_term(term)
 
-    def warn_of_twin(self, others: Sequence[object]) -> None:
-        """Warn if an attached rule gives the same rows a penalty of this class.
+    def check_term(self, term: Term) -> None:
+        raise NotImplementedError
+
+    def why_not_a_graph(self) -> str | None:
+        """Say what keeps a replay of the next step from being right, if anything does."""
+        raise NotImplementedError
+
+    def warn_of_leftover(self, others: Sequence[Mode]) -> None:
+        """Warn if another mode gives the same rows a penalty of this class.
 
         That is what running a notebook's cell again leaves behind.
         """
-        own = set(map(_rows_of, self.owner._current_terms()))
+        own = {term.source() for term in self.selection.current()}
         for other in others:
-            if not isinstance(other, Mode) or type(other.penalty) is not type(self.penalty):
+            if not isinstance(other, Attached) or type(other.penalty) is not type(self.penalty):
                 continue
-            if shared := [t.name for t in other.owner._current_terms() if _rows_of(t) in own]:
+            if shared := [t.name for t in other.selection.current() if t.source() in own]:
                 warn_caller(
                     f"An earlier Regularizer still applies {other.penalty!r} to {shared[0]} in "
                     "this optimizer's steps, so both will act. To replace it, call remove() on the "
@@ -105,18 +197,25 @@ class Mode:
                 )
                 return
 
-    def _check_term(self, term: Term) -> None:
-        if traits_of(self.penalty).is_constraint:
-            raise ValueError(traits_of(self.penalty).no_gradient())
-        evaluate(self.penalty, [term])
+    def before_step(self, optimizer: Optimizer) -> None:
+        if reason := self.why_not_a_graph():
+            refuse_capture(self.device, reason)
+        self.selection.join_unfrozen(optimizer)
+        if self.clock.steps == 0:
+            self.selection.check_start()
+        super().before_step(optimizer)
+        #: Whether the step under way is an n-th one.
+        self.due = (self.clock.steps + 1) % self.options.every == 0
 
-    def follow(self, optimizer: Optimizer) -> None:
-        """Plan again if a weight has moved or been frozen, or the optimizer has changed."""
-        terms = self.owner._current_terms()
-        now = [self.owner._state, *fingerprint(self.penalty, terms, optimizer)]
+    def keep_plan(self, optimizer: Optimizer) -> None:
+        """Plan again if a weight, a setting or a group of the optimizer has changed."""
+        terms, groups = self.selection.current(), optimizer.param_groups
+        traits = traits_of(self.penalty)
+        now: list[Any] = [id(traits), *[[*map(id, group["params"])] for group in groups]]
+        now += [term.fingerprint() for term in terms]
         if now == self._fingerprint:
             return
-        held = {id(p): i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        held = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
         terms = [term for term in terms if term.parameters()]
         for term in terms:
             if not all(id(p) in held for p in term.parameters()):
@@ -128,110 +227,22 @@ class Mode:
                     "to the loss instead."
                 )
         check_fixed(self.penalty)
-        self._group_of = {term.name: held[id(term.parameters()[0])] for term in terms}
-        self._replan(terms)
-        self._fingerprint, self.replay = now, Replay()
+        self.group_of = {term.name: held[id(term.parameters()[0])] for term in terms}
+        self.replan(terms)
+        self.device = terms[-1].weights[0].device() if terms else self.device
+        # While the parameters are held, no others can take the ids that are in the fingerprint.
+        self._fingerprint, self._held = now, [term.parameters() for term in terms]
 
-    def _replan(self, terms: Sequence[Term]) -> None:
+    def replan(self, terms: Sequence[Term]) -> None:
+        """Batch these terms. Unless `keep_plan` is the caller, it will plan again."""
+        self.traits, self._fingerprint = traits_of(self.penalty), []
         self.plan = Plan(self.penalty, terms, self.options.process_group)
 
-    @property
-    def due(self) -> bool:
-        """Whether the step under way is an n-th one."""
-        return (self.owner._steps + 1) % self.options.every == 0
-
-    def alpha(self) -> float:
-        """Return the strength for the step under way."""
-        return self.owner._alpha_at(self.owner._steps) * self.options.ramped(self.owner._steps)
-
-    def group(self, optimizer: Optimizer, index: int) -> dict[str, Any]:
-        """Return the optimizer's group that holds the first parameter of a batch."""
-        return optimizer.param_groups[self._group_of[self.plan.batches[index][0].name]]
+    def load(self, saved: dict[str, Entries]) -> None:
+        super().load(saved)
+        self._fingerprint = []
 
     def sign(self, optimizer: Optimizer) -> float:
         """Return −1 if the optimizer climbs the closure's value, and otherwise 1."""
-        return -1.0 if self.group(optimizer, 0).get("maximize") else 1.0
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        self.owner._before_step(optimizer)
-        self._alpha = self.options.every * self.alpha() if self.due else 0.0
-        if self._alpha:
-            self.follow(optimizer)
-
-    def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
-        return []
-
-    def observe(self, scale: float) -> None:
-        pass
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        self.owner._steps += 1
-
-    def _gradients(self, values: list[Tensor]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Yield each parameter after a name for it, with its gradient; collect the ``values``."""
-        plan = self.plan
-
-        def compute(_: object = None) -> Iterator[tuple[Tensor, list[tuple[str, Tensor, Tensor]]]]:
-            for index, (value, *stacks) in plan.map(
-                lambda index: operands(plan.batches[index]),
-                lambda index, inputs: differentiate(self.penalty, plan.batches[index], inputs),
-            ):
-                yield value, per_parameter(plan.batches[index], stacks)
-
-        results = (
-            self.replay(lambda _: [*compute()], [], plan.device) if plan.graphable else compute()
-        )
-        for value, gradients in results:
-            values.append(value)
-            yield from gradients
-
-
-class Gradient(Mode):
-    """Adds alpha·∇penalty to the gradient."""
-
-    @torch.no_grad()
-    def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
-        if not self._alpha:
-            return []
-        values: list[Tensor] = []
-        pairs = ((parameter, gradient) for _, parameter, gradient in self._gradients(values))
-        accumulate(optimizer, pairs, self._alpha * scale)
-        return [self.sign(optimizer) * self._alpha * own for own in values if value]
-
-
-class Decoupled(Mode):
-    """Takes W −= lr·alpha·∇penalty after the step."""
-
-    def check(self, optimizer: Optimizer) -> None:
-        super().check(optimizer)
-        if any(group.get("lr") is None for group in optimizer.param_groups):
-            raise ValueError(
-                f"mode='decoupled' scales the penalty by the learning rate, and this "
-                f"{type(optimizer).__name__} has none; use mode='grad'."
-            )
-
-    @torch.no_grad()
-    def after_step(self, optimizer: Optimizer) -> None:
-        rates = {id(p): group["lr"] for group in optimizer.param_groups for p in group["params"]}
-        for name, parameter, gradient in self._gradients([]) if self._alpha else []:
-            self._descend(name, parameter, gradient, rates[id(parameter)] * self._alpha)
-        super().after_step(optimizer)
-
-    def _descend(
-        self, name: str, parameter: Tensor, gradient: Tensor, size: float | Tensor
-    ) -> None:
-        if parameter.dtype not in HALF:
-            if isinstance(size, Tensor):
-                parameter.sub_(gradient * size.to(gradient.device).reshape(()))
-            else:
-                parameter.sub_(gradient, alpha=size)
-            return
-        # Rounding would swallow most such steps, so what it drops is added to the next.
-        state = self.owner._state.held.setdefault((name,), {})
-        change = gradient.float() * -size
-        if "remainder" in state:
-            kept = state["remainder"]
-            change += kept if is_sharded(kept) else shard_like(kept.to(change.device), parameter)
-        old = parameter.float()
-        parameter.copy_(old + change)
-        state["remainder"] = change - (parameter - old)
+        first = optimizer.param_groups[self.group_of[self.plan.batches[0][0].name]]
+        return -1.0 if first.get("maximize") else 1.0

@@ -9,8 +9,6 @@ from torch.optim import Optimizer
 
 from torchortho._model.shards import is_sharded
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import settings_of, traits_of
-from torchortho.training._graphs import has_graphs
 from torchortho.training._step.ranks import Team, check_replicas
 from torchortho.training._terms import Term, batch_entries, batches
 
@@ -18,16 +16,8 @@ _Inputs = TypeVar("_Inputs")
 _Result = TypeVar("_Result")
 
 
-def fingerprint(penalty: Penalty, terms: Sequence[Term], optimizer: Optimizer) -> list[Any]:
-    """Return a list that stays equal for as long as a plan, and a graph of its step, is right."""
-    groups = [
-        (group.get("maximize"), *map(id, group["params"])) for group in optimizer.param_groups
-    ]
-    return [*map(id, settings_of(penalty)), *groups, *[term.fingerprint() for term in terms]]
-
-
 class Plan:
-    """Batches of trainable terms. Making one raises whatever would stop a step halfway.
+    """Batches of trainable terms, and the turns in which the ranks compute them.
 
     Args:
         group: The process group whose ranks hold equal weights and divide the batches, or None.
@@ -43,8 +33,6 @@ class Plan:
         entries: int | None = None,
         kind: Callable[[Term], Hashable] = lambda term: None,
     ) -> None:
-        # While they are held, no other object can take the ids that are in a fingerprint.
-        self._held = settings_of(penalty), [w.parameters() for t in terms for w in t.weights]
         self.batches: list[list[Term]] = []
         self._rounds: list[tuple[Team | None, list[tuple[int, int]]]] = []
         self._group, self._replicated = group, []
@@ -56,21 +44,6 @@ class Plan:
             found = batches(penalty, own, entries, kind, team.size if team else 1)
             self._divide(found, team)
             self._replicated += own if team and mesh is None else []
-        leaves = [p for term in terms for p in term.parameters()]
-        self.device = leaves[0].device if leaves else torch.device("cpu")
-        #: Whether a step can be a CUDA graph. A graph keeps its memory, so the weights must fit a
-        #: few batches; larger ones keep the device busy, and have no need of it.
-        self.graphable = (
-            len({p.device for p in leaves}) == 1
-            and has_graphs(self.device)
-            and sum(term.entries() for term in terms) <= 2 * batch_entries(self.device)
-            and group is None
-            and not any(map(is_sharded, leaves))
-            and not any(weight.source for term in terms for weight in term.weights)
-            and traits_of(penalty).is_builtin
-            and not any(isinstance(setting, Tensor) for setting in settings_of(penalty))
-            and not (penalty._forward_hooks or penalty._forward_pre_hooks)
-        )
 
     def _divide(self, found: list[list[Term]], team: Team | None) -> None:
         """Give each batch, the costliest first, to the rank with the least work so far."""
@@ -123,8 +96,7 @@ def accumulate(optimizer: Optimizer, pairs: Iterator[tuple[Tensor, Tensor]], fac
     A sparse ``.grad`` stays so, as the optimizer expects. One that it climbs gets the opposite.
     """
     climbed = {id(p) for g in optimizer.param_groups if g.get("maximize") for p in g["params"]}
-    targets: list[Tensor] = []
-    sources: list[Tensor] = []
+    queued: dict[Tensor, Tensor] = {}
     waiting = 0
     for parameter, gradient in pairs:
         held, gradient = parameter.grad, -gradient if id(parameter) in climbed else gradient
@@ -137,11 +109,11 @@ def accumulate(optimizer: Optimizer, pairs: Iterator[tuple[Tensor, Tensor]], fac
         if is_sharded(held):
             held.add_(gradient, alpha=factor)
             continue
-        targets.append(held)
-        sources.append(gradient)
+        # One launch adds in parallel, so it must not list a tied parameter's gradient twice.
+        if held in queued or waiting >= batch_entries(gradient.device):
+            torch._foreach_add_([*queued], [*queued.values()], alpha=factor)
+            queued, waiting = {}, 0
+        queued[held] = gradient
         waiting += gradient.numel()
-        if waiting >= batch_entries(gradient.device):
-            torch._foreach_add_(targets, sources, alpha=factor)
-            targets, sources, waiting = [], [], 0
-    if targets:
-        torch._foreach_add_(targets, sources, alpha=factor)
+    if queued:
+        torch._foreach_add_([*queued], [*queued.values()], alpha=factor)

@@ -7,7 +7,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import register_dataclass, tree_leaves, tree_map_only
+
+from torchortho._prox_step.state import ProxState
+
+register_dataclass(ProxState)  # So that its tensors are found and sent one by one.
 
 
 class _Blank:

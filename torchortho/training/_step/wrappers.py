@@ -7,8 +7,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from torchortho._core.warn import warn_caller
 
-#: The remedy where no ``step()`` sees the gradients of all the weights at once.
-USE_THE_LOSS = "Add `reg()` to the loss instead of attaching it."
+# The remedy where no ``step()`` sees the gradients of all the weights at once.
+_USE_THE_LOSS = "Add `reg()` to the loss instead of attaching it."
 
 
 def nested(optimizer: Any) -> list[Any]:
@@ -60,7 +60,7 @@ def unwrap(optimizer: Any) -> Optimizer:
     ):
         raise ValueError(
             f"{name} updates each weight by an optimizer of its own, in the backward pass, so its "
-            f"step() moves nothing. {USE_THE_LOSS}"
+            f"step() moves nothing. {_USE_THE_LOSS}"
         )
     if not isinstance(inner, Optimizer) or not hasattr(inner, "_optimizer_step_pre_hooks"):
         raise TypeError(
@@ -70,7 +70,7 @@ def unwrap(optimizer: Any) -> Optimizer:
     if any(group.get("gradient_release") for group in inner.param_groups):
         raise ValueError(
             f"With gradient_release=True, {name} steps in the backward pass, once for each weight, "
-            f"which would multiply the penalty. {USE_THE_LOSS}"
+            f"which would multiply the penalty. {_USE_THE_LOSS}"
         )
     return inner
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from tests.stored.cases import callback_key
+from tests.training.callbacks.test_frameworks import lightning  # noqa: F401
 from tests.training.common import (
     assert_same,
     by_hand,
@@ -20,7 +21,6 @@ from tests.training.common import (
     task,
     warm_up,
 )
-from tests.training.test_frameworks import lightning  # noqa: F401
 from torchortho import Orthogonality, Regularizer, TraceNorm, constraints, training
 
 # Lightning advises on workers and idle GPUs, and uses parts of torch that are deprecated.

@@ -8,8 +8,8 @@ from torch import nn
 
 import torchortho
 from tests.stored.cases import callback_key
+from tests.training.callbacks.test_frameworks import Regression, transformers  # noqa: F401
 from tests.training.common import assert_same, by_hand, data, ranks, spied_attach
-from tests.training.test_frameworks import Regression, transformers  # noqa: F401
 from torchortho import BoxNorm, Orthogonality, Regularizer, TraceNorm, constraints, training
 
 pytestmark = pytest.mark.slow

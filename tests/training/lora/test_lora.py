@@ -273,10 +273,9 @@ def test_bad_arguments(penalty, options, error, message):
         LoRARegularizer(gpt2(), penalty, **options)
 
 
-def test_an_exclusion_that_matches_nothing_is_reported():
-    with pytest.warns(UserWarning, match="exclude='haed' matches no LoRA layer") as caught:
-        assert len(LoRARegularizer(gpt2(), TraceNorm(), exclude="haed").names) == 4
-    assert caught[0].filename == __file__
+def test_an_exclusion_that_matches_nothing_is_refused():
+    with pytest.raises(ValueError, match="exclude='haed' matches no LoRA layer"):
+        LoRARegularizer(gpt2(), TraceNorm(), exclude="haed")
 
 
 def test_models_that_would_give_nothing_or_the_wrong_thing():

@@ -147,9 +147,10 @@ def fsdp_resumes_on_any_number_of_ranks(mode, dtype):
 
     model, optimizer, reg = start(fsdp(network(dtype)))
     train(model, optimizer, 4)
-    held = [
-        t for entries in reg._state.held.values() for t in entries.values() if t.shape[-1:] == (7,)
-    ]
+    states = reg._run.mode.saved().values()
+    if mode == "prox":
+        states = [batch.state.entries() for batch in reg._run.mode.batches]
+    held = [t for entries in states for t in entries.values() if t.shape[-1:] == (7,)]
     assert held and all(t.to_local().numel() < t.numel() for t in held)
     weights = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
     file = io.BytesIO()
@@ -195,7 +196,7 @@ def keeps_a_reference(wrapper, mode, early):
     saved = dict(reg.state_dict()["state"])["0.weight"]["reference"]
     assert torch.equal(saved, network(seed=1)[0].weight)
     if wrapper == "fsdp":
-        for weight in (term.weights[0] for term in reg._current_terms()):
+        for weight in (term.weights[0] for term in reg._run.selection.current()):
             assert weight.reference.to_local().shape == weight.tensor().to_local().shape
 
 
@@ -286,7 +287,7 @@ def wide():
 def hugging_face_trainer(mode):
     import transformers
 
-    from tests.training.test_frameworks import expected, hugging_face
+    from tests.training.callbacks.test_frameworks import expected, hugging_face
 
     trainer = hugging_face(transformers, FOLDER / "run", mode, batch=2, ddp_backend="gloo")
     trainer.train()

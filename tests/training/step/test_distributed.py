@@ -16,7 +16,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.parametrize("size", [2, 4])
 def test_the_ranks_end_with_the_weights_of_one_process(size, tmp_path):
-    from tests.training.ranks import BY_SIZE
+    from tests.training.step.ranks import BY_SIZE
+
+    program = sys.executable, "-m", "tests.training.step.ranks"
 
     def launch(rank):
         settings = {
@@ -31,8 +33,8 @@ def test_the_ranks_end_with_the_weights_of_one_process(size, tmp_path):
         }
         with (tmp_path / f"log.{rank}").open("w") as log:
             return subprocess.Popen(
-                [sys.executable, "-m", "tests.training.ranks", str(tmp_path), str(rank), str(size)],
-                cwd=Path(__file__).parents[2],
+                [*program, str(tmp_path), str(rank), str(size)],
+                cwd=Path(__file__).parents[3],
                 env=os.environ | settings,
                 stdout=log,
                 stderr=log,

@@ -1,0 +1,156 @@
+"""The parts of a regularizer, and how it passes from one mode to another."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchortho._core import checks
+from torchortho._prox_step.state import Entries
+from torchortho.penalties._base import Penalty
+from torchortho.training._clock import Alpha, Clock
+from torchortho.training._selection import Selection
+from torchortho.training._step.gradient import Decoupled, Gradient
+from torchortho.training._step.modes import Attached, Options
+from torchortho.training._step.proximal import Proximal
+from torchortho.training._step.schedule import Scheduled
+from torchortho.training._step.watcher import Watcher
+from torchortho.training._step.wrappers import unwrap, warn_of_averages
+
+MODES: dict[str, type[Attached]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
+
+
+class Handle:
+    """What ``attach`` returns. It ends the attachment by ``remove()``, or as a context manager."""
+
+    def __init__(self, undo: Callable[[], None]) -> None:
+        self._undo: Callable[[], None] | None = undo
+
+    def remove(self) -> None:
+        """Stop acting on the optimizer's steps. A second call does nothing."""
+        undo, self._undo = self._undo, None
+        if undo is not None:
+            undo()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+class Run:
+    """A penalty, a selection, a clock and the latest mode: all that a `Regularizer` is made of."""
+
+    def __init__(self, penalty: Penalty, selection: Selection, clock: Clock) -> None:
+        self.penalty, self.selection, self.clock = penalty, selection, clock
+        #: It outlasts its attachment, so that it can still be finished and saved.
+        self.mode: Attached = Proximal(penalty, selection, clock, Options())
+        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._scheduled: Scheduled | None = None
+        self.set_alpha(clock.alpha)
+
+    def set_alpha(self, alpha: Alpha) -> None:
+        self.clock.set_alpha(alpha)
+        if callable(alpha) and self._scheduled is None:
+            held = weakref.ref(self)
+
+            def wanted() -> bool:
+                run = held()
+                return run is not None and callable(run.clock.alpha) and not run.is_attached()
+
+            self._scheduled = Scheduled(self.selection, self.clock, wanted)
+
+    def attach(self, optimizer: Optimizer, name: str, options: Options) -> Handle:
+        inner = unwrap(optimizer)
+        kind = MODES[checks.choice("mode", name, MODES)]
+        if any(held() is inner for held in self._optimizers):
+            raise ValueError(
+                "This Regularizer is attached to that optimizer already, and would count twice; "
+                "call remove() on the first handle."
+            )
+        mode = kind(self.penalty, self.selection, self.clock, options)
+        mode.check(inner)
+        if name == "prox":
+            warn_of_averages(optimizer)
+        mode.load(self.mode.saved())
+        self.mode.load({})
+        if self._scheduled is not None:
+            self._scheduled.leave()
+            self._scheduled.stop_expecting()
+        watcher, held = self._watch(inner, mode), self._optimizers[-1]
+        mode.warn_of_leftover(watcher.modes[:-1])
+        mode.expect_a_step(
+            "the penalty has never acted, as the optimizer that it is attached to has not run its "
+            "step(). Attach it to the optimizer that does; or if the update is made in the "
+            "backward pass or by other methods, add `reg()` to the loss instead."
+        )
+
+        def undo() -> None:
+            watcher.remove(mode)
+            mode.stop_expecting()
+            self._optimizers.remove(held)
+            self.clock.update_schedule()
+
+        return Handle(undo)
+
+    def _watch(self, optimizer: Optimizer, mode: Attached) -> Watcher:
+        watcher = Watcher.of(optimizer)
+        watcher.modes.append(mode)
+        self._optimizers.append(weakref.ref(optimizer))
+        self.mode, self.clock.ramp = mode, mode.options.ramp
+        return watcher
+
+    def is_attached(self) -> bool:
+        return any(held() is not None for held in self._optimizers)
+
+    def before_loss(self) -> None:
+        """Note that the penalty is about to be computed while it is not attached."""
+        self.selection.join_unfrozen(None)
+        training = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        if training and self._scheduled is not None and callable(self.clock.alpha):
+            self._scheduled.before_loss()
+
+    def after_loss(self, value: Tensor) -> None:
+        """Drop an earlier prox's state once the weights are trained by ``value`` instead."""
+        if value.requires_grad and self.mode.has_state() and not torch.compiler.is_compiling():
+            value.register_hook(lambda _: self.mode.load({}))
+
+    def load(self, saved: dict[str, Entries]) -> None:
+        """Take a saved state. While detached, `finish` is for the prox that the state may hold."""
+        if not self.is_attached():
+            self.mode = Proximal(self.penalty, self.selection, self.clock, self.mode.options)
+        self.mode.load(saved)
+
+    def restart(self, steps: int) -> None:
+        """Go to this count, with no state."""
+        self.clock.set_steps(steps)
+        self.mode.load({})
+
+    def within(self, rebuilt: nn.Module) -> None:
+        """Select the same weights in a model that was built anew."""
+        if (selection := self.selection.within(rebuilt)) is not self.selection:
+            self.clock.marks = {}
+            Run.__init__(self, self.penalty, selection, self.clock)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The optimizers go along, so that one which is copied together with this stays attached.
+
+        Any other is dropped as soon as the copy is complete, which leaves the copy detached.
+        """
+        return {
+            "parts": (self.penalty, self.selection, self.clock),
+            "mode": (type(self.mode), self.mode.options, self.mode.saved()),
+            "optimizers": [one for held in self._optimizers[-1:] if (one := held()) is not None],
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Run.__init__(self, *state["parts"])
+        kind, options, saved = state["mode"]
+        self.mode = kind(*state["parts"], options)
+        self.mode.load(saved)
+        for optimizer in state["optimizers"]:
+            self._watch(optimizer, self.mode)
