@@ -26,7 +26,7 @@ def pytest_addoption(parser):
         "--sample",
         type=int,
         metavar="SEED",
-        help="with --stand-in, draw one case of each test function for each stand-in",
+        help="with --stand-in, draw up to three cases of each test function, each on another card",
     )
 
 
@@ -52,15 +52,20 @@ def pytest_generate_tests(metafunc):
 def pytest_collection_modifyitems(config, items):
     if not uses_stand_ins(config):
         return
-    cases = defaultdict(list)
+    functions = defaultdict(lambda: defaultdict(list))
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if place := parameters.get("device", parameters.get("gpu")):
-            cases[item.nodeid.partition("[")[0], place].append(item)
-    if (seed := config.getoption("sample")) is not None:
-        # Each function has its own draw, which a change to other tests leaves as it is.
-        cases = {key: [random.Random(f"{seed}{key}").choice(cases[key])] for key in cases}
-    kept = {item for group in cases.values() for item in group}
+            functions[item.nodeid.partition("[")[0]][place].append(item)
+    kept, seed = set(), config.getoption("sample")
+    for name, places in functions.items():
+        groups = list(places.values())
+        if seed is None:
+            kept.update(*groups)
+        else:
+            # Each function has its own draws, which a change to other tests leaves as they are.
+            draws = random.Random(f"{seed} {name}")
+            kept.update(map(draws.choice, draws.sample(groups, min(len(groups), len(groups[0])))))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 

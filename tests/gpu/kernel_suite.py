@@ -294,13 +294,10 @@ def test_auto_falls_back_with_one_warning(fault, auto, monkeypatch):
     assert len(caught) == auto.call_count == 1
 
 
-def test_no_trial_runs_during_a_capture(auto, monkeypatch):
-    arguments = [draw(1, 9, 16)], Pairs(), (True,)
-    with monkeypatch.context() as capture:
-        capture.setattr(torch.Tensor, "is_cuda", True)
-        capture.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+def test_no_trial_runs_during_a_capture(auto, stand_in):
+    arguments = [draw(1, 9, 16).cuda()], Pairs(), (True,)
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
         assert not trial.passes(*arguments) and not auto.called
     assert trial.passes(*arguments)
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-    assert trial.passes(*arguments) and auto.call_count == 1
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        assert trial.passes(*arguments) and auto.call_count == 1

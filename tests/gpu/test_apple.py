@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+from torch import nn
 
 import torchortho as to
 from tests.gpu.test_tf32 import operators
 from tests.penalties.cases import assert_near, over, value_and_gradient
 from torchortho import constraints
 from torchortho._core.numerics import power_of_two_below
+from torchortho.compression import compress
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -55,3 +57,41 @@ def test_scaling_by_a_power_of_two_needs_no_frexp(dtype):
     x = torch.tensor(sizes, dtype=dtype).unsqueeze(1)
     found = power_of_two_below(x.to("mps"), 1).cpu()
     torch.testing.assert_close(found, power_of_two_below(x, 1), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("penalty", "mode"),
+    [
+        (to.Orthogonality(gamma=0), "prox"),
+        (to.TraceNorm(), "prox"),
+        (to.DisjointSupport(), "prox"),
+        (constraints.Orthonormal(), "prox"),
+        (to.Coherence(), "grad"),
+        (to.TraceNorm(), "decoupled"),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:4 rows of length 3")
+def test_training(penalty, mode):
+    def trained(W):
+        # The second weight is tall, and so takes the exact prox of `Orthogonality`.
+        model = nn.Sequential(nn.Linear(4, 3, False), nn.Linear(3, 4, False)).to(W)
+        model.load_state_dict({"0.weight": W[0], "1.weight": W[1].T})
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        reg = to.Regularizer(model, penalty, alpha=0.05)
+        reg.attach(optimizer, mode)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(W[0]).sin().mean().backward()
+            optimizer.step()
+        reg.finish()
+        assert len(reg.report()) == 2
+        return torch.stack([model[0].weight, model[1].weight.T])
+
+    assert_as_on_the_cpu(trained, torch.randn(2, 3, 4), 1e-3)
+
+
+def test_compression():
+    model, x = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, 16)), torch.randn(40, 16)
+    expected = compress(model, keep=0.6, data=[x])(x)
+    assert_near(compress(model.to("mps"), keep=0.6, data=[x])(x.to("mps")), expected, 1e-3)

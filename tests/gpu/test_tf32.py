@@ -64,3 +64,19 @@ def test_values_and_gradients_lose_no_more_than_tf32_does(gpu):
         ours, exact = (value_and_gradient(case.penalty, x) for x in (W.to(gpu), W.double()))
         assert_near(ours[0], exact[0], 2**-9)
         assert_near(ours[1], exact[1], 2**-8)
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [constraints.Rank(3), constraints.SpectralBound(0.3), constraints.Orthonormal()],
+    ids=repr,
+)
+def test_a_small_weight_ends_training_in_its_set(constraint, gpu):
+    layer = torch.nn.Linear(30, 10, device=gpu)
+    optimizer, reg = torch.optim.SGD(layer.parameters(), 0.1), to.Regularizer(layer, constraint)
+    reg.attach(optimizer, "prox")
+    for _ in range(3):
+        layer(torch.randn(8, 30, device=gpu)).sin().mean().backward()
+        optimizer.step()
+    reg.finish()
+    assert constraint(layer.weight.detach().cpu()) == 0

@@ -19,6 +19,8 @@ def bind(operator, name, device, capability):
             return _tf32_product(operator, first)
     if name == "_linalg_svd" and device.type == "cuda":
         return lambda *args, driver=None, **kwargs: operator(*args, **kwargs)
+    if name == "histc" and device.type == "cuda":  # Only there does it take integers.
+        return lambda x, *args: operator(x.double(), *args).to(x.dtype)
     if name in _UNINITIALISED:
         return lambda *args, **kwargs: soil(operator(*args, **kwargs))
     return operator

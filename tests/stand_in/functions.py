@@ -53,12 +53,12 @@ class Functions(TorchFunctionMode):
             return self.attribute(function, *args)
         if name == "__set__" and function.__self__ is Tensor.grad:
             _check_gradient(*args)
-        if name in ("__set__", "device", "_parse_to") or isinstance(
-            function, torch._ops.OpOverload
-        ):
+        if name in ("__set__", "device") or isinstance(function, torch._ops.OpOverload):
             return function(*args, **kwargs)
         if isinstance(function, torch._ops.HigherOrderOperator):
             return self.enter(function, args, kwargs)
+        if name == "_parse_to":
+            return _parse_to(*args, **kwargs)
         if name in ("to", "type_as"):
             return self.to(*args, **kwargs)
         if name in ("cpu", "cuda"):
@@ -105,9 +105,7 @@ class Functions(TorchFunctionMode):
             return operator.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
 
     def to(self, x, *args, copy=False, **kwargs):
-        if args and isinstance(args[0], Tensor):
-            args = device_of(args[0]), args[0].dtype, *args[1:]
-        target, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
+        target, dtype, non_blocking, layout = _parse_to(*args, **kwargs)
         source = device_of(x)
         target = source if target is None else self.machine.resolve(target)
         options = {"dtype": dtype, "copy": copy, "memory_format": layout or torch.preserve_format}
@@ -124,6 +122,12 @@ class Functions(TorchFunctionMode):
                 function, args = torch.tensor, args[1:]
             x = self.to(function(*args, **kwargs), device)
         return x.requires_grad_() if requires_grad else x
+
+
+def _parse_to(*args, **kwargs):
+    if args and isinstance(args[0], Tensor):
+        args = device_of(args[0]), args[0].dtype, *args[1:]
+    return torch._C._nn._parse_to(*args, **kwargs)
 
 
 def _check_gradient(x, gradient):

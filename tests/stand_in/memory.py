@@ -14,6 +14,10 @@ def storage_of(x):
     """Return the storage that holds the values of x, or None if it has no ordinary one."""
     while _functorch.is_functorch_wrapped_tensor(x):
         x = _functorch.get_unwrapped(x)
+    level = 0
+    while _functorch.is_legacy_batchedtensor(x):  # gradcheck still uses the first vmap.
+        with _disable_current_modes():
+            x = torch._remove_batch_dim(x, level := level + 1, 1, 0)
     if type(x) not in (Tensor, torch.nn.Parameter) and x._python_dispatch:
         return None
     if x.layout != torch.strided:

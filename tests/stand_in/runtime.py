@@ -1,12 +1,12 @@
 """Switching the stand-in on and off, with the parts of ``torch.cuda`` that it replaces."""
 
 import contextlib
-import functools
 import importlib
 from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.overrides import _get_current_function_mode_stack
 
 from tests.stand_in import graphs
 from tests.stand_in.functions import Functions
@@ -25,7 +25,7 @@ def active(**card):
             patch.setattr(torch.cuda, name, replacement)
         _borrow_autocast(patch)
         _keep_devices_in_files(patch, machine)
-        _stay_on_in_backward(patch, machine)
+        _stay_on_in_callbacks(patch, machine)
         patch.setattr(torch._C, "_group_tensors_by_device_and_dtype", _group)
         patch.setattr(torch.backends.cudnn, "is_acceptable", lambda x: False)
         # Tracing under the stand-in aborts the process.
@@ -44,27 +44,34 @@ class _Stream:
 def _cuda_interface(machine):
     stream = _Stream()
 
-    @contextlib.contextmanager
-    def make_current(device):
-        outer = machine.current_index
-        if device not in (None, -1):
-            machine.current_index = machine.resolve(device).index
-        try:
-            yield
-        finally:
-            machine.current_index = outer
+    # What torch has as a class stays one, since libraries name it in their annotations.
+    class Graph(graphs.Graph):
+        def __init__(self):
+            super().__init__(machine)
+
+    class Current:
+        def __init__(self, device):
+            self.device = device
+
+        def __enter__(self):
+            self.outer = machine.current_index
+            if self.device not in (None, -1):
+                machine.current_index = machine.resolve(self.device).index
+
+        def __exit__(self, *_):
+            machine.current_index = self.outer
 
     def properties(device=None):
         major, minor = machine.capability
-        return SimpleNamespace(
-            name="stand-in", major=major, minor=minor, total_memory=machine.memory
-        )
+        # transformers picks the code for its experts by the bandwidth.
+        bandwidth = {"memory_clock_rate": 2_000_000, "memory_bus_width": 4096}
+        return SimpleNamespace(major=major, minor=minor, total_memory=machine.memory, **bandwidth)
 
     def set_sync_debug_mode(mode):
         machine.sync_debug_mode = {"default": 0, "warn": 1, "error": 2}.get(mode, mode)
 
     return {
-        "CUDAGraph": functools.partial(graphs.Graph, machine),
+        "CUDAGraph": Graph,
         "graph": graphs.capturing,
         "is_current_stream_capturing": lambda: machine.capture is not None,
         "Stream": _Stream,
@@ -74,8 +81,8 @@ def _cuda_interface(machine):
         "synchronize": lambda device=None: machine.wait("synchronize"),
         "get_sync_debug_mode": lambda: machine.sync_debug_mode,
         "set_sync_debug_mode": set_sync_debug_mode,
-        "device": make_current,
-        "device_of": lambda x: make_current(x.device if x.is_cuda else None),
+        "device": Current,
+        "device_of": lambda x: Current(x.device if x.is_cuda else None),
         "current_device": lambda: machine.current_index,
         "get_device_properties": properties,
         "get_device_capability": lambda device=None: machine.capability,
@@ -121,15 +128,25 @@ def _keep_devices_in_files(patch, machine):
     patch.setattr(torch.serialization, "_package_registry", registry)
 
 
-def _stay_on_in_backward(patch, machine):
-    """`Functions` is off while it handles ``backward()``, but the Python in there needs it."""
-    run = torch.autograd._engine_run_backward
+def _stay_on_in_callbacks(patch, machine):
+    """`Functions` is off while it handles a call, but the Python that autograd runs needs it."""
 
-    def run_backward(*args, **kwargs):
-        with machine.calling(None), Functions(machine):
-            return run(*args, **kwargs)
+    def with_devices(function):
+        def wrapped(*args, **kwargs):
+            is_on = any(isinstance(mode, Functions) for mode in _get_current_function_mode_stack())
+            with machine.calling(None), contextlib.nullcontext() if is_on else Functions(machine):
+                return function(*args, **kwargs)
 
-    patch.setattr(torch.autograd, "_engine_run_backward", run_backward)
+        return wrapped
+
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    start, run_backward = hooks.__init__, torch.autograd._engine_run_backward
+    patch.setattr(torch.autograd, "_engine_run_backward", with_devices(run_backward))
+
+    def start_hooks(self, pack_hook, unpack_hook):
+        start(self, with_devices(pack_hook), unpack_hook)
+
+    patch.setattr(hooks, "__init__", start_hooks)
 
 
 def _group(lists, with_indices=False):

@@ -20,6 +20,7 @@ def test_a_device_follows_a_tensor(stand_in):
         made = [torch.ones(2), torch.tensor([1.0]), nn.Linear(2, 2).weight]
     made += [x.T, x @ x, x.new_zeros(2), x.new_tensor([1]), torch.eye(3).to(x), x.to_sparse()]
     made += [copy.deepcopy(x), pickle.loads(pickle.dumps(x)), torch.vmap(torch.diag)(x)]
+    made.append(nn.Linear(2, 2).to(x).weight)
     assert {y.device for y in made} == {CUDA}
     assert type(x) is torch.Tensor and x.is_cuda and not x.is_cpu and x.to("mps").is_mps
     assert x.cpu().is_cpu and torch.zeros_like(x, device="cpu").is_cpu and x.is_cuda
