@@ -43,11 +43,11 @@ def test_the_polar_method(k):
     assert_as_on_the_cpu(lambda W: value_and_gradient(penalty, W)[1], torch.randn(12, 20), 2e-4)
 
 
-def test_the_exact_prox_starts_warm_from_a_state_on_the_host():
+def test_the_exact_prox_starts_warm_from_a_state_on_the_device():
     penalty, state = to.Orthogonality(gamma=0), {}
     for _ in range(2):
         X = penalty.prox(torch.randn(6, 40, device="mps"), 1.0, state=state)
-        assert (X @ X.T).triu(1).abs().max() < 1e-4 and state["multipliers"].is_cpu
+        assert (X @ X.T).triu(1).abs().max() < 1e-4 and state["multipliers"].is_mps
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -36,8 +36,11 @@ def orthogonality_prox(
     if Z.device.type == "meta" or Z.numel() == 0:
         return Z.clone()
     if Z.is_mps:  # Apple's GPUs have no float64.
-        K, step = K.cpu().double(), step.cpu().double()
-        return orthogonality_prox(Z.cpu(), K, step, state, tol).to(Z.device)
+        host = {key: value.cpu() for key, value in (state or {}).items()}
+        X = orthogonality_prox(Z.cpu(), K.cpu().double(), step.cpu().double(), host, tol)
+        if state is not None:
+            state.update({key: value.float().to(Z.device) for key, value in host.items()})
+        return X.to(Z.device)
     T, d = Z.shape[-2:]
     rows = Z.reshape(-1, T, d).to(torch.float64)
     t = step.expand(Z.shape[:-2]).reshape(-1, 1, 1)
