@@ -1,3 +1,4 @@
+import importlib.util
 import random
 from collections import defaultdict
 
@@ -50,8 +51,15 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not uses_stand_ins(config):
-        return
+    if importlib.util.find_spec("cvxpylayers") is None:
+        for item in items:  # A docstring's example cannot skip itself.
+            if item.name.endswith(".AtomicDualSDP"):
+                item.add_marker(pytest.mark.skip("needs cvxpylayers"))
+    if uses_stand_ins(config):
+        keep_device_tests(config, items)
+
+
+def keep_device_tests(config, items):
     functions = defaultdict(lambda: defaultdict(list))
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}

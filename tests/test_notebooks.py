@@ -43,6 +43,8 @@ def test_stored_with_plots_and_no_local_paths(path):
 @pytest.mark.slow
 @each_notebook
 def test_runs_without_warnings(path, tmp_path, monkeypatch):
+    if "AtomicDualSDP" in path.read_text(encoding="utf-8"):
+        pytest.importorskip("cvxpylayers")
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     monkeypatch.delenv("MPLBACKEND", raising=False)  # It would override the inline plots.
