@@ -31,7 +31,7 @@ Pullback = Callable[..., Sequence[Tensor | None]]
 Twin = Callable[..., Sequence[Tensor]]
 
 _OPERATOR_ORDER = (
-    "A prox or projection has first derivatives only, and this gradient was differentiated again. "
+    "A prox or projection has first derivatives only, and one was differentiated again. "
     "Detach it, or keep the operator out of the term whose second derivative you need."
 )
 
@@ -293,10 +293,26 @@ class _FirstOrder(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return not_differentiable(gradient, _OPERATOR_ORDER, *ctx.saved_tensors)
+
+
+class _RefuseEitherMode(_Refuse):
+    """`_Refuse` in forward mode. It is a class apart, as the compiler rejects any ``jvp``."""
+
+    jvp = staticmethod(_Refuse.backward)
+
+
+class _FirstOrderEitherMode(_FirstOrder):
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        # torch hides the outer tangents here, and with them the derivative that must raise.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primal = forward_ad.unpack_dual(ctx.saved_tensors[0]).primal
+            return not_differentiable(tangent, _OPERATOR_ORDER, primal)
 
 
 def tracked(*tensors: Tensor) -> bool:
@@ -304,7 +320,8 @@ def tracked(*tensors: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         return torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     return any(
-        (torch.is_grad_enabled() and (x.requires_grad or torch.func.debug_unwrap(x) is not x))
+        (torch.is_grad_enabled() and x.requires_grad)
+        or ((torch.is_grad_enabled() or in_forward_mode()) and torch.func.debug_unwrap(x) is not x)
         or (is_plain(x) and forward_ad.unpack_dual(x).tangent is not None)
         for x in tensors
     )
@@ -312,12 +329,14 @@ def tracked(*tensors: Tensor) -> bool:
 
 def not_differentiable(result: Tensor, message: str, *inputs: Tensor) -> Tensor:
     """Return ``result``, such that differentiating it with respect to ``inputs`` raises."""
-    return _Refuse.apply(result, message, *inputs) if tracked(result, *inputs) else result
+    refuse = _RefuseEitherMode if in_forward_mode() else _Refuse
+    return refuse.apply(result, message, *inputs) if tracked(result, *inputs) else result
 
 
 def first_order(x: Tensor) -> Tensor:
     """Return ``x`` for a computation whose graph is right for first derivatives alone."""
-    return _FirstOrder.apply(x) if tracked(x) else x
+    guard = _FirstOrderEitherMode if in_forward_mode() else _FirstOrder
+    return guard.apply(x) if tracked(x) else x
 
 
 def _same(x: Tensor) -> Tensor:

@@ -90,6 +90,17 @@ def weights(name: str, value: object, axes: int) -> Tensor:
     return value
 
 
+def penalised(name: str, value: object, axes: int) -> Tensor:
+    """Return `weights`, unless it may be a convolution's, whose kernels would pass for a batch."""
+    if isinstance(value, torch.nn.Parameter) and value.ndim >= 4:
+        raise ValueError(
+            f"{name} is a parameter of shape {tuple(value.shape)}, like a convolution's, and each "
+            "of its kernels would be penalised alone. For a row per filter, pass "
+            "torchortho.as_matrix(weight, 'conv'); if the leading axes are a batch, pass weight[:]."
+        )
+    return weights(name, value, axes)
+
+
 def scalar(name: str, value: object, error: type[Exception] = TypeError) -> Tensor:
     """Return what a user's function gave, if it is a tensor of one element."""
     if not isinstance(value, Tensor) or value.numel() != 1:

@@ -6,15 +6,15 @@ from typing import Any
 KEY = "torchortho_format"
 
 
-def _from_format_1(owner: type, state: dict[str, Any]) -> dict[str, Any]:
+def _by_class(method: str) -> Callable[[type, dict[str, Any]], dict[str, Any]]:
     """Leave it to the class, which has a static method of this name if its state has changed."""
-    return getattr(owner, "_from_format_1", dict)(state)
+    return lambda owner, state: getattr(owner, method, dict)(state)
 
 
 #: Entry n − 1 turns format n into format n + 1. It is given the class that is being loaded, which
 #: may be a user's subclass, and its state dict or pickled attributes. It returns those as the next
 #: format has them, and changes nothing that it was given.
-MIGRATIONS: list[Callable[[type, dict[str, Any]], dict[str, Any]]] = [_from_format_1]
+MIGRATIONS = [_by_class("_from_format_1"), _by_class("_from_format_2")]
 
 
 def current() -> int:

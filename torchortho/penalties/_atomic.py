@@ -32,7 +32,7 @@ def _check_weights(weights: Any) -> Weights:
 
 def check_rows(name: str, W: Tensor) -> Tensor:
     """Return ``W`` if each of its items has two rows."""
-    if checks.weights(name, W, 2).shape[-2] != 2:
+    if checks.penalised(name, W, 2).shape[-2] != 2:
         raise ValueError(
             f"The atomic norm needs two rows, (..., 2, d), but {name} has shape {tuple(W.shape)}. "
             f'Pass `{name}.mT` for two columns, or use Orthogonality(gamma="convex") for more rows.'

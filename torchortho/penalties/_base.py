@@ -1,7 +1,9 @@
 """The public base class of penalties, and their reductions."""
 
 import inspect
-from typing import Any, Self
+import sys
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,8 @@ from torchortho._core import checks
 from torchortho._core.autograd import value_and_gradient
 
 REDUCTIONS = ("sum", "mean", "none")
+#: The methods that hold only for the ``forward`` of the class that defines them.
+OPERATORS = ("prox", "norm", "dual", "lmo", "project", "is_convex")
 
 #: A warm start for an iterative prox, which fills the dict and reads it on the next call.
 WarmStart = dict[str, Any]
@@ -31,7 +35,10 @@ class Penalty(nn.Module):
 
     A subclass needs only ``forward`` to be used by its gradient, and ``prox`` for the proximal
     optimizers and solvers. Keep each constructor argument in an attribute of the same name, so that
-    scikit-learn can clone it.
+    scikit-learn can clone it. A subclass that overrides ``forward`` is another penalty: the
+    operators that it inherits raise, unless its own methods call them.
+
+    ``P + Q`` and ``c * P`` make a ``Sum``.
 
     Args:
         reduction: How ``forward`` reduces the batch: ``"sum"``, ``"mean"`` or ``"none"``.
@@ -40,10 +47,29 @@ class Penalty(nn.Module):
     # `traits_of` keeps its result here. Unlike an attribute, a slot is neither pickled nor copied.
     __slots__ = ("_known_traits",)
     reduction: str = "sum"
+    #: Makes a ``Sum`` from pairs of a weight and a penalty. ``_sum.py``, which needs this class,
+    #: fills it in.
+    _weighted_sum: ClassVar[Callable[..., "Penalty"]]
 
     def __init__(self, *, reduction: str = "sum") -> None:
         super().__init__()
         self.reduction = checks.choice("reduction", reduction, REDUCTIONS)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in OPERATORS:
+            if not _suits(_defining_class(cls, name), cls.forward):
+                setattr(cls, name, _guarded(cls, name))
+
+    def __add__(self, other: "Penalty | int") -> "Penalty":
+        # Python's sum() starts from 0.
+        others = [] if isinstance(other, int) and other == 0 else [(1.0, other)]
+        return Penalty._weighted_sum((1.0, self), *others)
+
+    def __mul__(self, factor: float) -> "Penalty":
+        return Penalty._weighted_sum((checks.number("A penalty's factor", factor), self))
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -132,6 +158,49 @@ class Penalty(nn.Module):
     def _configure(self, **settings: Any) -> None:
         for name, value in settings.items():
             setattr(self, name, value)
+
+
+def _defining_class(kind: type, name: str) -> type:
+    methods = [(base, vars(base)[name]) for base in kind.__mro__ if name in vars(base)]
+    return next(base for base, method in methods if not hasattr(method, "is_guard"))
+
+
+def _suits(kind: type, forward: object) -> bool:
+    return getattr(kind, "forward", forward) in (forward, Penalty.forward)
+
+
+def definer(penalty: Penalty, name: str) -> type:
+    """Return the class that gives the penalty this method; ``object`` if it was set on it alone."""
+    return object if name in vars(penalty) else _defining_class(type(penalty), name)
+
+
+def matches_forward(penalty: Penalty, name: str) -> bool:
+    """Say whether a method was written for the penalty's present ``forward``, or for any."""
+    return _suits(definer(penalty, name), vars(penalty).get("forward", type(penalty).forward))
+
+
+def inherited_error(penalty: Penalty, name: str) -> NotImplementedError:
+    """Return the error for a method that does not match the penalty's ``forward``."""
+    kind, parent = type(penalty).__name__, definer(penalty, name).__name__
+    return NotImplementedError(
+        f"{kind} overrides forward, so the {name} that it inherits from {parent} belongs to "
+        f"another penalty. Define {name} in {kind} (it may call super().{name}), or use the "
+        "penalty by its gradient."
+    )
+
+
+def _guarded(kind: Any, name: str) -> Callable[..., Any]:
+    """Return an inherited operator that answers only the penalty's own methods."""
+
+    def guard(self: Penalty, *args: Any, **kwargs: Any) -> Any:
+        if matches_forward(self, name) or sys._getframe(1).f_locals.get("self") is self:
+            return getattr(super(kind, self), name)(*args, **kwargs)
+        if name == "is_convex":
+            return False
+        raise inherited_error(self, name)
+
+    guard.is_guard = True  # type: ignore[attr-defined]
+    return guard
 
 
 def forget_traits(penalty: Penalty) -> None:

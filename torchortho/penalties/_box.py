@@ -107,7 +107,7 @@ def box_norm(
     w: Tensor, a: float, b: float, k: float, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """Return ``BoxNorm(a, b, k, ...)(w)`` for vectors ``(..., d)``."""
-    w, squared = checks.weights("w", w, 1), checks.flag("squared", squared)
+    w, squared = checks.penalised("w", w, 1), checks.flag("squared", squared)
     return reduce(box_norms(w, *check_box(a, b, k), False, squared), reduction)
 
 

@@ -2,15 +2,15 @@
 
 import inspect
 from collections.abc import Callable, MutableMapping
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchortho._core import checks
+from torchortho._core.autograd import first_order, in_forward_mode, tracked
 from torchortho._core.numerics import certainly_on_cpu, full_precision, peak, widest
 from torchortho._core.storage import Versioned
-from torchortho._core.warn import warn_caller
 from torchortho.penalties._base import REDUCTIONS, Penalty, forget_traits, reduce
 from torchortho.penalties._traits import Traits
 
@@ -19,7 +19,8 @@ class Builtin(Versioned, Penalty):
     """A penalty of this library, whose settings are checked whenever one of them changes.
 
     The settings stay exactly as given, as scikit-learn's ``clone`` demands, and they alone are
-    pickled. ``_derive`` checks them and returns the attributes that the computation uses.
+    pickled. ``_derive`` checks them and returns the attributes that the computation uses. A
+    ``Parameter`` or a penalty among them is registered, as any module's would be.
     """
 
     #: 1 for a penalty on vectors, 2 for one on matrices.
@@ -33,7 +34,7 @@ class Builtin(Versioned, Penalty):
         self._configure(**settings)
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
-        raise NotImplementedError
+        return {}
 
     def _values(self, W: Tensor) -> Tensor:
         """Return the penalty of each batch item of checked weights."""
@@ -46,12 +47,24 @@ class Builtin(Versioned, Penalty):
         return Traits(self, axes, axes, is_builtin=True, builtin_operators=operators)
 
     def _configure(self, **changes: Any) -> None:
-        settings = {name: changes.pop(name, self.__dict__.get(name)) for name in self._settings}
+        settings = {n: changes.pop(n) if n in changes else getattr(self, n) for n in self._settings}
         checks.choice("reduction", settings.get("reduction", "sum"), REDUCTIONS)
         derived = self._derive(**{k: v for k, v in settings.items() if k != "reduction"})
-        self.__dict__.update(settings, **derived, _derived=tuple(derived))
+        # New registries, since a shallow copy of the penalty shares the old ones.
+        parameters = {k: v for k, v in self._parameters.items() if k not in settings}
+        parameters |= {k: v for k, v in settings.items() if isinstance(v, nn.Parameter)}
+        inner = {k: v for k, v in (settings | derived).items() if isinstance(v, Penalty)}
+        modules = self._other_modules() | inner
+        vars(self).update(settings, **derived, _derived=tuple(derived))
+        vars(self).update(_parameters=parameters, _modules=modules)
+        for name in parameters:  # torch may replace a parameter, so it is kept in one place only.
+            vars(self).pop(name, None)
         forget_traits(self)
         super()._configure(**changes)
+
+    def _other_modules(self) -> dict[str, Any]:
+        """Return the submodules that a subclass has added, and no setting accounts for."""
+        return {k: v for k, v in self._modules.items() if k not in self._settings + self._derived}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._settings:
@@ -60,18 +73,18 @@ class Builtin(Versioned, Penalty):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in self._derived}
+        state = {k: v for k, v in super().__getstate__().items() if k not in self._derived}
+        return state | {"_modules": self._other_modules()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._configure()
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # `.to()` ends here. An inner penalty is no submodule, so it adds no key to a state_dict.
-        for name in self._settings:
-            if isinstance(inner := getattr(self, name), Penalty):
-                inner._apply(fn, recurse)
-        return super()._apply(fn, recurse)
+    def __repr__(self) -> str:
+        # `extra_repr` shows the inner penalties, and torch would list them again as submodules.
+        shown = object.__new__(type(self))
+        vars(shown).update(vars(self), _modules=self._other_modules())
+        return nn.Module.__repr__(shown)
 
     def _describe(self, name: str, value: object) -> str:
         return repr(value)
@@ -91,15 +104,7 @@ class Builtin(Versioned, Penalty):
         return reduce(self._values(self._checked("W", W)), self.reduction)
 
     def _checked(self, name: str, W: Tensor) -> Tensor:
-        W = checks.weights(name, W, self._item_axes)
-        if self._item_axes == 2 and not torch.compiler.is_compiling() and _holds_kernels(W):
-            warn_caller(
-                f"This parameter of shape {tuple(W.shape)} looks like a convolution's, and "
-                f"{type(self).__name__} would act on each {W.shape[-2]} × {W.shape[-1]} slice "
-                "alone. For a row per filter, pass torchortho.as_matrix(weight, 'conv'); if the "
-                "slices are what you mean, pass weight[:]."
-            )
-        return W
+        return checks.penalised(name, W, self._item_axes)
 
     def _operate(
         self,
@@ -110,18 +115,16 @@ class Builtin(Versioned, Penalty):
     ) -> Tensor:
         """Run ``operator(W, amount)`` with a checked step or radius for each batch item."""
         batch, dtype = W.shape[: W.ndim - self._item_axes], widest(W.device)
+        # A mixed derivative in the weights and the amount would pass the guard on each of them.
+        guard = isinstance(amount, Tensor) and in_forward_mode() and tracked(amount)
         if isinstance(amount, Tensor):
             amount = _per_item(name, amount, batch).to(W.device, dtype)
             amount = torch.where((amount >= 0) & (amount < torch.inf), amount, torch.nan)
         else:
             amount = torch.full(batch, checks.number(name, amount), dtype=dtype, device=W.device)
         with full_precision(W.device):
-            return operator(W, amount).to(W.dtype)
-
-
-def _holds_kernels(W: Tensor) -> bool:
-    """Say whether this is a bare parameter with the small square kernels of a Conv2d or Conv3d."""
-    return W.ndim in (4, 5) and isinstance(W, nn.Parameter) and W.shape[-2] == W.shape[-1] <= 7
+            result = operator(W, amount).to(W.dtype)
+        return first_order(result) if guard else result
 
 
 def _per_item(name: str, amount: Tensor, batch: torch.Size) -> Tensor:

@@ -58,7 +58,7 @@ def cluster_norm(
     reduction: str = "sum",
 ) -> Tensor:
     """Return ``ClusterNorm(a, b, k, ...)(W)`` for rows ``(..., T, d)``."""
-    W, weight = checks.weights("W", W, 2), checks.number("mean_weight", mean_weight)
+    W, weight = checks.penalised("W", W, 2), checks.number("mean_weight", mean_weight)
     norms = _norms(W, check_box(a, b, k), weight, check_method(method))
     return as_penalty(norms, squared, reduction)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchortho._core import checks
 from torchortho._core.autograd import in_forward_mode, not_differentiable, tracked
@@ -43,7 +43,8 @@ def check_coupling(K: Any, gamma: float | str | Tensor | None, *, per_call: bool
         raise ValueError("Got both K and gamma; put the diagonal into K, or pass gamma alone.")
     if isinstance(K, Coupling):
         return K
-    if isinstance(K, Tensor) and (_varies(K) or (per_call and not _is_readable(K))):
+    changes = isinstance(K, nn.Parameter) or (isinstance(K, Tensor) and _varies(K))
+    if changes or (isinstance(K, Tensor) and per_call and not _is_readable(K)):
         if _is_readable(K) or not per_call:
             try:
                 Dense(K.detach())
@@ -148,7 +149,14 @@ class Coupled(Builtin):
 
     K: Any
     gamma: float | str | Tensor | None
-    _given: Given
+    _checked_coupling: Given
+
+    @property
+    def _given(self) -> Given:
+        """A tensor is read at each call, since torch may have replaced a parameter by another."""
+        if isinstance(self._checked_coupling, Unread):
+            return Unread(self.K)
+        return self.gamma if isinstance(self.gamma, Tensor) else self._checked_coupling
 
     def _coupling(self, T: int) -> Coupling:
         raise NotImplementedError

@@ -146,7 +146,7 @@ def disjoint_support(
 ) -> Tensor:
     """Return ``DisjointSupport(K, ...)(W)`` for rows ``(..., T, d)``."""
     given = check_coupling(K, gamma, per_call=True)
-    return reduce(_values(checks.weights("W", W, 2), given), reduction)
+    return reduce(_values(checks.penalised("W", W, 2), given), reduction)
 
 
 class DisjointSupport(Coupled):
@@ -176,7 +176,7 @@ class DisjointSupport(Coupled):
         super().__init__(K=K, gamma=gamma, reduction=reduction)
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
-        return {"_given": check_coupling(**settings)}
+        return {"_checked_coupling": check_coupling(**settings)}
 
     def _coupling(self, T: int) -> Coupling:
         return resolve(self._given, T, 1.0)

@@ -53,12 +53,12 @@ def _low_ranks(W: Tensor, k: int, method: str) -> Tensor:
 
 def k_sparse(w: Tensor, k: int, *, reduction: str = "sum") -> Tensor:
     """Return ``KSparse(k, ...)(w)`` for vectors ``(..., d)``."""
-    return reduce(_values(checks.weights("w", w, 1), checks.integer("k", k)), reduction)
+    return reduce(_values(checks.penalised("w", w, 1), checks.integer("k", k)), reduction)
 
 
 def low_rank(W: Tensor, k: int, *, method: str = "auto", reduction: str = "sum") -> Tensor:
     """Return ``LowRank(k, ...)(W)`` for matrices ``(..., T, d)``."""
-    W, k = checks.weights("W", W, 2), checks.integer("k", k)
+    W, k = checks.penalised("W", W, 2), checks.integer("k", k)
     return reduce(_low_ranks(W, k, check_method(method)), reduction)
 
 

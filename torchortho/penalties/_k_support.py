@@ -113,7 +113,7 @@ def k_support_norm(
     w: Tensor, k: float, p: float = 2.0, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """Return ``KSupportNorm(k, p, ...)(w)`` for vectors ``(..., d)``."""
-    w, squared = checks.weights("w", w, 1), checks.flag("squared", squared)
+    w, squared = checks.penalised("w", w, 1), checks.flag("squared", squared)
     return reduce(k_support_norms(w, *check_k_support(k, p), False, squared), reduction)
 
 

@@ -159,7 +159,9 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     power, normalize, target, average, backend = options
     # The first of a sequence of tasks has no earlier rows. One row of zeros gives the same 0.
     empty = isinstance(other, Tensor) and other.ndim >= 2 and other.shape[-2] == 0
-    V = checks.weights("other", torch.nn.functional.pad(other, (0, 0, 0, 1)) if empty else other, 2)
+    V = checks.penalised(
+        "other", torch.nn.functional.pad(other, (0, 0, 0, 1)) if empty else other, 2
+    )
     if isinstance(given, Coupling) or target:
         raise ValueError("other= weighs all cross pairs alike, so it takes neither K nor target.")
     sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
@@ -214,7 +216,7 @@ def orthogonality(
     reduction: str = "sum",
 ) -> Tensor:
     """Return ``Orthogonality(K, ...)(W, other)`` for rows ``(..., T, d)``."""
-    W, given = checks.weights("W", W, 2), check_coupling(K, gamma, per_call=True)
+    W, given = checks.penalised("W", W, 2), check_coupling(K, gamma, per_call=True)
     options = _check_options(given, power, target, normalize, average, backend)
     values = _own(W, given, options) if other is None else _cross(W, other, given, options)
     return reduce(values, reduction)
@@ -282,7 +284,7 @@ class Orthogonality(Coupled):
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         given = check_coupling(settings.pop("K"), settings.pop("gamma"))
-        return {"_given": given, "_options": _check_options(given, **settings)}
+        return {"_checked_coupling": given, "_options": _check_options(given, **settings)}
 
     def _coupling(self, T: int) -> Coupling:
         return resolve(self._given, T, T - 1.0)

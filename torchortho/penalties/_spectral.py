@@ -100,7 +100,7 @@ def _of_base(f: Symmetric, W: Tensor, base: Penalty, method: str) -> Tensor:
 def spectral(W: Tensor, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> Tensor:
     """Return ``Spectral(base, ...)(W)`` for matrices ``(..., T, d)``."""
     _check_base(base)
-    W = checks.weights("W", W, 2)
+    W = checks.penalised("W", W, 2)
     return reduce(_of_base(partial(_base_values, base), W, base, method), reduction)
 
 
@@ -114,7 +114,7 @@ def spectral_k_support_norm(
     reduction: str = "sum",
 ) -> Tensor:
     """Return ``SpectralKSupportNorm(k, p, ...)(W)`` for matrices ``(..., T, d)``."""
-    W, support = checks.weights("W", W, 2), check_k_support(k, p)
+    W, support = checks.penalised("W", W, 2), check_k_support(k, p)
     f = partial(_support_values, support, checks.flag("squared", squared))
     return reduce(_lifted(f, W, check_method(method, support), support), reduction)
 
@@ -131,7 +131,7 @@ def spectral_box_norm(
 ) -> Tensor:
     """Return ``SpectralBoxNorm(a, b, k, ...)(W)`` for matrices ``(..., T, d)``."""
     f = partial(box_norm, a=a, b=b, k=k, squared=squared, reduction="none")
-    return reduce(_lifted(f, checks.weights("W", W, 2), check_method(method)), reduction)
+    return reduce(_lifted(f, checks.penalised("W", W, 2), check_method(method)), reduction)
 
 
 def trace_norm(

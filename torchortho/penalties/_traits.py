@@ -14,11 +14,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho.penalties._base import Penalty, WarmStart
+from torchortho.penalties._base import (
+    OPERATORS,
+    Penalty,
+    WarmStart,
+    definer,
+    inherited_error,
+    matches_forward,
+)
 from torchortho.penalties._conjugates import Conjugate, of_users_norm
 from torchortho.penalties._prox.multipliers import Multipliers
-
-_OPERATORS = ("prox", "norm", "dual", "lmo", "project", "is_convex")
 
 
 class Family(NamedTuple):
@@ -77,6 +82,9 @@ class Traits(NamedTuple):
     #: Given each item's leading singular values and its smaller side, the items' penalties.
     of_spectrum: Callable[[Tensor, int], Tensor] | None = None
 
+    #: For a sum, each weight and penalty, with inner sums flattened. A constraint's weight is 1.
+    parts: tuple[tuple[float, Penalty], ...] = ()
+    #: Whether the penalty is a constraint, or a sum of nothing else.
     is_constraint: bool = False
     #: For a constraint: the penalty to suggest for use by gradient, and each item's distance.
     soft_penalty: str | None = None
@@ -94,9 +102,10 @@ class Traits(NamedTuple):
 
     def no_gradient(self) -> str:
         """Return the message for a constraint that is used by its gradient."""
+        otherwise = f"; or else use the penalty {self.soft_penalty}" if self.soft_penalty else ""
         return (
             f"{type(self.penalty).__name__} is a constraint, and has no gradient. Attach it with "
-            f'mode="prox", or give it to ProxAdam; or else use the penalty {self.soft_penalty}.'
+            f'mode="prox", or give it to ProxAdam{otherwise}.'
         )
 
     def has(self, operator: str) -> bool:
@@ -105,13 +114,8 @@ class Traits(NamedTuple):
 
     def operator(self, name: str) -> Callable[..., Any]:
         """Return a method of the penalty, unless it was written for another ``forward``."""
-        if not _matches_forward(self.penalty, name):
-            kind, parent = type(self.penalty).__name__, _definer(self.penalty, name).__name__
-            raise NotImplementedError(
-                f"{kind} overrides forward, so the {name} that it inherits from {parent} belongs "
-                f"to another penalty. Define {name} in {kind} (it may call super().{name}), or use "
-                "the penalty by its gradient."
-            )
+        if not matches_forward(self.penalty, name):
+            raise inherited_error(self.penalty, name)
         return getattr(self.penalty, name)
 
     def is_convex(self, T: int) -> bool:
@@ -144,7 +148,7 @@ def traits_of(penalty: Penalty) -> Traits:
         return _find_traits(penalty)
     known = getattr(penalty, "_known_traits", None)
     if known is None or any(traits_of(inner.penalty) is not inner for inner in known[1]):
-        inners = [traits_of(x) for x in vars(penalty).values() if isinstance(x, Penalty)]
+        inners = [traits_of(inner) for inner in _inner(penalty)]
         known = _find_traits(penalty), inners
         object.__setattr__(penalty, "_known_traits", known)
     return known[0]
@@ -153,14 +157,14 @@ def traits_of(penalty: Penalty) -> Traits:
 def _find_traits(penalty: Penalty) -> Traits:
     declare = getattr(type(penalty), "_traits", None)
     stated: Traits = Traits(penalty) if declare is None else declare(penalty)
-    if declare is not None and not _matches_forward(penalty, "_traits"):
+    if declare is not None and not matches_forward(penalty, "_traits"):
         stated = Traits(penalty, stated.item_axes, 1, stated.takes_other)
     builtin, missing = [], []
-    for name in _OPERATORS:
-        definer = _definer(penalty, name)
-        ours = definer.__module__.startswith("torchortho.")
+    for name in OPERATORS:
+        owner = definer(penalty, name)
+        ours = owner.__module__.startswith("torchortho.")
         ruled_out = ours and name in stated.missing
-        if definer is Penalty or ruled_out or not _matches_forward(penalty, name):
+        if owner is Penalty or ruled_out or not matches_forward(penalty, name):
             missing.append(name)
         elif ours and name in stated.builtin_operators:
             builtin.append(name)
@@ -171,24 +175,20 @@ def _find_traits(penalty: Penalty) -> Traits:
     return stated._replace(builtin_operators=tuple(builtin), missing=tuple(missing))
 
 
+def parts_of(penalty: Penalty) -> tuple[tuple[float, Penalty], ...]:
+    """Return a sum's ``parts``, and any other penalty as the one part of weight 1."""
+    return traits_of(penalty).parts or ((1.0, penalty),)
+
+
 def settings_of(penalty: Penalty) -> list[Any]:
-    """Return the penalty's attributes, and its base's. Changing a setting changes this list."""
+    """Return the attributes of a penalty and those inside it. A new setting changes this list."""
     own = [value for name, value in vars(penalty).items() if name != "_derived"]
-    return own + [x for value in own if isinstance(value, Penalty) for x in settings_of(value)]
+    inside = [value for inner in _inner(penalty) for value in settings_of(inner)]
+    return [*own, *penalty._parameters.values(), *inside]
 
 
-def _definer(penalty: Penalty, name: str) -> type:
-    """Return the class that gives the penalty this method; ``object`` if it was set on it alone."""
-    if name in penalty.__dict__:
-        return object
-    return next(kind for kind in type(penalty).__mro__ if name in kind.__dict__)
-
-
-def _matches_forward(penalty: Penalty, name: str) -> bool:
-    """Say whether a method was written for the penalty's present ``forward``, or for any."""
-    forward = getattr(_definer(penalty, name), "forward", Penalty.forward)
-    present = penalty.__dict__.get("forward", type(penalty).forward)
-    return forward is Penalty.forward or forward is present
+def _inner(penalty: Penalty) -> list[Penalty]:
+    return [module for module in penalty._modules.values() if isinstance(module, Penalty)]
 
 
 def _call_prox(

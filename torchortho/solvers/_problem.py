@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import nonzero
+from torchortho._core.numerics import fixed_noise, nonzero
 from torchortho.losses._base import Datafit
 from torchortho.penalties._base import Penalty, value_and_subgradient
 from torchortho.penalties._conjugates import Conjugate
@@ -242,6 +242,18 @@ class Problem:
         moved = self.tangent(at.point - stride / slope * at.gradient / root**2)
         estimate = length((moved.gradient - at.gradient) / root) / stride
         return estimate if 0 < estimate < math.inf else slope / stride
+
+    def at_kink(self, W: Tensor) -> bool:
+        """Say whether the loss's gradient jumps near W.
+
+        Across a hundredth of a distance, a smooth loss's gradient changes a hundredth as much.
+        """
+        move = fixed_noise(W.shape, W) * (W.abs() + W.abs().mean() if W.any() else 1.0)
+        far, near = (
+            length(self.tangent(W + size * move).gradient - self.tangent(W - size * move).gradient)
+            for size in (1e-2, 1e-4)
+        )
+        return self.loss.scales is None and near > 0.1 * far
 
     def unsettled(self, W: Tensor, slope: Tensor, tol: float) -> float:
         """Return what a subgradient ``slope`` at W leaves to gain, to compare with tol·objective.

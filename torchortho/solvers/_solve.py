@@ -278,14 +278,20 @@ def solve(
             _warm=_copied(problem.warm | {"unit": problem.unit}, W.device),
             pairwise_bound=None if pairwise is None else pairwise_bound(problem, W, pairwise),
         )
-    if not solution.converged:
-        warnings.warn(_complaint(solution, run, tol), ConvergenceWarning, stacklevel=2)
+        kinked = not converged and solver in ("fista", "lbfgs") and problem.at_kink(W)
+    if not converged:
+        warnings.warn(_complaint(solution, run, tol, kinked), ConvergenceWarning, stacklevel=2)
     return solution
 
 
-def _complaint(solution: Solution, run: Run, tol: float) -> str:
+def _complaint(solution: Solution, run: Run, tol: float, kinked: bool) -> str:
     evidence = "no gap" if solution.gap is None else f"a gap of {solution.gap:.3g}"
-    if run.converged:
+    if kinked:
+        remedy = (
+            "The loss is not smooth there: its gradient jumps, and the steps shrink to nothing at "
+            'the kink. Smooth it, as huber_loss does abs, or use solver="subgradient".'
+        )
+    elif run.converged:
         remedy = (
             "The rest is rounding error. Raise tol, use float64, or subtract the means of columns "
             "and targets that lie far from 0."
