@@ -63,6 +63,10 @@ def spectral(shape: tuple[int, int], floor: float) -> Race:
     return Race("spectral k-support", shape, ours, theirs, {"svdvals": floor, "eager": 1})
 
 
+def familiar(name: str, ours: to.Penalty, formula: Callable[[Tensor], Tensor]) -> Race:
+    return Race(f"familiar: {name}", (1024, 1024), ours, {"one line": formula}, {"eager": 1})
+
+
 RACES = [
     orthogonality((4096, 768), 2),
     orthogonality((8192, 256), 4),
@@ -81,6 +85,14 @@ RACES = [
     spectral((768, 3072), 2),
     spectral((64, 4096), 3),
     spectral((1024, 1024), 1),
+    familiar("ℓ₁", to.L1Norm(), lambda W: W.abs().sum()),
+    familiar("group lasso", to.GroupLasso(), lambda W: W.norm(dim=1).sum()),
+    familiar("operator norm", to.OperatorNorm(), lambda W: torch.linalg.matrix_norm(W, 2)),
+    familiar(
+        "unsquared orthogonality",
+        to.Orthogonality(power=2, target=1, squared=False),
+        lambda W: (W @ W.T - torch.eye(len(W), device=W.device)).norm(),
+    ),
 ]
 
 

@@ -5,6 +5,7 @@ A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a
 - ``Orthogonality`` and ``AtomicNorm`` make rows orthogonal, and ``DisjointSupport`` disjoint.
 - ``Coherence`` parts near-duplicate rows, as in sparse autoencoders and codebooks.
 - ``TraceNorm``, ``SpectralKSupportNorm`` and ``SpectralBoxNorm`` lower the rank.
+- ``L1Norm`` removes entries, and ``GroupLasso`` whole rows. Penalties add, as in ``P + 0.1 * Q``.
 - ``LowRank``, ``KSparse`` and the ``constraints`` reach a rank or another structure that you name.
 - ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
 - ``optim`` holds proximal and other optimizers, and ``solve`` fits one of the ``losses``.
@@ -23,16 +24,19 @@ from torchortho.penalties._box import BoxNorm
 from torchortho.penalties._cluster import ClusterNorm
 from torchortho.penalties._coherence import Coherence
 from torchortho.penalties._disjoint import DisjointSupport
+from torchortho.penalties._grouped import Grouped, GroupLasso
 from torchortho.penalties._k_sparse import KSparse, LowRank
-from torchortho.penalties._k_support import KSupportNorm
+from torchortho.penalties._k_support import KSupportNorm, L1Norm
 from torchortho.penalties._orthogonality import Orthogonality
 from torchortho.penalties._sdp import AtomicDualSDP
 from torchortho.penalties._spectral import (
+    OperatorNorm,
     Spectral,
     SpectralBoxNorm,
     SpectralKSupportNorm,
     TraceNorm,
 )
+from torchortho.penalties._sum import Sum
 
 __version__ = "0.2.0"
 
@@ -43,9 +47,13 @@ __all__ = [
     "ClusterNorm",
     "Coherence",
     "DisjointSupport",
+    "GroupLasso",
+    "Grouped",
     "KSparse",
     "KSupportNorm",
+    "L1Norm",
     "LowRank",
+    "OperatorNorm",
     "Orthogonality",
     "Penalty",
     "Regularizer",
@@ -53,6 +61,7 @@ __all__ = [
     "Spectral",
     "SpectralBoxNorm",
     "SpectralKSupportNorm",
+    "Sum",
     "TraceNorm",
     "as_matrix",
     "constraints",

@@ -13,28 +13,55 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import not_differentiable
-from torchortho._core.numerics import NOISE, accumulator, full_precision, widest
+from torchortho._core.numerics import NOISE, full_precision, widest, working
 from torchortho._linalg import Decomposition, spectral_shrink
+from torchortho._linalg.rows import lengths, rescaled
 from torchortho.penalties._base import Penalty, WarmStart
 from torchortho.penalties._builtin import Builtin
-from torchortho.penalties._conjugates import Conjugate, OfNorm
-from torchortho.penalties._k_support import lengths
+from torchortho.penalties._conjugates import Conjugate, OfNonNegative, OfNorm
 from torchortho.penalties._prox.multipliers import OrthonormalRows
 from torchortho.penalties._spectral import TraceNorm
 from torchortho.penalties._traits import Traits, VectorProx, traits_of
 
-__all__ = ["Ball", "Orthonormal", "Rank", "SpectralBound"]
+__all__ = [
+    "Ball",
+    "Constraint",
+    "NonNegative",
+    "Orthonormal",
+    "Rank",
+    "Sparse",
+    "SpectralBound",
+    "UnitRows",
+]
 
 
-class _Constraint(Builtin):
-    """The indicator of a set, which a subclass describes by its projection."""
+class Constraint(Builtin):
+    """The base of the constraints. A subclass describes its set by defining ``nearest``.
+
+    Keep each constructor argument in an attribute of the same name, as for any ``Penalty``, and
+    define ``is_convex`` if the set is convex.
+
+    >>> class Clipped(Constraint):
+    ...     def nearest(self, W):
+    ...         return W.clamp(-1, 1)
+    >>> Clipped().prox(torch.tensor([[3.0, 0.5]]))
+    tensor([[1.0000, 0.5000]])
+    """
+
+    def nearest(self, W: Tensor) -> Tensor:
+        """Return the point of the set that is nearest to W.
+
+        A subclass's gets a copy of one matrix at a time, or of a weight that has one axis.
+        """
+        with full_precision(self._checked("W", W).device):
+            return self._project(W).to(W.dtype)
 
     def _project(self, W: Tensor) -> Tensor:
-        raise NotImplementedError
+        raise NotImplementedError(f"{type(self).__name__} must define nearest(W).")
 
-    def _soft_penalty(self) -> str:
+    def _soft_penalty(self) -> str | None:
         """Name the penalty that draws weights towards the set by its gradient."""
-        raise NotImplementedError
+        return None
 
     def _traits(self) -> Traits:
         stated = super()._traits()
@@ -42,37 +69,54 @@ class _Constraint(Builtin):
             is_constraint=True, soft_penalty=self._soft_penalty(), distance=self._distance
         )
 
+    def _checked(self, name: str, W: Tensor) -> Tensor:
+        return checks.penalised(name, W, traits_of(self).least_axes)
+
     def _lacks(self, operator: str, alternative: str) -> NotImplementedError:
         return NotImplementedError(
             f"{type(self).__name__} is a constraint, whose one operator is prox(W): the projection "
             "onto its set."
         )
 
+    def _lengths(self, W: Tensor) -> Tensor:
+        return lengths(W.detach().flatten(-min(W.ndim, traits_of(self).item_axes)))
+
+    @torch.no_grad()
     def _distance(self, W: Tensor) -> Tensor:
         """Return each item's Euclidean distance from the set."""
-        W = W.detach().to(accumulator(W.dtype))
-        with torch.no_grad(), full_precision(W.device):
-            return lengths((W - self._project(W).to(W.dtype)).flatten(-self._item_axes))
+        W = working(W.detach())
+        return self._lengths(W - self._nearest_each(W))
 
     def _values(self, W: Tensor) -> Tensor:
         distance = self._distance(W)
         noise = max(NOISE * torch.finfo(distance.dtype).eps, torch.finfo(W.dtype).eps)
-        outside = distance > noise * lengths(W.detach().flatten(-self._item_axes))
-        value = torch.where(outside, torch.inf, 0 * distance)
-        return not_differentiable(value, self._traits().no_gradient(), W)
+        value = torch.where(distance > noise * self._lengths(W), torch.inf, 0 * distance)
+        return not_differentiable(value, traits_of(self).no_gradient(), W)
+
+    def _nearest_each(self, W: Tensor) -> Tensor:
+        if type(self).nearest is Constraint.nearest:
+            return self.nearest(W)
+        if W.ndim > 2:
+            return torch.stack([self._nearest_each(item) for item in W]) if len(W) else W.clone()
+        with full_precision(W.device):
+            found = self.nearest(working(W).clone())
+        if not isinstance(found, Tensor) or found.shape != W.shape:
+            raise ValueError(
+                f"{type(self).__name__}.nearest must return a tensor of shape {tuple(W.shape)}, "
+                f"but gave {getattr(found, 'shape', found)}."
+            )
+        return found.to(W.dtype)
 
     def prox(
         self, W: Tensor, step: float | Tensor = 1.0, *, state: WarmStart | None = None
     ) -> Tensor:
         """Return the point of the set that is nearest to W. ``step`` and ``state`` are ignored."""
-        W = self._checked("W", W)
         if not isinstance(step, Tensor):
             checks.number("step", step)
-        with full_precision(W.device):
-            return self._project(W).to(W.dtype)
+        return self._nearest_each(self._checked("W", W))
 
 
-class Orthonormal(_Constraint):
+class Orthonormal(Constraint):
     """``W Wᵀ = scale²·I``: orthogonal rows of one length, or such columns when T > d.
 
     A training step costs a few matrix products. ``prox`` costs one SVD, and is not differentiable.
@@ -111,7 +155,7 @@ class Orthonormal(_Constraint):
         return not_differentiable(result, "Orthonormal's projection is not differentiable.", W)
 
 
-class SpectralBound(_Constraint):
+class SpectralBound(Constraint):
     """``σ₁ ≤ bound`` for the largest singular value, which makes a linear layer Lipschitz.
 
     For a convolution this bounds the matrix of its filters, not the operator on images.
@@ -133,7 +177,7 @@ class SpectralBound(_Constraint):
         return {}
 
     def _soft_penalty(self) -> str:
-        return 'SpectralKSupportNorm(float("inf"), p=float("inf")), which is σ₁'
+        return "OperatorNorm()"
 
     def _traits(self) -> Traits:
         def conjugate(alpha: float, radius: float | None, W: Tensor) -> Conjugate:
@@ -149,7 +193,37 @@ class SpectralBound(_Constraint):
         return True
 
 
-class Rank(_Constraint):
+class _Counted(Constraint):
+    """A bound on a count, given as ``k`` or as a share."""
+
+    k: int | None
+    keep: float | None
+
+    def __init__(self, k: int | None = None, *, keep: float | None = None) -> None:
+        super().__init__(k=k, keep=keep)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        k, keep, kind = settings["k"], settings["keep"], type(self).__name__
+        if (k is None) == (keep is None):
+            raise ValueError(
+                f"Give k, or the share of entries to keep, as in {kind}(8) or {kind}(keep=0.5); "
+                f"got {'neither' if k is None else 'both'}."
+            )
+        if isinstance(k, float) and 0 < k < 1:
+            raise TypeError(f"k must be an integer; for a share of the entries, pass keep={k}.")
+        if k is not None:
+            checks.integer("k", k)
+        elif checks.number("keep", keep, strict=True) > 1:
+            raise ValueError(f"keep is a share, so it must be at most 1; got {keep}.")
+        return {}
+
+    def _count(self, whole: float) -> int:
+        """Return k, given the count that would keep every entry."""
+        # The margin keeps a product such as 0.29 · 100 from rounding down to 28.
+        return int(self.k or max(1, (self.keep or 0) * whole + 1e-9))
+
+
+class Rank(_Counted):
     """A bound on the rank, given as ``k`` or as ``keep``.
 
     To lower the rank of a trained model, attach it with ``ramp=``.
@@ -163,33 +237,11 @@ class Rank(_Constraint):
     tensor([3., 0.])
     """
 
-    k: int | None
-    keep: float | None
-
-    def __init__(self, k: int | None = None, *, keep: float | None = None) -> None:
-        super().__init__(k=k, keep=keep)
-
-    def _derive(self, **settings: Any) -> dict[str, Any]:
-        k, keep = settings["k"], settings["keep"]
-        if (k is None) == (keep is None):
-            raise ValueError(
-                f"Give the rank k, or the share of entries to keep, as in Rank(8) or "
-                f"Rank(keep=0.5); got {'neither' if k is None else 'both'}."
-            )
-        if isinstance(k, float) and 0 < k < 1:
-            raise TypeError(f"k must be an integer; for a share of the entries, pass keep={k}.")
-        if k is not None:
-            checks.integer("k", k)
-        elif checks.number("keep", keep, strict=True) > 1:
-            raise ValueError(f"keep is a share, so it must be at most 1; got {keep}.")
-        return {}
-
     def _soft_penalty(self) -> str:
         return "TraceNorm()" if self.k is None else f"LowRank({self.k})"
 
     def _rank(self, T: int, d: int) -> int:
-        # The margin keeps a quotient such as 0.29 · 100 from rounding down to 28.
-        return min(T, d, int(self.k or max(1, (self.keep or 0) * T * d / (T + d) + 1e-9)))
+        return min(T, d, self._count(T * d / (T + d)))
 
     def _traits(self) -> Traits:
         def vector_prox(shape: tuple[int, ...]) -> VectorProx:
@@ -211,7 +263,81 @@ class Rank(_Constraint):
         return spectral_shrink(W, "auto", lambda sigma: sigma * kept)[0]
 
 
-class Ball(_Constraint):
+class Sparse(_Counted):
+    """A bound on the number of non-zeros in each row, given as ``k`` or as ``keep``.
+
+    Args:
+        k: That number, from 1.
+        keep: A share in (0, 1]. A row of d entries keeps ``⌊keep·d⌋``, but at least 1.
+
+    >>> Sparse(2).prox(torch.tensor([3.0, 0.5, -2.0]))
+    tensor([ 3.,  0., -2.])
+    """
+
+    _item_axes = 1
+
+    def _soft_penalty(self) -> str:
+        return "L1Norm()" if self.k is None else f"KSparse({self.k})"
+
+    def _project(self, W: Tensor) -> Tensor:
+        index = W.abs().topk(min(W.shape[-1], self._count(W.shape[-1])), sorted=False).indices
+        return torch.zeros_like(W).scatter(-1, index, W.gather(-1, index))
+
+
+class UnitRows(Constraint):
+    """Rows of one length, as in a sparse autoencoder's decoder.
+
+    Args:
+        scale: That length, above 0. A row of zeros gets it in its first entry.
+
+    >>> UnitRows().prox(torch.tensor([[3.0, 4.0]]))
+    tensor([[0.6000, 0.8000]])
+    """
+
+    _item_axes = 1
+    scale: float
+
+    def __init__(self, scale: float = 1.0) -> None:
+        super().__init__(scale=scale)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        checks.number("scale", settings["scale"], strict=True)
+        return {}
+
+    def _project(self, W: Tensor) -> Tensor:
+        old = lengths(W)
+        rows = rescaled(W, old, torch.full_like(old, self.scale))
+        rows[..., 0] += self.scale * (old == 0).to(old.dtype)
+        return rows
+
+
+class NonNegative(Constraint):
+    """No negative entry, in a weight of any shape.
+
+    >>> NonNegative().prox(torch.tensor([3.0, -2.0]))
+    tensor([3., 0.])
+    """
+
+    _item_axes = 1
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def _checked(self, name: str, W: Tensor) -> Tensor:
+        return checks.weights(name, W, 1)
+
+    def _traits(self) -> Traits:
+        return super()._traits()._replace(conjugate=lambda *_: OfNonNegative())
+
+    def _project(self, W: Tensor) -> Tensor:
+        # Adding 0·W keeps −∞ from passing for a finite weight.
+        return W.clamp_min(0).add(W, alpha=0)
+
+    def is_convex(self, T: int) -> bool:
+        return True
+
+
+class Ball(Constraint):
     """``norm.norm(W) ≤ radius``: a bound on any norm that has a projection.
 
     Args:
@@ -224,8 +350,8 @@ class Ball(_Constraint):
     tensor([2., 0.])
     """
 
+    norm: Penalty
     radius: float
-    _ball: Penalty
 
     def __init__(self, norm: Penalty, radius: float) -> None:
         super().__init__(norm=norm, radius=radius)
@@ -238,13 +364,13 @@ class Ball(_Constraint):
                 f"or AtomicNorm(), but got {norm!r}."
             )
         checks.number("radius", settings["radius"])
-        return {"_item_axes": traits_of(norm).item_axes, "_ball": norm}
+        return {"_item_axes": traits_of(norm).item_axes}
 
     def _soft_penalty(self) -> str:
-        return repr(self._ball)
+        return repr(self.norm)
 
     def _traits(self) -> Traits:
-        stated, ball = super()._traits(), traits_of(self._ball)
+        stated, ball = super()._traits(), traits_of(self.norm)
         if ball.vector_prox and "project" in ball.builtin_operators:
             stated = stated._replace(vector_prox=partial(ball.vector_prox, radius=self.radius))
         if (of_norm := ball.conjugate) is None:
@@ -252,8 +378,8 @@ class Ball(_Constraint):
         return stated._replace(conjugate=lambda alpha, _, W: of_norm(alpha, self.radius, W))
 
     def _project(self, W: Tensor) -> Tensor:
-        if "project" in traits_of(self._ball).builtin_operators or W.ndim <= 2:
-            return self._ball.project(W, self.radius)
+        if "project" in traits_of(self.norm).builtin_operators or W.ndim <= 2:
+            return self.norm.project(W, self.radius)
         return torch.stack([self._project(item) for item in W])
 
     def is_convex(self, T: int) -> bool:

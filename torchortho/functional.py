@@ -8,10 +8,12 @@ from torchortho.penalties._box import box_norm
 from torchortho.penalties._cluster import cluster_norm
 from torchortho.penalties._coherence import coherence
 from torchortho.penalties._disjoint import disjoint_support, project_abs_bound
+from torchortho.penalties._grouped import group_lasso, grouped
 from torchortho.penalties._k_sparse import k_sparse, low_rank
-from torchortho.penalties._k_support import k_support_norm
+from torchortho.penalties._k_support import k_support_norm, l1_norm
 from torchortho.penalties._orthogonality import orthogonality
 from torchortho.penalties._spectral import (
+    operator_norm,
     spectral,
     spectral_box_norm,
     spectral_k_support_norm,
@@ -24,9 +26,13 @@ __all__ = [
     "cluster_norm",
     "coherence",
     "disjoint_support",
+    "group_lasso",
+    "grouped",
     "k_sparse",
     "k_support_norm",
+    "l1_norm",
     "low_rank",
+    "operator_norm",
     "orthogonality",
     "project_abs_bound",
     "spectral",

@@ -10,6 +10,7 @@ from torch import nn
 
 from torchortho import (
     AtomicNorm,
+    Grouped,
     KSupportNorm,
     Orthogonality,
     Regularizer,
@@ -18,7 +19,16 @@ from torchortho import (
     optim,
     solve,
 )
-from torchortho.constraints import Ball, Orthonormal, Rank, SpectralBound
+from torchortho.constraints import (
+    Ball,
+    Constraint,
+    NonNegative,
+    Orthonormal,
+    Rank,
+    Sparse,
+    SpectralBound,
+    UnitRows,
+)
 from torchortho.losses import LeastSquares
 
 #: Each set, and what its projection makes of the singular values.
@@ -35,6 +45,9 @@ SETS = [
     Rank(2),
     Ball(TraceNorm(), 1.0),
     Ball(KSupportNorm(2), 1),
+    Sparse(2),
+    UnitRows(2.0),
+    NonNegative(),
 ]
 each = pytest.mark.parametrize("constraint", SETS, ids=repr)
 
@@ -74,6 +87,8 @@ def test_keep_is_the_share_that_two_factors_hold(shape, keep, rank):
 def test_a_use_by_gradient_names_the_prox_and_a_soft_penalty(constraint):
     layer = nn.Linear(6, 4)
     reg, message = Regularizer(layer, constraint), r'mode="prox".*penalty [A-Z]'
+    if isinstance(constraint, (UnitRows, NonNegative)):  # No penalty of the library suits these.
+        message = r'mode="prox".*ProxAdam\.$'
     for mode in ("grad", "decoupled"):
         with pytest.raises(ValueError, match=message):
             reg.attach(torch.optim.Adam(layer.parameters()), mode)
@@ -91,6 +106,10 @@ def test_a_use_by_gradient_names_the_prox_and_a_soft_penalty(constraint):
         (Rank, ValueError, "neither"),
         (lambda: Rank(2, keep=0.5), ValueError, "both"),
         (lambda: Rank(0.5), TypeError, r"keep=0\.5"),
+        (Sparse, ValueError, r"Sparse\(keep=0\.5\); got neither"),
+        (lambda: Sparse(keep=0), ValueError, "above 0"),
+        (lambda: UnitRows(0), ValueError, "above 0"),
+        (lambda: Constraint().prox(torch.ones(2, 2)), NotImplementedError, "must define nearest"),
         (lambda: Rank(0), ValueError, "at least 1"),
         (lambda: Rank(keep=50), ValueError, "share"),
         (lambda: Orthonormal(0), ValueError, "above 0"),
@@ -213,3 +232,86 @@ def test_a_constraint_is_no_base_for_spectral():
 def test_a_norms_operator_points_to_prox(constraint, operator):
     with pytest.raises(NotImplementedError, match=r"prox\(W\): the projection"):
         getattr(constraint, operator)(torch.randn(3, 4))
+
+
+def largest(row, k):
+    return np.where(np.abs(row) >= np.sort(np.abs(row))[-k], row, 0)
+
+
+@pytest.mark.parametrize(
+    ("constraint", "reference"),
+    [
+        (Sparse(3), lambda row: largest(row, 3)),
+        (Sparse(30), lambda row: row),
+        (Sparse(keep=0.29), lambda row: largest(row, 2)),
+        (Sparse(keep=0.01), lambda row: largest(row, 1)),
+        (UnitRows(2.0), lambda row: 2 * row / np.linalg.norm(row)),
+        (NonNegative(), lambda row: np.maximum(row, 0)),
+    ],
+)
+@pytest.mark.parametrize("shape", [(7,), (2, 3, 7)])
+@pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
+def test_a_constraint_on_rows_projects_each(constraint, reference, shape, scale, device):
+    W = scale * torch.randn(shape)
+    expected = np.apply_along_axis(reference, -1, W.double().numpy())
+    np.testing.assert_allclose(constraint.prox(W.to(device)).cpu(), expected, rtol=1e-6)
+
+
+def test_a_grouped_constraint_keeps_the_longest_rows():
+    constraint, W = Grouped(Sparse(2)), torch.tensor([[3.0, 4], [0, 1], [-2, 0]])
+    assert constraint.prox(W, 1.0).tolist() == [[3, 4], [0, 0], [-2, 0]]
+    assert (constraint(W), constraint(constraint.prox(W, 1.0))) == (torch.inf, 0)
+    X, Y = regression()
+    assert solve(LeastSquares(X, Y), constraint).weight.any(1).sum() == 2
+
+
+class Centred(Constraint):
+    """Written for one matrix, and in place."""
+
+    def __init__(self, mean=0.0):
+        super().__init__()
+        self.mean = mean
+
+    def nearest(self, W):
+        return W.sub_(W.mean() - self.mean)
+
+    def is_convex(self, T):
+        return True
+
+
+def test_a_users_constraint_needs_only_nearest(device):
+    constraint, W = clone(Centred()).set_params(mean=2.0), torch.randn(3, 4, 5, device=device)
+    before, found = W.clone(), pickle.loads(pickle.dumps(constraint)).prox(W)
+    torch.testing.assert_close(found, W - W.mean((1, 2), keepdim=True) + 2)
+    assert torch.equal(W, before) and (constraint(found), constraint(W)) == (0, torch.inf)
+    assert constraint(constraint.prox(W[0, 0])) == 0
+
+
+def test_a_users_constraint_is_solved_and_trained():
+    target = torch.randn(3, 4, dtype=torch.float64)
+    best = target - target.mean() + 1
+    fit = solve(LeastSquares(torch.eye(4).double(), target.T), Centred(1.0), tol=1e-12)
+    torch.testing.assert_close(fit.weight, best, rtol=0, atol=1e-5)
+    W = torch.zeros_like(target)
+    optimizer = optim.ProxSGD([W], 0.5, penalty=Centred(1.0))
+    for _ in range(100):
+        W.grad = W - target
+        optimizer.step()
+    torch.testing.assert_close(W, best)
+
+
+def test_a_new_nearest_replaces_all_that_the_parent_knew_of_its_set():
+    class Shifted(Orthonormal):
+        def nearest(self, W):
+            return super().nearest(W - 1) + 1
+
+    W = torch.randn(3, 5)
+    optimizer, W.grad = optim.ProxSGD([W], 0.1, penalty=Shifted()), torch.ones(3, 5)
+    optimizer.step()
+    torch.testing.assert_close((W - 1) @ (W - 1).T, torch.eye(3))
+
+
+def test_a_nearest_of_another_shape_is_named():
+    wrong = type("Wrong", (Constraint,), {"nearest": lambda self, W: W.sum()})
+    with pytest.raises(ValueError, match=r"Wrong.nearest must return .* \(2, 3\)"):
+        wrong().prox(torch.ones(2, 3))

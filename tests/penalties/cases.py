@@ -30,7 +30,9 @@ class Case:
 
     @property
     def has_norm(self):
-        return bool(self.operators) and not isinstance(self.penalty, (to.KSparse, to.LowRank))
+        return bool(self.operators) and not isinstance(
+            getattr(self.penalty, "base", self.penalty), to.KSparse
+        )
 
     @property
     def axes(self):
@@ -78,6 +80,10 @@ FUNCTIONS = {
     to.KSparse: functional.k_sparse,
     to.LowRank: functional.low_rank,
     to.ClusterNorm: functional.cluster_norm,
+    to.L1Norm: functional.l1_norm,
+    to.OperatorNorm: functional.operator_norm,
+    to.Grouped: functional.grouped,
+    to.GroupLasso: functional.group_lasso,
 }
 
 # Each structured coupling beside the matrix that it stands for, written out by hand.
@@ -118,6 +124,20 @@ def orthogonality(name, K, matrix, **options):
         operators="prox" if plain else "",
         differentiable_prox=False,
     )
+
+
+def unsquared(name, gamma, degree, **options):
+    return Case(
+        f"orthogonality-root-{name}",
+        to.Orthogonality(gamma=gamma, squared=False, **options),
+        lambda W: ref.root(ref.orthogonality(W, ref.uniform(T, gamma), **options)),
+        degree=degree,
+        operators="",
+    )
+
+
+def grouped(name, penalty, *base):
+    return norm(name, penalty, lambda W: ref.grouped(W, *base))
 
 
 def coherence(name, **options):
@@ -180,6 +200,8 @@ CASES = [
     orthogonality("squares-target", DENSE, DENSE, power=2, target=1.0),
     orthogonality("cosines", DENSE, DENSE, normalize=True),
     orthogonality("squared-cosines", *BLOCKS, power=2, normalize=True, average=True),
+    unsquared("frobenius", 1, None, power=2, target=1.0),
+    unsquared("squares", 1, 2, power=2, average=True),
     coherence("coherence"),
     coherence("coherence-signed", neighbors=2, power=1, signed=True),
     coherence("coherence-all", neighbors=9, power=2.5, average=True),
@@ -221,6 +243,19 @@ CASES = [
     spectral("spectral-kp", to.Spectral(to.KSupportNorm(3, 3.0)), ref.k_support, 3, 3.0),
     spectral("spectral-k-inf", to.SpectralKSupportNorm(3, INF), ref.k_support, 3, INF),
     spectral("spectral-box", to.SpectralBoxNorm(0.2, 2.0, 2), ref.box, 0.2, 2.0, 2),
+    spectral("operator", to.OperatorNorm(), torch.max),
+    norm("l1", to.L1Norm(), ref.l1, (D,)),
+    grouped("group-lasso", to.GroupLasso(), ref.l1),
+    grouped("group-k-squared", to.Grouped(to.KSupportNorm(2, squared=True)), ref.k_support, 2),
+    grouped("group-box", to.Grouped(to.BoxNorm(0.2, 2.0, 2)), ref.box, 0.2, 2.0, 2),
+    Case(
+        "group-k-sparse",
+        to.Grouped(to.KSparse(2)),
+        lambda W: ref.grouped(W, ref.k_sparse, 2),
+        (T, D),
+        2,
+        "prox",
+    ),
     cluster("cluster", 0.0),
     cluster("cluster-mean", 0.5, shape=(D, T)),
     cluster("cluster-mean-squared", 2.0, squared=True),

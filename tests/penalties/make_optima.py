@@ -50,6 +50,9 @@ def bound(norm, X, r):
         return [cp.norm(first + second) <= r, cp.norm(first - second) <= r]
     if isinstance(norm, to.Spectral):
         return spectral_bound(norm.base, X, r)
+    if isinstance(norm, to.Grouped):
+        lengths = cp.Variable(X.shape[0])
+        return [cp.norm(X, axis=1) <= lengths, *vector_bound(norm.base, lengths, r)]
     if isinstance(norm, to.ClusterNorm):
         T, spread = X.shape[0], cp.Variable(1)
         mean = math.sqrt(norm.mean_weight / T) * cp.sum(X, axis=0)

@@ -78,6 +78,19 @@ def spectral(W, base, *args):
     return base(torch.linalg.svdvals(W), *args)
 
 
+def grouped(W, base, *args):
+    return base(W.norm(dim=1), *args)
+
+
+def l1(w):
+    return w.abs().sum()
+
+
+def root(value):
+    """Return √(2·value), with a gradient of 0 at 0."""
+    return (2 * value).sqrt() if value else value
+
+
 def cluster(W, a, b, k, mean_weight=0.0):
     mean = W.mean(0)
     squares = spectral(W - mean, box, a, b, k) ** 2 + mean_weight * len(W) * mean.square().sum()

@@ -134,11 +134,21 @@ def test_a_subclass_with_other_arguments_can_be_printed():
     assert repr(Rank(3)).startswith("Rank(k=3")
 
 
-@pytest.mark.parametrize("penalty", [to.Orthogonality(), to.DisjointSupport(), NORM], ids=repr)
-@pytest.mark.parametrize("layer", [torch.nn.Conv2d(2, 4, 3), torch.nn.Conv3d(2, 4, 1)], ids=repr)
-def test_a_convolutions_bare_weight_warns_and_both_remedies_are_quiet(penalty, layer):
-    with pytest.warns(UserWarning, match="as_matrix") as caught:
-        value = penalty(layer.weight)
-    assert [warning.filename for warning in caught] == [__file__]
-    assert value == penalty(layer.weight[:])
+@pytest.mark.parametrize(
+    "penalty",
+    [to.Orthogonality(), NORM, to.GroupLasso(), to.KSupportNorm(2), to.functional.trace_norm],
+)
+@pytest.mark.parametrize(
+    "layer", [torch.nn.Conv2d(2, 4, (1, 3)), torch.nn.Conv3d(2, 4, 1)], ids=repr
+)
+def test_a_convolutions_bare_weight_is_refused_and_both_remedies_work(penalty, layer):
+    with pytest.raises(ValueError, match="as_matrix"):
+        penalty(layer.weight)
+    assert penalty(layer.weight[:]) == penalty(layer.weight.detach())
     assert penalty(to.as_matrix(layer.weight, "conv")) == penalty(layer.weight.flatten(1))
+
+
+def test_what_ignores_the_layout_takes_a_convolutions_bare_weight():
+    weight = torch.nn.Conv2d(2, 4, 3).weight
+    torch.testing.assert_close(to.L1Norm()(weight), weight.abs().sum())
+    assert torch.equal(to.constraints.NonNegative().prox(weight), weight.relu())

@@ -174,6 +174,32 @@ def test_prox_under_func_transforms(case, device):
 
 
 @over(lambda case: has_prox(case) and case.differentiable_prox)
+def test_forward_mode_through_an_operator_matches_reverse_mode(case):
+    Z, V, upstream = case.draw(3)
+    amount, rate = Z.new_tensor([0.3, 0.7])
+    for operator in operators(case)[:2]:
+        slopes = torch.func.vjp(operator, Z, amount)[1](upstream)
+        with torch.no_grad():
+            tangent = torch.func.jvp(operator, (Z, amount), (V, rate))[1]
+        assert_near((tangent * upstream).sum(), (slopes[0] * V).sum() + slopes[1] * rate, 1e-9, 1)
+
+
+@over(lambda case: case.name in {"trace", "box-0.2-2.0-2.5"})
+@pytest.mark.parametrize("outer", [torch.func.jacfwd, torch.func.jacrev])
+@pytest.mark.parametrize("argument", [0, 1])
+def test_a_second_derivative_through_forward_mode_raises(case, outer, argument):
+    Z = case.draw()
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        outer(torch.func.jacfwd(case.penalty.prox), argument)(Z, Z.new_tensor(0.3))
+
+
+@over(lambda case: case.name in {"trace", "box-0.2-2.0-2.5"})
+def test_a_hessian_through_a_prox_raises(case):
+    with pytest.raises(NotImplementedError, match="first derivatives only"):
+        torch.func.hessian(lambda Z: case.penalty.prox(Z, 0.3).sin().sum())(case.draw())
+
+
+@over(lambda case: has_prox(case) and case.differentiable_prox)
 def test_a_second_derivative_of_the_prox_is_right_or_raises(case, device):
     Z = case.draw(device=device).requires_grad_()
     try:
@@ -188,6 +214,8 @@ def test_an_operator_with_no_derivative_says_so(case, device):
     result = operator(case.draw(device=device).requires_grad_(), 0.3)
     with pytest.raises(NotImplementedError, match="not differentiable"):
         result.sum().backward()
+    with pytest.raises(NotImplementedError, match="not differentiable"):
+        torch.func.jvp(lambda Z: operator(Z, 0.3), *[(case.draw(device=device),)] * 2)
 
 
 @over(lambda case: case.operators != "norm")

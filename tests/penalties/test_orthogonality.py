@@ -178,3 +178,21 @@ def test_the_convexity_limit_is_sharp():
     for gamma, below in [(2.9, False), (3.1, True)]:
         penalty = to.Orthogonality(gamma=gamma)
         assert bool(penalty(sum(ends) / 2) < penalty(ends[0])) is below
+
+
+def test_the_unsquared_penalty_is_the_frobenius_distance_and_flat_at_zero():
+    penalty, W = to.Orthogonality(power=2, target=1, squared=False), torch.randn(3, 5)
+    torch.testing.assert_close(penalty(W), (W @ W.T - torch.eye(3)).norm())
+    value, gradient = value_and_gradient(penalty, torch.eye(3, 5))
+    assert value == 0 and not gradient.any()
+
+
+@pytest.mark.parametrize("options", [{}, {"normalize": True}, {"target": 2.0, "average": True}])
+def test_unsquared_is_the_root_of_twice_the_value(options):
+    root, whole = (to.Orthogonality(**options, squared=x) for x in (False, True))
+    W, V = torch.randn(2, 3, 5)
+    torch.testing.assert_close(root(W), (2 * whole(W)).sqrt())
+    if "target" not in options:
+        torch.testing.assert_close(root(W, other=V), (2 * whole(W, other=V)).sqrt())
+    with pytest.raises(NotImplementedError, match="prox"):
+        root.prox(W, 0.1)

@@ -24,6 +24,8 @@ ROUTES = {
     "box-0.2-2.0-2.5",
     "spectral-k-gram",
     "low-rank",
+    "l1",
+    "group-k-squared",
 }
 
 
@@ -269,7 +271,7 @@ def test_a_tensor_gamma_or_K_gets_its_derivatives(function, reference, options):
 def test_a_learned_coupling_is_followed_and_never_dropped(kind, name):
     learned = torch.nn.Parameter(DENSE.clone() if name == "K" else torch.tensor(6.0).double())
     penalty, W = kind(**{name: learned}), torch.randn(5, 7, dtype=torch.float64)
-    assert not penalty.state_dict()
+    assert len(penalty.state_dict()) == 1
     penalty(W).backward()
     with torch.no_grad():
         learned += 0.01 * learned.grad

@@ -110,3 +110,21 @@ def test_long_vectors_need_only_their_largest_entries(k, step, dtype):
         spoiled = Z.detach().index_fill(0, torch.tensor(0), odd)
         found, expected = ours.prox(spoiled, step), whole.prox(spoiled, step)
         torch.testing.assert_close(found, expected, equal_nan=True)
+
+
+def test_a_grouped_prox_has_the_right_slope_at_a_zero_row():
+    W = torch.tensor([[3.0, 4.0], [0.0, 0.0]], dtype=torch.float64, requires_grad=True)
+    for base in to.L1Norm(), to.BoxNorm(0.5, 2.0, 1, squared=True):
+        assert torch.autograd.gradcheck(lambda W, base=base: to.Grouped(base).prox(W, 0.5), W)
+
+
+@pytest.mark.parametrize("penalty", [to.L1Norm(), to.GroupLasso()], ids=repr)
+def test_the_lassos_never_sort(penalty):
+    W = torch.randn(8, 9, requires_grad=True)
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], acc_events=True
+    ) as trace:
+        penalty(W).backward()
+        penalty.prox(W.detach(), 0.1)
+    names = {event.name for event in trace.events()}
+    assert "aten::sum" in names and not names & {"aten::sort", "aten::topk", "aten::cumsum"}

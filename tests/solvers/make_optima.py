@@ -6,7 +6,19 @@ import warnings
 import numpy as np
 
 from tests.solvers.make_prox_optima import orthogonality
-from tests.solvers.problems import LOSSES, PARTIAL, PATH, PENALTIES, D, K, T, arguments
+from tests.solvers.problems import (
+    LOSSES,
+    PARTIAL,
+    PATH,
+    PENALTIES,
+    SUM_ALPHA,
+    SUMS,
+    SUMS_PATH,
+    D,
+    K,
+    T,
+    arguments,
+)
 
 
 def _loss(cp, name, W):
@@ -61,11 +73,35 @@ def _penalty(cp, name, W):
     return (cp.sum(cp.abs(W)) if name == "lasso" else cp.max(cp.sum(cp.abs(W), axis=1))), []
 
 
+def _sum(cp, name, W):
+    def beside(other, added):
+        value, constraints = _penalty(cp, other, W)
+        return value + added, constraints
+
+    l1, trace, top = cp.sum(cp.abs(W)), cp.normNuc(W), cp.sigma_max(W)
+    return {
+        "scaled": (1.5 * trace, []),
+        "low rank and sparse": (trace + 0.3 * l1, []),
+        "sparse groups": (0.5 * l1 + cp.sum(cp.norm(W, axis=1)), []),
+        "three": beside("k-support", top + 0.2 * l1),
+        "non-negative lasso": (l1, [W >= 0]),
+        "bounded": (0.5 * l1, [top <= 0.5]),
+        "two sets": (0, [W >= 0, trace <= 1]),
+        "free mean": beside("cluster", 0.2 * l1),
+        "coupled": beside("strict", 0.5 * l1),
+        "no prox": beside("quartic", 0.5 * l1),
+    }[name]
+
+
 def optimum(loss, penalty):
     import cvxpy as cp
 
-    W, setting = cp.Variable((T, D)), PENALTIES[penalty][1]
-    objective, (value, constraints) = _loss(cp, loss, W), _penalty(cp, penalty, W)
+    W, setting = (
+        cp.Variable((T, D)),
+        {"alpha": SUM_ALPHA} if penalty in SUMS else PENALTIES[penalty][1],
+    )
+    objective = _loss(cp, loss, W)
+    value, constraints = (_sum if penalty in SUMS else _penalty)(cp, penalty, W)
     if "alpha" in setting:
         objective = objective + setting["alpha"] * value
     else:
@@ -80,8 +116,9 @@ def optimum(loss, penalty):
 
 
 def main():
-    optima = {loss: {name: round(optimum(loss, name), 10) for name in PENALTIES} for loss in LOSSES}
-    PATH.write_text(json.dumps(optima, indent=1) + "\n")
+    for path, names in (PATH, PENALTIES), (SUMS_PATH, SUMS):
+        optima = {loss: {name: round(optimum(loss, name), 10) for name in names} for loss in LOSSES}
+        path.write_text(json.dumps(optima, indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -59,6 +59,22 @@ PENALTIES = {
     "quartic": (to.Orthogonality(power=2), {"alpha": 0.1}),
 }
 
+SUMS_PATH = Path(__file__).with_name("sum_optima.json")
+#: Convex sums, to be solved at ``SUM_ALPHA``.
+SUM_ALPHA = 0.1
+SUMS = {
+    "scaled": 1.5 * to.TraceNorm(),
+    "low rank and sparse": to.TraceNorm() + 0.3 * to.L1Norm(),
+    "sparse groups": 0.5 * to.L1Norm() + to.GroupLasso(),
+    "three": to.OperatorNorm() + 0.2 * to.L1Norm() + to.SpectralKSupportNorm(2, squared=True),
+    "non-negative lasso": to.constraints.NonNegative() + to.L1Norm(),
+    "bounded": 0.5 * to.L1Norm() + to.constraints.SpectralBound(0.5),
+    "two sets": to.constraints.NonNegative() + to.constraints.Ball(to.TraceNorm(), 1.0),
+    "free mean": to.ClusterNorm(0.1, 1, 1, squared=True) + 0.2 * to.L1Norm(),
+    "coupled": to.Orthogonality(K) + 0.5 * to.L1Norm(),
+    "no prox": to.Orthogonality(power=2) + 0.5 * to.L1Norm(),
+}
+
 
 def build(name, convert=lambda X: X):
     kind, (X, *rest), options = arguments(name)

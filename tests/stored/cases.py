@@ -74,12 +74,21 @@ PENALTIES = {
     "Coherence": lambda: torchortho.Coherence(power=1.5, signed=True, average=True),
     "KSparse": lambda: torchortho.KSparse(2),
     "LowRank": lambda: torchortho.LowRank(1, method="svd"),
+    "Orthogonality-root": lambda: Orthogonality(power=2, target=1, squared=False),
+    "L1Norm": lambda: torchortho.L1Norm(),
+    "OperatorNorm": lambda: torchortho.OperatorNorm(squared=True),
+    "Grouped": lambda: torchortho.Grouped(KSupportNorm(2)),
+    "GroupLasso": lambda: torchortho.GroupLasso(),
+    "Sum": lambda: TraceNorm() + 0.1 * torchortho.L1Norm(),
 }
 CONSTRAINTS = {
     "Orthonormal": lambda: constraints.Orthonormal(2.0),
     "SpectralBound": lambda: constraints.SpectralBound(0.5),
     "Rank": lambda: constraints.Rank(keep=0.6),
     "Ball": lambda: constraints.Ball(KSupportNorm(2), 0.7),
+    "Sparse": lambda: constraints.Sparse(2),
+    "UnitRows": lambda: constraints.UnitRows(2.0),
+    "NonNegative": lambda: constraints.NonNegative(),
 }
 
 

@@ -1,14 +1,17 @@
-"""A program that was written against any release still runs."""
+"""A released signature keeps working, unless the changelog gives the step to upgrade."""
 
 import pytest
 
 from tests.stored import signatures
-from tests.stored.write import SIGNATURES
+from tests.stored.write import HERE, SIGNATURES
 
 RECORDED = SIGNATURES.read_text().splitlines()
+CHANGELOG = " ".join((HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8").split())
+#: The lines of signatures.txt that were broken on purpose, each with words from its upgrade step.
+BREAKS = {}
 
 
-def check(names, recorded):
+def check(names, recorded, breaks=BREAKS):
     lines = [line for name in names for line in signatures.lines(name)]
     now = {line.partition("(")[0]: line for line in lines}
     broken = {
@@ -16,13 +19,26 @@ def check(names, recorded):
         for old in recorded
         if (name := old.partition("(")[0]) not in now or not signatures.serves(now[name], old)
     }
-    assert broken == {}, "These signatures were released, and must keep working."
+    explained = {old for old, step in breaks.items() if step in CHANGELOG}
+    assert {old: new for old, new in broken.items() if old not in explained} == {}, (
+        "These signatures were released. Keep them, or if users gain by the break, give the "
+        "upgrade step in the changelog and list it in BREAKS."
+    )
     assert set(lines) - set(recorded) == set(), "If these are meant, run -m tests.stored.write."
 
 
 def test_every_released_signature_still_serves_its_callers():
     recorded = [line for line in RECORDED if not line.startswith(signatures.CALLBACKS)]
     check(signatures.names(), recorded)
+
+
+def test_a_break_needs_its_step_in_the_changelog():
+    old = "as_matrix(weight, layout='conv')"
+    recorded = [old, *signatures.lines("as_matrix")]
+    for breaks in {}, {old: "words that the changelog lacks"}:
+        with pytest.raises(AssertionError, match="upgrade step"):
+            check(["as_matrix"], recorded, breaks)
+    check(["as_matrix"], recorded, {old: CHANGELOG[:20]})
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_the_current_format_has_a_fixture_for_every_class():
     stored = {name.rpartition(".")[0] for name in recorded(FOLDERS[-1])}
     assert stored == {*cases.OBJECTS, *cases.RUNS}, "Run python -m tests.stored.write."
     modules = torchortho.constraints, torchortho.optim, torchortho.estimators, torchortho.losses
-    classes = {name for module in modules for name in module.__all__} - {"Loss"}
+    classes = {name for module in modules for name in module.__all__} - {"Constraint", "Loss"}
     for name in torchortho.__all__:
         kind = getattr(torchortho, name)
         if isinstance(kind, type) and issubclass(kind, storage.Versioned):

@@ -381,6 +381,9 @@ def constant_vjp(
     function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Return ``function(x)`` and ``upstream`` times its Jacobian, both as constants."""
+    if in_forward_mode() and forward_ad._is_fwd_grad_enabled():
+        with forward_ad._set_fwd_grad_enabled(False):  # `function` may hold a tangent of its own.
+            return constant_vjp(function, x, upstream)
     if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
         value, pullback = torch.func.vjp(function, x)[:2]
         return value.detach(), pullback(upstream, create_graph=False)[0].detach()

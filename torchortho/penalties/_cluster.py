@@ -10,10 +10,10 @@ from torchortho._core import checks
 from torchortho._core.autograd import tracked
 from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
 from torchortho._linalg import exact_method, of_singular_values, spectral_direction, spectral_shrink
+from torchortho._linalg.rows import lengths
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
 from torchortho.penalties._builtin import on_unit_scale
 from torchortho.penalties._conjugates import Conjugate, OfNorm
-from torchortho.penalties._k_support import lengths
 from torchortho.penalties._norm import Goal, Norm, as_penalty, at_any_scale
 from torchortho.penalties._prox.step_search import Path, Point, follow
 from torchortho.penalties._spectral import check_method

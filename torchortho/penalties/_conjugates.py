@@ -44,12 +44,13 @@ class Conjugate:
         free: Whether the penalty ignores some directions. G must then have no part along them.
         free_mean: Whether those are the directions that move all rows alike.
         curved: Whether `floor` can use μ.
+        one_sided: Whether G must be at least 0, and so exactly 0 wherever W is positive.
         dual: The dual norm, if the penalty is a norm, its square or its ball, and so convex.
         unsquared: Whether it is an unsquared norm, which gives W = 0 from alpha = dual(G) upwards.
     """
 
     free = True
-    free_mean = curved = unsquared = False
+    free_mean = curved = one_sided = unsquared = False
     dual: Callable[[Tensor], Tensor] | None = None
 
     def free_part(self, G: Tensor) -> Tensor:
@@ -122,6 +123,15 @@ def of_users_norm(penalty: Penalty, alpha: float, radius: float | None, W: Tenso
             if all(fits(X, squared) for X in (1e-3 * small, 1e3 * large, sparse)):
                 return OfNorm(dual, squared, alpha, radius)
     return None
+
+
+class OfNonNegative(Conjugate):
+    """The constraint X ≥ 0, whose bound is 0 if G ≥ 0 to rounding, and otherwise −∞."""
+
+    free, one_sided = False, True
+
+    def floor(self, G: Tensor, mu: float, W: Tensor, S: Tensor | None) -> tuple[float, float]:
+        return 1.0, 0.0 if G.min() >= -1e-13 * G.max() else -math.inf
 
 
 class OfCoupled(Conjugate):

@@ -1,6 +1,5 @@
 """The disjoint-support penalty ½Ω_K(|W|)² of Vervier et al."""
 
-import contextlib
 import math
 from typing import Any
 
@@ -24,7 +23,7 @@ from torchortho.penalties._coupled import (
     resolve,
     root_of,
 )
-from torchortho.penalties._norm import at_any_scale
+from torchortho.penalties._norm import at_any_scale, signed_by
 from torchortho.penalties._prox.disjoint import closed_prox, iterative_prox
 from torchortho.penalties._prox.sorted_threshold import magnitudes
 from torchortho.penalties._traits import Traits
@@ -59,14 +58,6 @@ def _exclusive(_: tuple[bool], W: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return total.square().sum((-2, -1)) / 2, W.detach(), total
 
 
-def _signed_totals(upstream: Tensor, W: Tensor, total: Tensor) -> tuple[Tensor]:
-    signs, factor = W.sign(), total * widen(upstream, 2)
-    # Working in place spares an array, but a batched `upstream` refuses it.
-    with contextlib.suppress(RuntimeError):
-        return (signs.mul_(factor),)
-    return (signs * factor,)
-
-
 def _plain(W: Tensor, terms: DeviceCoupling) -> Tensor:
     """Return the penalty in plain operations. The diagonal's terms have no kink at zero."""
     W, K = W.to(accumulator(W.dtype)), terms.matrix
@@ -88,7 +79,7 @@ def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
 
     if gamma == 1 and labels is None and matrix is None and not root:
         return differentiate(
-            _exclusive, W, pullback=_signed_totals, twin=lambda W, *_: twin(W, None, None)
+            _exclusive, W, pullback=signed_by, twin=lambda W, *_: twin(W, None, None)
         )
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any) -> Any:

@@ -7,11 +7,18 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks
-from torchortho._core.autograd import entry_point
-from torchortho._core.numerics import nonzero, power
+from torchortho._core.autograd import differentiate, entry_point, tracked
+from torchortho._core.numerics import accumulator, nonzero, power, working
 from torchortho.penalties._base import reduce
 from torchortho.penalties._box import shrink_box
-from torchortho.penalties._norm import Goal, Norm, at_any_scale, differentiable, variational_square
+from torchortho.penalties._norm import (
+    Goal,
+    Norm,
+    at_any_scale,
+    differentiable,
+    signed_by,
+    variational_square,
+)
 from torchortho.penalties._prox.k_support import capped_path, power_path, shrink_l1, survivors
 from torchortho.penalties._prox.sorted_threshold import largest
 from torchortho.penalties._prox.step_search import follow
@@ -25,6 +32,11 @@ def check_k_support(k: float, p: float) -> tuple[float, float]:
     """Return k and p as floats. Every case that is the ℓ₁ norm comes back as (1, 1)."""
     k, p = checks.number("k", k, 1, finite=False), checks.number("p", p, 1, finite=False)
     return (1.0, 1.0) if k == 1 or p == 1 else (k, p)
+
+
+def _checked(name: str, w: Tensor, kp: tuple[float, float], squared: bool) -> Tensor:
+    """The ℓ₁ norm is the same however a weight is laid out, so it takes a convolution's too."""
+    return (checks.weights if kp == (1, 1) and not squared else checks.penalised)(name, w, 1)
 
 
 def threshold(z: Tensor, k: float) -> Tensor:
@@ -95,26 +107,38 @@ def _dual_square(u: Tensor, k: float, p: float) -> Tensor:
     return power((weights * (top.square() if q == 2 else power(top.abs(), q))).sum(-1), 2 / q)
 
 
+def _l1_rule(_: tuple[bool], w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    value = w.abs().sum(-1, dtype=accumulator(w.dtype))
+    # The signs' factor is 1, or NaN for a vector that is not finite.
+    return value, w.detach(), (0 * value + 1).unsqueeze(-1)
+
+
+def _l1_twin(w: Tensor, *_: Tensor) -> list[Tensor]:
+    return [w.abs().sum(-1, dtype=accumulator(w.dtype))]
+
+
 @entry_point
 def k_support_norms(
     w: Tensor, k: float, p: float, dual: bool = False, squared: bool = False
 ) -> Tensor:
     """Return the (k, p)-support norm, or its dual, of each vector; or half the square of that."""
+    if p == 1 and not (dual or squared):
+        return differentiate(_l1_rule, w, pullback=signed_by, twin=_l1_twin)
     formula, square = (_dual_formula, _dual_square) if dual else (_norm_formula, _norm_square)
     return differentiable(lambda w: formula(w, k, p), lambda w: square(w, k, p), w, 1, squared)
-
-
-def lengths(w: Tensor) -> Tensor:
-    """Return the Euclidean norm of each vector, at any scale and with gradient 0 at 0."""
-    return k_support_norms(w, math.inf, 2.0)
 
 
 def k_support_norm(
     w: Tensor, k: float, p: float = 2.0, *, squared: bool = False, reduction: str = "sum"
 ) -> Tensor:
     """Return ``KSupportNorm(k, p, ...)(w)`` for vectors ``(..., d)``."""
-    w, squared = checks.penalised("w", w, 1), checks.flag("squared", squared)
-    return reduce(k_support_norms(w, *check_k_support(k, p), False, squared), reduction)
+    kp, squared = check_k_support(k, p), checks.flag("squared", squared)
+    return reduce(k_support_norms(_checked("w", w, kp, squared), *kp, False, squared), reduction)
+
+
+def l1_norm(w: Tensor, *, squared: bool = False, reduction: str = "sum") -> Tensor:
+    """Return ``L1Norm(...)(w)`` for vectors ``(..., d)``."""
+    return k_support_norm(w, 1, squared=squared, reduction=reduction)
 
 
 class KSupportNorm(Norm):
@@ -153,6 +177,9 @@ class KSupportNorm(Norm):
         family = Family(float(self.k), float(self.p), squared=bool(self.squared))
         return super()._traits()._replace(family=family)
 
+    def _checked(self, name: str, W: Tensor) -> Tensor:
+        return _checked(name, W, self._kp, self.squared)
+
     def _norm(self, W: Tensor) -> Tensor:
         return k_support_norms(W, *self._kp)
 
@@ -167,6 +194,10 @@ class KSupportNorm(Norm):
 
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         k, p = self._kp
+        if p == 1 and goal == "norm" and not tracked(W, amount):
+            W = working(W)
+            step = amount.to(W.dtype).unsqueeze(-1)
+            return W - W.clamp(-step, step)
         index = survivors(W, amount, k) if goal == "squared" and p == 2 else None
         if index is None:
             return super()._shrink(W, amount, goal)
@@ -184,3 +215,24 @@ class KSupportNorm(Norm):
         if p == math.inf:
             return follow(lambda z: capped_path(z, k), W, amount, goal, limit)
         return follow(lambda z: power_path(z, k, p), W, amount, goal, limit)
+
+
+class L1Norm(KSupportNorm):
+    """The sum of the magnitudes, or lasso. It takes a weight of any shape, and makes it sparse.
+
+    Args:
+        squared: Give half the square of the norm, for each vector of ``(..., d)``.
+        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the vectors.
+
+    >>> L1Norm().prox(torch.tensor([3.0, -0.5]), 1.0)
+    tensor([2., 0.])
+    """
+
+    k = p = 1.0
+    _kp = 1.0, 1.0
+
+    def __init__(self, *, squared: bool = False, reduction: str = "sum") -> None:
+        Norm.__init__(self, squared=squared, reduction=reduction)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        return {}

@@ -1,5 +1,6 @@
 """What all norms share: the square, and the public form of their operators."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -56,6 +57,15 @@ def differentiable(
         return [squares / 2 * scale * scale if squared else power(squares, 0.5) * scale]
 
     return differentiate(rule, x, twin=twin)
+
+
+def signed_by(upstream: Tensor, W: Tensor, sizes: Tensor) -> tuple[Tensor]:
+    """The pullback of a penalty whose gradient is ``sizes`` times the signs of W."""
+    signs, factor = W.sign(), sizes * widen(upstream, W.ndim - upstream.ndim)
+    # Working in place spares an array, but a batched `upstream` refuses it.
+    with contextlib.suppress(RuntimeError):
+        return (signs.mul_(factor),)
+    return (signs * factor,)
 
 
 def variational_square(w: Tensor, theta: Tensor, free: Tensor, p: float = 2.0) -> Tensor:

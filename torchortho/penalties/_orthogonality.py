@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchortho._core import checks
+from torchortho._core import checks, numerics
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
 from torchortho._core.numerics import (
     accumulator,
@@ -180,6 +180,24 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     return values / (W.shape[-2] * V.shape[-2]) if average else values
 
 
+def _values(
+    W: Tensor, other: Tensor | None, given: Given, options: Options, squared: bool
+) -> Tensor:
+    if other is not None:
+        values = _cross(W, other, given, options)
+        return values if squared else numerics.power(2 * values, 0.5)
+    power, normalize, target = options[:3]
+    if squared or options[:3] == (1, False, 0.0):
+        return _own(W, given, options, root=not squared)
+    # The root may be in range where its square is not, so W is scaled first. With a target, it
+    # is only scaled down, and only so far that the target is still lost in rounding.
+    scale = power_of_two_below(W, 2).to(accumulator(W.dtype))
+    if target:
+        scale = (scale * (torch.finfo(scale.dtype).eps / target) ** 0.5).clamp_min(1)
+    roots = numerics.power(2 * _own(W / scale, given, options).clamp_min(0), 0.5)
+    return roots if normalize else roots * scale[..., 0, 0] ** power
+
+
 def _prox_advice(shape: tuple[int, ...]) -> str | None:
     """Return a warning for more rows than columns, and raise if the dual would dwarf the weight."""
     T, d = shape[-2:]
@@ -212,14 +230,14 @@ def orthogonality(
     target: float = 0.0,
     normalize: bool = False,
     average: bool = False,
+    squared: bool = True,
     backend: str = "auto",
     reduction: str = "sum",
 ) -> Tensor:
     """Return ``Orthogonality(K, ...)(W, other)`` for rows ``(..., T, d)``."""
     W, given = checks.penalised("W", W, 2), check_coupling(K, gamma, per_call=True)
     options = _check_options(given, power, target, normalize, average, backend)
-    values = _own(W, given, options) if other is None else _cross(W, other, given, options)
-    return reduce(values, reduction)
+    return reduce(_values(W, other, given, options, checks.flag("squared", squared)), reduction)
 
 
 class Orthogonality(Coupled):
@@ -242,6 +260,8 @@ class Orthogonality(Coupled):
         target: The squared length that the diagonal pulls each row to.
         normalize: Use cosines, and drop the diagonal. A zero row is orthogonal to all.
         average: Divide by the number of pairs: T(T − 1)/2, or T·T′ with ``other``.
+        squared: If False, give the root of twice the value, whose gradient is 0 where it is 0. With
+            ``power=2, target=1`` that is ``‖W Wᵀ − I‖_F``. It has no prox.
         backend: ``"torch"``; ``"triton"``, for CUDA; or ``"auto"``, which picks by device and size.
         reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
@@ -256,6 +276,7 @@ class Orthogonality(Coupled):
     target: float
     normalize: bool
     average: bool
+    squared: bool
     backend: str
     _options: Options
 
@@ -268,6 +289,7 @@ class Orthogonality(Coupled):
         target: float = 0.0,
         normalize: bool = False,
         average: bool = False,
+        squared: bool = True,
         backend: str = "auto",
         reduction: str = "sum",
     ) -> None:
@@ -278,11 +300,22 @@ class Orthogonality(Coupled):
             target=target,
             normalize=normalize,
             average=average,
+            squared=squared,
             backend=backend,
             reduction=reduction,
         )
 
+    @staticmethod
+    def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
+        names = tuple(dict.fromkeys([*state["_settings"], "squared"]))
+        return {"squared": True, **state, "_settings": names}
+
+    def extra_repr(self) -> str:
+        # Stored states are named by the repr, and a subclass's would show this default.
+        return super().extra_repr().replace(", squared=True", "")
+
     def _derive(self, **settings: Any) -> dict[str, Any]:
+        checks.flag("squared", settings.pop("squared"))
         given = check_coupling(settings.pop("K"), settings.pop("gamma"))
         return {"_checked_coupling": given, "_options": _check_options(given, **settings)}
 
@@ -293,7 +326,7 @@ class Orthogonality(Coupled):
         return 1 / _pair_count(T) if self.average else 1.0
 
     def _values(self, W: Tensor) -> Tensor:
-        return _own(W, self._given, self._options)
+        return _values(W, None, self._given, self._options, self.squared)
 
     def _is_omega(self) -> bool:
         """Say whether the settings give the paper's ½Ω_K², the form that has a prox and a norm."""
@@ -303,6 +336,8 @@ class Orthogonality(Coupled):
         stated = super()._traits()._replace(takes_other=True, conjugate=self._conjugate)
         if not self._is_omega():
             return stated._replace(missing=("prox", "norm"))
+        if not self.squared:
+            return stated._replace(missing=("prox",))
         return stated._replace(
             strong_convexity=lambda T: self._least_eigenvalue(T, comparison=True),
             pairs="products",
@@ -315,7 +350,7 @@ class Orthogonality(Coupled):
         return OrthogonalRows(self._matrix, self.prox) if shape[0] <= shape[1] else None
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate | None:
-        if W.ndim != 2 or self.normalize or (self.power == 1 and self.target):
+        if W.ndim != 2 or self.normalize or (self.power == 1 and self.target) or not self.squared:
             return None
         K = self._matrix(W.double())
         if self.power == 2:
@@ -337,7 +372,7 @@ class Orthogonality(Coupled):
         """
         if other is None:
             return super().forward(W)
-        values = _cross(self._checked("W", W), other, self._given, self._options)
+        values = _values(self._checked("W", W), other, self._given, self._options, self.squared)
         return reduce(values, self.reduction)
 
     def is_convex(self, T: int) -> bool:
@@ -347,7 +382,7 @@ class Orthogonality(Coupled):
         return not self.target and coupling.least_eigenvalue(comparison=self.power == 1) >= 0
 
     def norm(self, W: Tensor) -> Tensor:
-        """Return ``Ω_K`` of each batch item, so that the penalty is ½·norm²."""
+        """Return ``Ω_K`` of each batch item, of which the squared penalty is half the square."""
         self._require_omega("norm")
         return _own(self._checked("W", W), self._given, self._options, root=True)
 
@@ -358,16 +393,20 @@ class Orthogonality(Coupled):
         duality gap closes. Pass the same ``state`` dict to nearby calls to start them warm.
         """
         self._require_omega("prox")
+        if not self.squared:
+            raise self._lacks("prox with squared=False", "use squared=True, or the gradient")
         check_warm_start(state)
         T = self._checked("W", W).shape[-2]
         coupling = self._coupling(T)
         _prox_advice(tuple(W.shape))
 
         def solve(Z: Tensor, step: Tensor) -> Tensor:
+            message = "Orthogonality's prox is not differentiable; AtomicNorm's, for two rows, is."
+            if torch.func.debug_unwrap(Z) is not Z:  # The iteration cannot read such a tensor.
+                raise NotImplementedError(f"{message} Call it outside torch.func.")
             with torch.no_grad():
                 K = coupling._dense(step.device, step.dtype) * self._factor(T)
                 X = orthogonality_prox(Z.detach(), K, step.detach(), state)
-            message = "Orthogonality's prox is not differentiable; AtomicNorm's, for two rows, is."
             return not_differentiable(X, message, Z, step)
 
         return self._operate(W, "step", step, solve)

@@ -1,7 +1,8 @@
 """Vector penalties lifted to the singular values of a matrix."""
 
+import math
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,12 +17,14 @@ from torchortho._linalg import (
     spectral_shrink,
     support_norm_of,
 )
+from torchortho._linalg.rows import lengths
 from torchortho.penalties._base import Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
 from torchortho.penalties._builtin import Builtin
-from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norms, lengths
+from torchortho.penalties._k_support import KSupportNorm, check_k_support, k_support_norms
+from torchortho.penalties._lifted import Lifted, base_values, check_base, each
 from torchortho.penalties._norm import Goal, Norm
-from torchortho.penalties._traits import Traits, VectorProx, traits_of
+from torchortho.penalties._traits import Traits, VectorProx, parts_of, traits_of
 
 METHODS = ("auto", "svd", "gram", *POLAR_METHODS)
 
@@ -37,16 +40,6 @@ def check_method(method: str, support: Support = None) -> str:
             'penalty needs every singular value, so use method="auto", "gram" or "svd".'
         )
     return method
-
-
-def _check_base(base: Penalty) -> None:
-    if not isinstance(base, Penalty):
-        raise TypeError(f"base must be a Penalty such as KSupportNorm(3), but got {base!r}.")
-    if isinstance(base, Builtin) and base._item_axes != 1:
-        raise TypeError(
-            f"base must be a penalty on vectors, such as KSupportNorm or BoxNorm, but "
-            f"{type(base).__name__} is one on matrices."
-        )
 
 
 def _support(base: Penalty) -> Support:
@@ -66,25 +59,6 @@ def _lifted(f: Symmetric, W: Tensor, method: str, support: Support = None) -> Te
     return support_norm_of(f, W, method, k)
 
 
-def _each(base: Penalty, name: str, sigma: Tensor, *amounts: Tensor) -> Tensor:
-    """Call a method of ``base`` on every spectrum. A user's method gets one at a time."""
-    traits = traits_of(base)
-    method = base if name == "forward" else traits.operator(name)
-    if name in traits.builtin_operators or sigma.ndim == 1 or sigma.numel() == 0:
-        return method(sigma, *amounts)
-    columns = [sigma.flatten(0, -2), *[amount.flatten() for amount in amounts]]
-    results = torch.stack([method(*item) for item in zip(*columns, strict=True)])
-    return results.unflatten(0, sigma.shape[:-1])
-
-
-def _base_values(base: Any, sigma: Tensor) -> Tensor:
-    if type(base) is KSupportNorm and traits_of(base).is_builtin:
-        return _support_values(base._kp, bool(base.squared), sigma)
-    if traits_of(base).is_builtin:
-        return base._values(sigma)
-    return sigma.sum(-1) if sigma.numel() == 0 else _each(base, "forward", sigma)
-
-
 def _support_values(support: tuple[float, float], squared: bool, sigma: Tensor) -> Tensor:
     if support == (1, 1) and not squared:
         return sigma.sum(-1)
@@ -99,9 +73,9 @@ def _of_base(f: Symmetric, W: Tensor, base: Penalty, method: str) -> Tensor:
 
 def spectral(W: Tensor, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> Tensor:
     """Return ``Spectral(base, ...)(W)`` for matrices ``(..., T, d)``."""
-    _check_base(base)
+    check_base(base)
     W = checks.penalised("W", W, 2)
-    return reduce(_of_base(partial(_base_values, base), W, base, method), reduction)
+    return reduce(_of_base(partial(base_values, base), W, base, method), reduction)
 
 
 def spectral_k_support_norm(
@@ -141,7 +115,15 @@ def trace_norm(
     return spectral_k_support_norm(W, 1, squared=squared, method=method, reduction=reduction)
 
 
-class Spectral(Norm):
+def operator_norm(
+    W: Tensor, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
+) -> Tensor:
+    """Return ``OperatorNorm(...)(W)`` for matrices ``(..., T, d)``."""
+    options: dict[str, Any] = {"squared": squared, "method": method, "reduction": reduction}
+    return spectral_k_support_norm(W, math.inf, math.inf, **options)
+
+
+class Spectral(Lifted):
     """``base(σ(W))``: a penalty on vectors, applied to the singular values of ``(..., T, d)``.
 
     The gradient and the operators are ``U f(σ) Vᵀ`` for the matching f of ``base``. Singular values
@@ -168,40 +150,21 @@ class Spectral(Norm):
     tensor(2.)
     """
 
-    base: Penalty
     method: str
 
     def __init__(self, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> None:
         super().__init__(base=base, method=method, reduction=reduction)
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "squared" and "base" in self.__dict__:
-            return getattr(self.base, "squared", False)
-        return super().__getattr__(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "squared" and name not in self._settings:
-            raise AttributeError("Spectral takes squared from its base; set base.squared instead.")
-        super().__setattr__(name, value)
-
     def _derive(self, **settings: Any) -> dict[str, Any]:
-        _check_base(base := settings["base"])
-        if traits_of(base).is_constraint:
+        check_base(base := settings["base"])
+        if any(traits_of(part).is_constraint for _, part in parts_of(base)):
             raise TypeError(f"base is the constraint {base!r}; use Ball(Spectral(norm), radius).")
         check_method(settings["method"], _support(base))
         return {}
 
-    def is_convex(self, T: int) -> bool:
-        return traits_of(self.base).is_convex(T)
-
     def _traits(self) -> Traits:
-        base = traits_of(self.base)
-        stated = super()._traits()
+        base, stated = traits_of(self.base), super()._traits()
         return stated._replace(
-            missing=base.missing,
-            squared=base.squared,
-            critical_step=base.critical_step,
-            conjugate=None if base.conjugate is None else self._conjugate,
             family=None if base.family is None else base.family._replace(method=self.method),
             of_spectrum=self._of_spectrum,
             vector_prox=lambda shape, radius=None: VectorProx(self._on_values(radius)),
@@ -211,26 +174,19 @@ class Spectral(Norm):
         if traits_of(self.base).family is None:
             # A user's penalty, such as a mean, may depend on how many values are zero.
             leading = torch.nn.functional.pad(leading, (0, side - leading.shape[-1]))
-        return _base_values(self.base, leading)
+        return base_values(self.base, leading)
 
     def _values(self, W: Tensor) -> Tensor:
-        return _of_base(partial(_base_values, self.base), W, self.base, self.method)
+        return _of_base(partial(base_values, self.base), W, self.base, self.method)
 
     def _norm(self, W: Tensor) -> Tensor:
-        return _of_base(partial(_each, self.base, "norm"), W, self.base, self.method)
+        return _of_base(partial(each, self.base, "norm"), W, self.base, self.method)
 
     def _dual(self, G: Tensor) -> Tensor:
-        return of_singular_values(partial(_each, self.base, "dual"), G, self.method)
+        return of_singular_values(partial(each, self.base, "dual"), G, self.method)
 
     def _atom(self, G: Tensor) -> Tensor:
-        return spectral_direction(G, self.method, lambda s: -_each(self.base, "lmo", s))
-
-    def _shrink_values(self, sigma: Tensor, amount: Tensor, goal: Goal) -> Tensor:
-        builtin = "prox" in traits_of(self.base).builtin_operators
-        if goal == "norm" and builtin and _support(self.base) == (1, 1):
-            # The base's own prox gives the same, but its checks take twenty times the operations.
-            return (sigma - amount.unsqueeze(-1)).clamp_min(0)
-        return _each(self.base, "project" if goal == "ball" else "prox", sigma, amount)
+        return spectral_direction(G, self.method, lambda s: -each(self.base, "lmo", s))
 
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         shrink = partial(self._shrink_values, amount=amount, goal=goal)
@@ -241,13 +197,15 @@ class NamedSpectral(Spectral):
     """A ``Spectral`` whose base follows from its own settings."""
 
     _base_class: type[Builtin] = KSupportNorm
+    #: The base's arguments that are not among the settings.
+    _fixed: ClassVar[dict[str, float]] = {}
 
     def __init__(self, **settings: Any) -> None:
         Norm.__init__(self, **settings)
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         method = settings.pop("method")
-        base = self._base_class(**{"k": 1, **settings})
+        base = self._base_class(**self._fixed | settings)
         return {"base": base, **super()._derive(base=base, method=method)}
 
 
@@ -322,6 +280,28 @@ class TraceNorm(NamedSpectral):
     >>> TraceNorm().prox(torch.diag(torch.tensor([2.0, 0.25])), 0.5).diagonal()
     tensor([1.5000, 0.0000])
     """
+
+    _fixed: ClassVar[dict[str, float]] = {"k": 1}
+
+    def __init__(
+        self, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
+    ) -> None:
+        super().__init__(squared=squared, method=method, reduction=reduction)
+
+
+class OperatorNorm(NamedSpectral):
+    """The largest singular value of ``(..., T, d)``, also called the spectral norm.
+
+    Args:
+        squared: Give half the square of the norm.
+        method: How the singular values are found, as for ``Spectral``.
+        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
+
+    >>> OperatorNorm()(torch.diag(torch.tensor([2.0, 0.25])))
+    tensor(2.)
+    """
+
+    _fixed: ClassVar[dict[str, float]] = {"k": math.inf, "p": math.inf}
 
     def __init__(
         self, *, squared: bool = False, method: str = "auto", reduction: str = "sum"

@@ -38,6 +38,11 @@ class Family(NamedTuple):
     mean_weight: float | None = None
     method: str = "auto"
 
+    @property
+    def is_l1(self) -> bool:
+        """Whether it is the sum of the magnitudes, unsquared."""
+        return 1 in (self.k, self.p) and self[2:6] == (0, 1, False, None)
+
 
 class VectorProx(NamedTuple):
     """A prox that keeps a matrix's singular vectors, as a function of its singular values."""
@@ -159,12 +164,15 @@ def _find_traits(penalty: Penalty) -> Traits:
     stated: Traits = Traits(penalty) if declare is None else declare(penalty)
     if declare is not None and not matches_forward(penalty, "_traits"):
         stated = Traits(penalty, stated.item_axes, 1, stated.takes_other)
+    if stated.is_constraint and hasattr(penalty, "nearest") and not _is_ours(penalty, "nearest"):
+        stated = Traits(
+            penalty, missing=("is_convex",), is_constraint=True, distance=stated.distance
+        )
     builtin, missing = [], []
     for name in OPERATORS:
-        owner = definer(penalty, name)
-        ours = owner.__module__.startswith("torchortho.")
+        ours = _is_ours(penalty, name)
         ruled_out = ours and name in stated.missing
-        if owner is Penalty or ruled_out or not matches_forward(penalty, name):
+        if definer(penalty, name) is Penalty or ruled_out or not matches_forward(penalty, name):
             missing.append(name)
         elif ours and name in stated.builtin_operators:
             builtin.append(name)
@@ -173,6 +181,10 @@ def _find_traits(penalty: Penalty) -> Traits:
     if "prox" not in builtin:  # A user's own prox must be called, not replaced.
         stated = stated._replace(multipliers=None, vector_prox=None)
     return stated._replace(builtin_operators=tuple(builtin), missing=tuple(missing))
+
+
+def _is_ours(penalty: Penalty, name: str) -> bool:
+    return definer(penalty, name).__module__.startswith("torchortho.")
 
 
 def parts_of(penalty: Penalty) -> tuple[tuple[float, Penalty], ...]:

@@ -1,15 +1,15 @@
 """ADMM for least squares, whose prox is exact in the singular vectors of its designs.
 
 It runs as the Douglas–Rachford iteration on V = W + U/ρ, where U is the penalty's subgradient
-(Eckstein and Bertsekas, 1992), with type-II Anderson acceleration (Walker and Ni, 2011).
+(Eckstein and Bertsekas, 1992), with Anderson acceleration.
 """
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from torchortho._linalg.anderson import Anderson
 from torchortho.losses._spectrum import Spectrum
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._stopping import Run
@@ -18,28 +18,6 @@ _MEMORY = 10  # steps that Anderson's extrapolation mixes
 _RELAXATION = 1.5  # 1 is plain ADMM, and any value below 2 converges
 _REVIEW = 12  # steps between reviews of ρ, after those at steps 2, 4 and 8
 _MAX_WIDTH = 1000  # for `_FreeMean`, which inverts a d × d matrix
-
-
-class _Anderson:
-    """Extrapolate a fixed-point iteration from its last few steps, to the least residual."""
-
-    def __init__(self, like: Tensor) -> None:
-        self.images = like.new_zeros(_MEMORY, like.numel())
-        self.residuals = like.new_zeros(_MEMORY, like.numel())
-        self.gram, self.count = np.zeros((_MEMORY, _MEMORY)), 0
-
-    def next(self, image: Tensor, residual: Tensor) -> Tensor:
-        slot, self.count = self.count % _MEMORY, self.count + 1
-        size = min(self.count, _MEMORY)
-        self.images[slot], self.residuals[slot] = image.flatten(), residual.flatten()
-        products = (self.residuals[:size] @ self.residuals[slot]).cpu().numpy()
-        self.gram[slot, :size] = self.gram[:size, slot] = products
-        gram = self.gram[:size, :size]
-        if size == 1 or not 0 < gram.diagonal().min() < math.inf:
-            return image
-        weights = np.linalg.solve(gram + 1e-9 * np.diag(gram.diagonal()), np.ones(size))
-        mixture = torch.from_numpy(weights / weights.sum()).to(image.device)
-        return (mixture @ self.images[:size]).view_as(image)
 
 
 class _FreeMean:
@@ -76,7 +54,7 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
     V = W + warm["subgradient"] / rho if "subgradient" in warm else spectrum.prox(W, 1 / rho)
     free = problem.conjugate is not None and problem.conjugate.free_mean
     mean = _FreeMean(spectrum) if free and W.shape[1] <= _MAX_WIDTH else None
-    anderson, safe, least, review = _Anderson(W), None, math.inf, 2
+    anderson, safe, least, review = Anderson(W, _MEMORY), None, math.inf, 2
     anchor = W, W
 
     def penalised(W: Tensor) -> float:

@@ -53,6 +53,8 @@ def fista(problem: Problem, run: Run, W: Tensor) -> None:
             else:
                 run.check(problem.feasible(new), at, slope)
         curvature = 0.9 * used if length(new - at.point) else used
+        if problem.splitting and monotone:
+            curvature = max(curvature, problem.splitting.least_curvature())
         if rose:
             at, t = problem.tangent(W), 1.0
             continue

@@ -1,5 +1,6 @@
 """Lower bounds on the optimum, from a tangent of the loss and the penalty's conjugate."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import dot, nonzero
-from torchortho.solvers._problem import Problem, Projection, Tangent
+from torchortho.solvers._problem import Problem, Projection, Tangent, length
 
 #: Moves a tangent until its gradient has no part along a projection.
 Correction = Callable[[Problem, Tangent, Projection], Tangent]
@@ -25,10 +26,15 @@ def lower_bound(
     """
     assert problem.conjugate is not None
     ignored = problem.conjugate.free_part if problem.conjugate.free else None
+    if problem.conjugate.one_sided:
+        if length(at.gradient * W) > 1e-3 * abs(at.value):  # The support is not yet found.
+            return -math.inf
+        ignored = functools.partial(torch.mul, (W > 0) | (at.gradient < 0))
     options = [ignored]
     if problem.loss.scales is not None and slack and problem.scale and not problem.unpenalised:
         huge = problem.scales > problem.cheap_scale(0.1 * slack / problem.scale)
-        if huge.any():
+        # Outside a set the cost is infinite, so every column would pass. Only a ball needs that.
+        if huge.any() and (problem.reach.finite or problem.conjugate.dual):
             options.append(lambda G: torch.where(huge, G, ignored(G) if ignored else 0.0))
     best = -math.inf
     for free in options:

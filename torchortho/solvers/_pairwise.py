@@ -30,7 +30,8 @@ def pairwise_bound(problem: Problem, W: Tensor, method: str) -> float:
     """
     at = problem.tangent(W)
     offset, G, W = at.value - dot(at.gradient, W), at.gradient.double(), W.double()
-    S, K = problem.multipliers(at), problem.K
+    problem.find_multipliers(at)
+    S, K = problem.warm["prox"]["multipliers"], problem.K
     sums = K.sum(1) - K.diagonal()
     # A diagonal that was rounded below the sum of its row must not overstate the penalty.
     share = min((K.diagonal() / sums).min().item(), 1.0)

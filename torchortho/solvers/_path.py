@@ -17,6 +17,7 @@ from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._scales import levels
 from torchortho.solvers._solution import Solution
 from torchortho.solvers._solve import Start, check_terms, solve, starting_weight
+from torchortho.solvers._sums import soft_part
 
 
 @torch.inference_mode(False)
@@ -25,6 +26,9 @@ def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
     """Return the largest and least useful alpha, for each size of column from the largest down."""
     if traits_of(penalty).is_constraint:
         raise ValueError(f"{penalty!r} is a constraint, which no alpha changes; call solve once.")
+    penalty, weight = soft_part(penalty), 1.0
+    if len(parts := traits_of(penalty).parts) == 1 and parts[0][0]:
+        weight, penalty = parts[0]
     problem = Problem(loss, penalty, 1.0, None, starting_weight(loss, penalty, None))
     at, conjugate = problem.origin, problem.conjugate
     if conjugate is not None and conjugate.free_mean:
@@ -49,7 +53,7 @@ def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
             span *= min(1.0, 10 * sigma[sigma > 0].median().item() ** 2 / curvature)
     top = top if 0 < top < np.inf else 1.0
     tops = [top * share ** (problem.reach.degree or 2) for share in shares] if shares[1:] else [top]
-    return [(top, top * max(span, 1e-10)) for top in tops]
+    return [(top / weight, top / weight * max(span, 1e-10)) for top in tops]
 
 
 def alpha_grid(

@@ -13,9 +13,11 @@ from torchortho.losses._base import Datafit
 from torchortho.penalties._base import Penalty, value_and_subgradient
 from torchortho.penalties._conjugates import Conjugate
 from torchortho.penalties._prox.orthogonality import orthogonality_prox
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._settle import settle
+from torchortho.penalties._traits import parts_of, traits_of
 from torchortho.solvers._scales import SPREAD, Reach, probed_scales
 from torchortho.solvers._small_spectra import SmallSpectra
+from torchortho.solvers._sums import Splitting, soft_part
 
 
 def length(W: Tensor) -> float:
@@ -41,6 +43,7 @@ class Problem:
         drifting: Whether ``scale`` came from the start and not from W = 0, so a run must renew it.
         warm: The step sizes and dual variables with which a neighbouring problem can start.
         K: The coupling in float64, if the penalty is ½ Σ K_ij |wᵢ·wⱼ| of one matrix.
+        splitting: The prox and the conjugate, if the penalty is a sum.
         provable: Whether the gap is certain to close, so that a run should wait for it.
     """
 
@@ -49,6 +52,7 @@ class Problem:
     ) -> None:
         self.loss, self.penalty, self.alpha, self.radius = loss, penalty, alpha, radius
         self.traits = traits_of(penalty)
+        self.constraints = [part for _, part in parts_of(penalty) if traits_of(part).is_constraint]
         self.unpenalised = alpha == 0 and radius is None
         self.warm: dict[str, Any] = {"prox": {}}
         self._last: Tensor | None = None
@@ -59,7 +63,13 @@ class Problem:
         self.scale, self.eps = abs(self.origin.value), torch.finfo(start.dtype).eps
         self.drifting = bool(self.origin.point.any())
         traits, conjugate = self.traits, Conjugate() if self.unpenalised else None
-        if conjugate is None and traits.conjugate is not None:
+        self.splitting: Splitting | None = None
+        self.has_prox = all(traits_of(part).has("prox") for _, part in parts_of(penalty))
+        if traits.parts and self.has_prox:
+            self.splitting = Splitting(penalty, alpha, start, self.warm)
+        if self.splitting and self.splitting.taker:
+            conjugate = self.splitting
+        elif conjugate is None and traits.conjugate is not None:
             conjugate = traits.conjugate(alpha, radius, start)
         is_norm = conjugate is not None and conjugate.dual is not None
         rows = start.shape[-2 if start.ndim > 1 else 0]
@@ -70,12 +80,15 @@ class Problem:
         self._ridge = self.K is not None and not self.K.triu(1).any()
         #: Quicker forms of the penalty's operators, if it has any.
         self._small = SmallSpectra.of(traits, start)
+        #: Whether the penalty is the constraint W ≥ 0, whose projection is the same in any metric.
+        self.one_sided = conjugate is not None and conjugate.one_sided
         self.conjugate = conjugate if loss.convex else None
         self.provable = self.conjugate is not None and self.convex
         if conjugate is not None:
             conjugate.dual = self._small.dual if is_norm and self._small else conjugate.dual
             # An unsquared norm's bound scales the tangent down, so the loss must be bounded below.
             self.provable &= not conjugate.unsquared or loss.least > -math.inf
+            self.provable &= not conjugate.one_sided or bool(loss.hessian(start))
         if self.provable and conjugate is not None and conjugate.free:
             self.provable = self.flat(self.origin, conjugate.free_part) or bool(loss.hessian(start))
 
@@ -93,6 +106,9 @@ class Problem:
     @functools.cached_property
     def reach(self) -> Reach:
         """The length of a weight with a given penalty. A ball's edge counts as ``scale``."""
+        if self.splitting and not self.traits.is_constraint:
+            soft = soft_part(self.penalty)
+            return Reach(lambda W: self.alpha * float(soft(W)), self.origin.point)
         if not self.radius:
             return Reach(self.penalise, self.origin.point)
         norm, price = self.traits.operator("norm"), self.scale / self.radius
@@ -116,8 +132,8 @@ class Problem:
         """
         scales = self.scales
         least, most = scales.masked_fill(scales == 0, math.inf).min().item(), scales.max().item()
-        confined = self.traits.is_constraint or self.radius == 0
-        if most <= SPREAD * least or confined or not self.reach.finite:
+        confined = self.constraints or self.radius == 0 or not self.reach.finite
+        if most <= SPREAD * least or (confined and not self.one_sided):
             return None
         base = max(least, self.cheap_scale(1.0))
         return (scales / base).clamp_min(1).square() if most > 3 * base else None
@@ -145,9 +161,13 @@ class Problem:
 
     def penalise(self, W: Tensor) -> float:
         """Return alpha·penalty(W)."""
-        if self.traits.is_constraint:  # A constraint holds to the rounding of the data's dtype.
-            W = W.to(self.loss.dtype)
-        return self.alpha * float((self._small or self.penalty)(W)) if self.alpha else 0.0
+        total, rounded = 0.0, W.to(self.loss.dtype)
+        for weight, part in parts_of(self.penalty) if self.alpha else ():
+            # A constraint holds to the rounding of the data's dtype.
+            total += weight * float(
+                (self._small or part)(rounded if part in self.constraints else W)
+            )
+        return self.alpha * total
 
     def penalty_tangent(self, W: Tensor) -> tuple[float, Tensor]:
         """Return alpha·penalty(W) and a subgradient of it."""
@@ -169,6 +189,8 @@ class Problem:
             return self.traits.operator("project")(Z, self.radius)
         if self.alpha == 0:
             return Z
+        if self.splitting:
+            return self.splitting.prox(Z, step, rough)
         if self._small is not None:
             return self._small.prox(Z, step * self.alpha)
         K, warm, tol = self.K, self.warm["prox"], 0.0
@@ -190,7 +212,7 @@ class Problem:
 
         Momentum would amplify a larger error.
         """
-        if self.metric is None or self.unpenalised:
+        if self.metric is None or self.unpenalised or self.one_sided:
             return self.prox(Z, step, rough=rough)
         W, root = self._dual_step(Z, step, self.metric, rough), self.metric.sqrt()
         for _ in range(8):
@@ -222,8 +244,8 @@ class Problem:
 
     def feasible(self, W: Tensor) -> Tensor:
         """Return W scaled into the ball, or projected onto a constraint's set, if there is one."""
-        if self.traits.is_constraint and W.any():
-            return self.traits.prox(W, 1.0)
+        if self.constraints and W.any():
+            return settle(W, self.constraints).rows
         if self.radius is None or not W.any():
             return W
         norm = self.traits.operator("norm")(W).max().item()
@@ -267,14 +289,13 @@ class Problem:
         distant = math.sqrt(tol) * self.far(W) * length((slope.abs() - noise).relu())
         return max(length(slope / root) * length(W * root), distant)
 
-    def multipliers(self, at: Tangent) -> Tensor:
-        """Return the multipliers of K's products, by a proximal step from ``at``."""
+    def find_multipliers(self, at: Tangent) -> None:
+        """Take a proximal step from ``at``, which leaves in ``warm`` what the bound needs."""
         if "curvature" not in self.warm:
             self.warm["curvature"] = self.curvature(self.origin, self.metric)
         step = 1 / self.warm["curvature"]
         metric = 1 if self.metric is None else self.metric
         self.scaled_prox(at.point - step * at.gradient / metric, step, at.point)
-        return self.warm["prox"]["multipliers"]
 
     def flat(self, at: Tangent, free: Projection) -> bool:
         """Say whether the gradient along ``free`` is only rounding error, for each column."""

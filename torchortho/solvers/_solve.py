@@ -25,6 +25,7 @@ from torchortho.solvers._primal_dual import primal_dual
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._solution import ConvergenceWarning, Solution
 from torchortho.solvers._stopping import Run, progress_bar
+from torchortho.solvers._sums import simplified
 
 Method = Callable[..., None]
 Start = Tensor | np.ndarray | Solution | None
@@ -51,9 +52,11 @@ def _obstacle(solver: str, problem: Problem) -> str | None:
     if solver not in ("admm", "fista", "primal-dual"):
         if constrained:
             return "alpha in place of radius="
+        if problem.constraints:
+            return "a penalty with a gradient, which a constraint lacks"
     elif constrained and not traits.has("project"):
         return "a norm with a projection"
-    elif not (constrained or problem.unpenalised or traits.has("prox")):
+    elif not (constrained or problem.unpenalised or problem.has_prox):
         return "a penalty with a prox"
     if solver in ("gram", "admm") and not loss.quadratic:
         return "the LeastSquares loss"
@@ -73,8 +76,10 @@ def _obstacle(solver: str, problem: Problem) -> str | None:
 
 def _choose(solver: str, problem: Problem) -> str:
     usable = [name for name in _METHODS if _obstacle(name, problem) is None]
-    if not problem.loss.factored:
+    if not problem.loss.factored or (problem.one_sided and problem.metric is not None):
         usable = [name for name in usable if name not in ("gram", "admm")]
+    if not usable:
+        raise ValueError(f"No solver takes this loss with {problem.penalty!r}; leave out a part.")
     if solver == "auto":
         return usable[0]
     if obstacle := _obstacle(solver, problem):
@@ -213,6 +218,8 @@ def solve(
     (True, 1.3125, 1)
     """
     datafit = datafit_of(check_terms(loss, penalty, init))
+    if radius is not None and traits_of(penalty).parts:
+        raise ValueError("A sum takes no radius; add constraints.Ball(norm, radius) to it instead.")
     if traits_of(penalty).is_constraint:
         if radius is not None:
             raise ValueError(f"{penalty!r} is a constraint already, so it takes no radius.")
@@ -241,7 +248,8 @@ def solve(
 
     with torch.inference_mode(False), torch.no_grad(), full_precision(datafit.device):
         W = starting_weight(datafit, penalty, init)
-        problem = Problem(datafit, penalty, alpha or 0.0, radius, W)
+        datafit, penalty, strength = simplified(datafit, penalty, alpha or 0.0)
+        problem = Problem(datafit, penalty, strength, radius, W)
         if not math.isfinite(problem.origin.value + length(problem.origin.gradient)):
             raise ValueError(
                 f"The loss is {problem.origin.value} at the start, or its gradient is not finite. "
@@ -259,6 +267,11 @@ def solve(
             _with_restarts(method, problem, run, problem.feasible(W), restarts, seed)
 
         weight = problem.feasible(W) if run.weight is None else run.weight
+        if problem.splitting and run.weight is not None:
+            exact = problem.splitting.with_structure(weight)
+            limit = run.lower if run.proved else run.objective
+            if problem.objective(exact) <= limit + run.allowance(run.objective):
+                weight = exact
         weight = weight.to(datafit.dtype, copy=True)
         W = weight.to(W.dtype)
         value, intercept, doubt = datafit.as_returned(W)

@@ -78,8 +78,8 @@ class Run:
         problem, lower, residual = self.problem, -math.inf, math.inf
         objective = problem.objective(W) if objective is None else objective
         if math.isfinite(objective + at.value) and problem.conjugate is not None:
-            if not proximal and problem.alpha and problem.K is not None:
-                problem.multipliers(at)
+            if not proximal and problem.alpha and (problem.K is not None or problem.splitting):
+                problem.find_multipliers(at)
             slack = self.allowance(objective)
             wanted = -math.inf if self.age >= self.max_iter else objective - slack
             # A slack of 0 skips the bound's search for huge columns, which a short run need not do.
@@ -87,6 +87,7 @@ class Run:
             lower = lower_bound(problem, W, at, wanted, slack, correct)
         if slope is not None and not problem.provable:
             residual = problem.unsettled(W, slope, self.tol) + excess
+            residual += problem.splitting.disagreement if problem.splitting and proximal else 0.0
         self.report(W, objective, lower, residual)
 
     def report(self, W: Tensor, objective: float, lower: float, residual: float = math.inf) -> None:

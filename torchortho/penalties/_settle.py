@@ -1,0 +1,152 @@
+"""Several structures on one weight, made to hold together by alternating projections."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchortho._core.numerics import NOISE, full_precision, working
+from torchortho._linalg import Decomposition, exact_method, spectral_shrink
+from torchortho._linalg.anderson import Anderson
+from torchortho._linalg.rank import numerical_rank
+from torchortho._linalg.rows import lengths
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
+
+#: The rounds in which the sets' disagreement must halve: for constraints alone, and otherwise.
+_PATIENCE, _LITTLE_PATIENCE = 300, 30
+#: To keep a structure, the rows may move by this share of their length, or by this many times
+#: their distance from the structure. Further off, it is another solution and not this one's.
+_SHARE, _DETOUR = 0.02, 3.0
+
+
+class _Set(NamedTuple):
+    name: str
+    project: Callable[[Tensor], Tensor]
+    #: The place in a round. A decomposition fills zeros in, so the sets that need one go first.
+    order: int
+
+
+class Settled(NamedTuple):
+    """The new rows, and a phrase such as ``"the zeros of L1Norm()"`` for each structure lost."""
+
+    rows: Tensor
+    given_up: list[str]
+
+
+@torch.no_grad()
+def settle(
+    W: Tensor, constraints: Sequence[Penalty], kept: Sequence[tuple[Penalty, Tensor]] = ()
+) -> Settled:
+    """Return rows near W on which every constraint holds, with the penalties' zeros and rank.
+
+    Each matrix is settled alone, and one that is not finite stays as it is. Where the structures
+    cannot all be kept, zeros come before a rank.
+
+    Args:
+        W: Rows ``(..., T, d)`` or one vector, which are left as they are.
+        constraints: Any constraints, but no sums.
+        kept: Each penalty, with the point that its last prox left. The point has W's shape.
+
+    Raises:
+        ValueError: If the constraints do not meet near W.
+    """
+    sets = [_set_of(constraint) for constraint in sorted(constraints, key=repr)]
+    rows, given_up = working(W).clone(), []
+    for index in itertools.product(*map(range, W.shape[:-2])):
+        if rows[index].isfinite().all():
+            with full_precision(W.device):
+                found = [x for penalty, point in kept for x in _structures(penalty, point[index])]
+                rows[index], lost = _settled(rows[index], sets, found)
+            given_up += lost
+    return Settled(rows.to(W.dtype), sorted(set(given_up)))
+
+
+def _set_of(constraint: Penalty) -> _Set:
+    traits = traits_of(constraint)
+    order = 0 if traits.vector_prox or traits.multipliers else 1 if traits.item_axes == 2 else 2
+    return _Set(repr(constraint), functools.partial(constraint.prox, step=1.0), order)
+
+
+def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
+    """Return the sets of matrices that have the rank, or the zeros, of ``point``."""
+    if not point.isfinite().all():
+        return []
+    if (spectral := traits_of(penalty).vector_prox) and not spectral(point.shape).centred:
+        wide = point if len(point) <= point.shape[1] else point.mT
+        sigma = Decomposition(wide, exact_method("auto", wide), vectors=False).sigma
+        live = torch.arange(len(sigma), device=sigma.device) < numerical_rank(
+            sigma, point.shape, point.dtype
+        )
+        name = f"the rank of {penalty!r}"
+        cut = _Set(name, lambda X: spectral_shrink(X, "auto", live.mul)[0].to(X.dtype), 0)
+        return [] if live.all() else [cut]
+    # A constraint on the rows' lengths may forbid the zero rows, and allow the other zeros.
+    dead = ~point.any(-1, keepdim=True)
+    masks = {"zero rows": dead, "zeros": (point == 0) & ~dead}
+    return [
+        _Set(
+            f"the {name} of {penalty!r}",
+            functools.partial(Tensor.masked_fill, mask=mask, value=0),
+            3,
+        )
+        for name, mask in masks.items()
+        if mask.any()
+    ]
+
+
+def _settled(
+    W: Tensor, constraints: list[_Set], structures: list[_Set]
+) -> tuple[Tensor, list[str]]:
+    """Try all the structures at once, and failing that, add them one by one."""
+    start = _meet(W, constraints, _PATIENCE)
+    if start is None:
+        raise ValueError(
+            f"The constraints {' and '.join(one.name for one in constraints)} have no point in "
+            f"common near this weight of shape {tuple(W.shape)}. Loosen one, or leave it out."
+        )
+    structures = sorted(structures, key=lambda one: (-one.order, one.name))
+    distances = [_length(one.project(start) - start) for one in structures]
+    reach = max(_SHARE * _length(start), _DETOUR * sum(distances), _length(start - W))
+
+    def keeping(chosen: list[_Set]) -> Tensor | None:
+        return _meet(start, constraints + chosen, _LITTLE_PATIENCE, reach)
+
+    if (best := keeping(structures) if structures else start) is not None:
+        return best, []
+    best, chosen = start, list[_Set]()
+    for one in structures:
+        if len(chosen) + 1 < len(structures) and (X := keeping([*chosen, one])) is not None:
+            best, chosen = X, [*chosen, one]
+    return best, [one.name for one in structures if one not in chosen]
+
+
+def _meet(W: Tensor, sets: list[_Set], patience: int, reach: float = math.inf) -> Tensor | None:
+    """Return a point within ``reach`` of W that is in every set to rounding, if one is found."""
+    sets, eps = sorted(sets, key=lambda one: one.order), torch.finfo(W.dtype).eps
+    anderson = functools.cache(lambda: Anderson(W, memory=5))
+    X = best = W
+    least = halved = last = math.inf
+    safe, stale = None, 0
+    while least > 4 * eps and stale < patience:
+        Y, apart = X, 0.0
+        for i, one in enumerate(sets):
+            before, Y = Y, one.project(Y)
+            apart += _length(Y - before) / (_length(Y) or _length(before) or 1.0) if i else 0.0
+        if apart < least and _length(Y - W) <= reach:
+            best, least = Y, apart
+        halved, stale = (least, 0) if least < halved / 2 else (halved, stale + 1)
+        if safe is not None and not _length(Y - X) <= last:  # The extrapolation did harm.
+            X, safe, anderson().count = safe, None, 0
+        elif least > 4 * eps:
+            last, X = _length(Y - X), anderson().next(Y, Y - X)
+            safe = None if X is Y else Y
+    return best if least <= NOISE / 2 * eps else None
+
+
+def _length(W: Tensor) -> float:
+    return lengths(W.flatten()).item()

@@ -1,0 +1,142 @@
+"""Weighted sums of penalties and constraints."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchortho._core import checks
+from torchortho.penalties._base import Penalty, WarmStart
+from torchortho.penalties._builtin import Builtin
+from torchortho.penalties._traits import Traits, parts_of, traits_of
+
+
+class Sum(Builtin):
+    """``Σ weight·penalty(W)``, which is what ``P + Q`` and ``c * P`` make.
+
+    The optimizers, ``Regularizer`` and ``solve`` use each part's own prox. A constraint among the
+    parts holds whatever its weight and alpha are. In ``set_params``, ``penalties__0__k`` is the
+    first part's ``k``.
+
+    Args:
+        penalties: A list of penalties and constraints, with one ``reduction``.
+        weights: A number from 0 for each; by default, 1.
+
+    >>> from torchortho import L1Norm, TraceNorm
+    >>> (TraceNorm() + 0.5 * L1Norm())(torch.eye(2))
+    tensor(3.)
+    """
+
+    penalties: Sequence[Penalty]
+    weights: Sequence[float] | None
+    _terms: tuple[tuple[float, Penalty], ...]
+
+    def __init__(
+        self, penalties: Sequence[Penalty], weights: Sequence[float] | None = None
+    ) -> None:
+        super().__init__(penalties=penalties, weights=weights)
+
+    def _derive(self, **settings: Any) -> dict[str, Any]:
+        penalties, weights = settings["penalties"], checks.native(settings["weights"])
+        if not isinstance(penalties, (list, tuple)) or not penalties:
+            raise TypeError(f"penalties must be a list of one or more, but got {penalties!r}.")
+        weights = [1.0] * len(penalties) if weights is None else weights
+        if not isinstance(weights, (list, tuple)) or len(weights) != len(penalties):
+            raise ValueError(f"weights must list {len(penalties)} numbers, but got {weights!r}.")
+        terms = []
+        for weight, penalty in zip(weights, penalties, strict=True):
+            if not isinstance(penalty, Penalty):
+                raise TypeError(
+                    f"Only penalties add to a penalty, but got {type(penalty).__name__}. To add "
+                    "one to a loss, call it: loss + alpha * penalty(W)."
+                )
+            weight = checks.number("Each of weights", weight)
+            terms.append((1.0 if traits_of(penalty).is_constraint else weight, penalty))
+        axes = {traits_of(penalty).item_axes for penalty in penalties}
+        reductions = {penalty.reduction for penalty in penalties}
+        if len(reductions) > 1 or (reductions == {"none"} and len(axes) > 1):
+            raise ValueError(
+                f"The parts of a sum must reduce the batch alike, but got {list(penalties)}. Give "
+                'them one reduction, and not "none" if some are on vectors and others on matrices.'
+            )
+        # Each part is an attribute of its own, which registers its parameters.
+        numbered = {str(i): part for i, part in enumerate(penalties)}
+        return {"_terms": tuple(terms), "reduction": reductions.pop(), **numbered}
+
+    def _traits(self) -> Traits:
+        parts = tuple((c * d, part) for c, term in self._terms for d, part in parts_of(term))
+        parts = tuple((1.0 if traits_of(part).is_constraint else c, part) for c, part in parts)
+        each: list[Any] = [traits_of(part) for _, part in parts]
+
+        def of_spectrum(sigma: Tensor, side: int) -> Any:
+            return sum(c * traits_of(part).of_spectrum(sigma, side) for c, part in parts)  # type: ignore[misc]
+
+        def distance(W: Tensor) -> Tensor:
+            """Return the largest distance of each item from a part's set."""
+            batch = W.shape[: -stated.item_axes]
+            found = [one.distance(W).reshape(*batch, -1).norm(dim=-1) for one in each]
+            return torch.stack(found).amax(0)
+
+        confines = all(one.is_constraint for one in each)
+        stated = Traits(
+            self,
+            item_axes=max(one.item_axes for one in each),
+            least_axes=max(one.least_axes for one in each),
+            takes_other=all(one.takes_other for one in each),
+            is_builtin=all(one.is_builtin for one in each),
+            builtin_operators=each[0].builtin_operators,
+            missing=() if len(each) == 1 and each[0].has("prox") else ("prox",),
+            of_spectrum=of_spectrum if all(one.of_spectrum for one in each) else None,
+            parts=parts,
+            is_constraint=confines,
+            distance=distance if confines else None,
+        )
+        return stated
+
+    def forward(self, W: Tensor, **options: Any) -> Tensor:
+        """Return the sum at ``W``. Any ``options``, such as ``other=``, go to every part."""
+        first, *rest = [weight * part(W, **options) for weight, part in self._terms]
+        return sum(rest, first)
+
+    def is_convex(self, T: int) -> bool:
+        return all(traits_of(part).is_convex(T) for weight, part in self._terms if weight)
+
+    def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
+        """Return the prox of ``c * P``. A sum of several parts has none in closed form."""
+        if len(self._terms) > 1:
+            raise self._lacks("exact prox", "use ProxAdam, Regularizer or solve, which take sums")
+        (weight, part), step = (
+            self._terms[0],
+            step if isinstance(step, Tensor) else checks.number("step", step),
+        )
+        return traits_of(part).prox(W, weight * step, state)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        params = super().get_params(deep)
+        for i, part in enumerate(self.penalties if deep else ()):
+            params |= {f"penalties__{i}__{key}": item for key, item in part.get_params().items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        nested: dict[Penalty, dict[str, Any]] = {}
+        for i, part in enumerate(params.get("penalties", self.penalties)):
+            for key in [key for key in params if key.startswith(f"penalties__{i}__")]:
+                nested.setdefault(part, {})[key.split("__", 2)[2]] = params.pop(key)
+        super().set_params(**params)
+        for part, values in nested.items():
+            part.set_params(**values)
+        return self
+
+
+def _weighted_sum(*terms: tuple[float, Any]) -> Sum:
+    """Return one flat sum, whose terms may be sums themselves."""
+    flat = [
+        (weight * inner, part)
+        for weight, term in terms
+        for inner, part in (term._terms if type(term) is Sum else [(1.0, term)])
+    ]
+    return Sum([part for _, part in flat], [weight for weight, _ in flat])
+
+
+Penalty._weighted_sum = _weighted_sum
