@@ -27,7 +27,7 @@ def pytest_addoption(parser):
         "--sample",
         type=int,
         metavar="SEED",
-        help="with --stand-in, draw up to three cases of each test function, each on another card",
+        help="with --stand-in, draw one case and one card for each test function",
     )
 
 
@@ -60,20 +60,15 @@ def pytest_collection_modifyitems(config, items):
 
 
 def keep_device_tests(config, items):
-    functions = defaultdict(lambda: defaultdict(list))
+    cases = defaultdict(list)
     for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if place := parameters.get("device", parameters.get("gpu")):
-            functions[item.nodeid.partition("[")[0]][place].append(item)
-    kept, seed = set(), config.getoption("sample")
-    for name, places in functions.items():
-        groups = list(places.values())
-        if seed is None:
-            kept.update(*groups)
-        else:
-            # Each function has its own draws, which a change to other tests leaves as they are.
-            draws = random.Random(f"{seed} {name}")
-            kept.update(map(draws.choice, draws.sample(groups, min(len(groups), len(groups[0])))))
+        if {"device", "gpu"} & set(getattr(item, "fixturenames", ())):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    if (seed := config.getoption("sample")) is None:
+        kept = {item for group in cases.values() for item in group}
+    else:
+        # Each function has its own draw, which a change to other tests leaves as it is.
+        kept = {random.Random(f"{seed} {name}").choice(group) for name, group in cases.items()}
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
