@@ -21,9 +21,9 @@ rules hold:
 - cuBLAS's half-precision products and cuSOLVER's batches have their limits.
 - MPS has no float64, and lacks some operators.
 
-It has no streams, allocator, NCCL or Triton, its decompositions and autocast are the CPU's,
-``torch.compile`` runs eagerly, and ``torch.cuda.is_available()`` stays false. Its lists of the
-operators that wait or are missing are written by hand. So a run on it is not a run on a GPU.
+It has no streams, allocator, generators, NCCL or Triton. Its decompositions and autocast are the
+CPU's, ``torch.compile`` runs eagerly, and ``torch.cuda.is_available()`` stays false. Its lists of
+the operators that wait or are missing are fixed. So a run on it is not a run on a GPU.
 
 `Recorder` lists the operators that a block dispatches, on any device and with or without the rest.
 """
