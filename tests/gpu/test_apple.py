@@ -10,6 +10,7 @@ from tests.penalties.cases import assert_near, over, value_and_gradient
 from torchortho import constraints
 from torchortho._core.numerics import power_of_two_below
 from torchortho.compression import compress
+from torchortho.training import product_penalty
 
 pytestmark = pytest.mark.usefixtures("stand_in")
 
@@ -41,6 +42,14 @@ def test_constraints(constraint):
 def test_the_polar_method(k):
     penalty = to.SpectralKSupportNorm(k, method="polar")
     assert_as_on_the_cpu(lambda W: value_and_gradient(penalty, W)[1], torch.randn(12, 20), 2e-4)
+
+
+def test_the_penalty_of_a_product():
+    def penalty(factors):
+        return product_penalty(to.TraceNorm(), factors[0].T, factors[1])
+
+    for function in penalty, lambda factors: value_and_gradient(penalty, factors)[1]:
+        assert_as_on_the_cpu(function, torch.randn(2, 3, 8))
 
 
 def test_the_exact_prox_starts_warm_from_a_state_on_the_device():

@@ -34,10 +34,11 @@ _NO_HOST_NUMBERS = {
     *("cat", "stack", "mm", "bmm", "addmm", "baddbmm", "dot", "mv"),
     *("index_add", "scatter", "gather", "searchsorted", "clamp", "clamp_min", "clamp_max"),
 }
-#: From torch's table of kernels, native_functions.yaml. The SVD falls back to the CPU by itself.
+#: From the table of kernels in torch 2.11, native_functions.yaml. The SVD falls back to the CPU.
 _MISSING_ON_MPS = {
     *("frexp", "geqrf", "ormqr", "sparse_sampled_addmm", "_linalg_eigh", "linalg_eig"),
     *("linalg_lstsq", "linalg_lu_solve", "linalg_ldl_factor_ex", "linalg_matrix_exp"),
+    *("linalg_qr", "_cholesky_solve_helper", "index_reduce", "take", "put_", "logspace"),
 }
 #: cuSOLVER is reported to refuse about this many matrices in one call of `eigh`.
 _EIGH_BATCH = 32_000

@@ -29,8 +29,8 @@ from torchortho._linalg.methods import in_parts
 def root(X: Tensor) -> Tensor:
     """Return R with RᵀR = X Xᵀ for rows ``(..., r, d)``, in the widest dtype; NaN if X has any."""
     if accumulator(X.dtype) == widest(X.device):
-        X = X.to(widest(X.device))
-        return torch.linalg.qr(X.mT, mode="r").R + 0 * peak(X, 2)
+        tall = X.mT.cpu().float() if X.is_mps else X.mT  # In torch 2.11, MPS has no QR.
+        return torch.linalg.qr(tall, mode="r").R.to(X.device) + 0 * peak(X, 2)
     X = X.double()
     gram = X @ X.mT
     # Cosines, so that a short row of one factor keeps its digits for a long row of the other.

@@ -155,7 +155,8 @@ def _leading_triplets(W: Tensor, k: float) -> tuple[Tensor, Tensor, Tensor]:
     index = torch.arange(1, rows * block + 1, dtype=W.dtype, device=W.device)
     basis = ((index.sqrt() * 12.9898).sin() * 43758.5453).frac().reshape(rows, block)
     for _ in range(math.ceil(math.log(_DAMPING) / (2 * math.log(k / (block + 1))))):
-        basis = torch.linalg.qr(W @ (W.mT @ basis)).Q
+        basis = W @ (W.mT @ basis)  # In torch 2.11, MPS has no QR.
+        basis = torch.linalg.qr(basis.cpu() if W.is_mps else basis).Q.to(W.device)
     projected = basis.mT @ W
     parts = Decomposition(projected, "gram" if W.dtype == torch.float64 else "svd")
     sigma, left = parts.sigma[:, :count], parts.left[..., :count]
