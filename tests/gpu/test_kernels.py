@@ -136,6 +136,32 @@ def test_auto_takes_the_kernels_on_any_card(
             assert _kernels._suits_kernels([W], Pairs(**options), (True,)) == expected
 
 
+@needs_triton
+def test_the_kernels_refuse_an_old_card_by_name(stand_in):
+    stand_in.capability = (7, 5)
+    with pytest.raises(ValueError, match=r"8\.0 or above, but the weights are on stand-in"):
+        to.Orthogonality(backend="triton")(torch.eye(3, device="cuda"))
+
+
+def test_auto_does_without_triton(stand_in, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    W = torch.zeros((), device="cuda").expand(1, 16384, 768)
+    assert not _kernels._suits_kernels([W], Pairs(), (True,))
+
+
+@needs_triton
+def test_a_kernel_is_launched_on_the_weights_card(stand_in, monkeypatch):
+    from torchortho._kernels import fused
+
+    def stop(*_):
+        raise LookupError(f"on card {torch.cuda.current_device()}")
+
+    monkeypatch.setattr(fused, "_measure", stop)
+    with pytest.raises(LookupError, match="on card 1"):
+        to.Orthogonality(backend="triton")(torch.eye(3, device="cuda:1"))
+    assert torch.cuda.current_device() == 0
+
+
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_auto_on_cuda_agrees_with_torch_at_a_size_for_the_kernels():
     W = problems.lattice(4096, 512, device="cuda").bfloat16()
