@@ -35,7 +35,7 @@ def compare(
     for limit in (settings["k"], None):
         model = MatrixCompletion(max_rank=limit, metric="mae", device=device)
         model.fit(*train, X_val=validation.pairs, y_val=validation.values)
-        model.set_params(alpha=model.alpha_, bias_alpha=model.bias_alpha_)
+        model.set_params(penalty=model.penalty_, alpha=model.alpha_, bias_alpha=model.bias_alpha_)
         fits[f"torchortho, max_rank={limit}"] = lambda model=model: model.fit(*train).predict
 
     times = race(fits, device, rounds=rounds)

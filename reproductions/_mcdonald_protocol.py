@@ -1,4 +1,4 @@
-"""The completion experiments of McDonald, Pontil and Stamos: no biases, and a cut spectrum.
+"""The completion experiments of McDonald, Pontil and Stamos: no biases, no rank limit, and a cut.
 
 Every search sees one split's training and validation entries, and nothing else. For each candidate
 norm, ``MatrixCompletion`` chooses alpha and the threshold of the cut. The candidates are:
@@ -69,6 +69,7 @@ class Task:
         self.validation = data.validation
         self.settings: dict[str, Any] = {
             "biases": False,
+            "max_rank": None,
             "threshold": threshold,
             "clip": ratings,
             "metric": "mae" if ratings else "rmse",

@@ -19,7 +19,7 @@ def fit(X=PAIRS, y=Y):
 
 
 @pytest.mark.parametrize("twin", [3, 3.0, " 3", "3\n", "3.0", b"3"])
-def test_an_id_in_two_forms_is_named_wherever_it_arrives(twin):
+def test_an_id_in_two_forms_is_refused_wherever_it_arrives(twin):
     model, rows = fit(NAMED), [*NAMED, (twin, 0)]
     for call in (
         lambda: fit(rows, np.append(Y, 1)),
@@ -28,18 +28,19 @@ def test_an_id_in_two_forms_is_named_wherever_it_arrives(twin):
         lambda: MatrixCompletion(alpha=0.1).fit(NAMED, Y, X_val=rows, y_val=np.append(Y, 1)),
         lambda: model.fold_in([(twin, 0)], [1]),
     ):
-        with pytest.warns(UserWarning, match="row ids .*3.* count as different"):
+        with pytest.raises(ValueError, match=r"row ids .*3.* look like one id"):
             call()
+    np.testing.assert_array_equal(model.row_factors_, fit(NAMED).row_factors_)
 
 
 @pytest.mark.parametrize(("dtype", "start"), [(np.float32, 2**24), (np.float64, 2**53)])
-def test_floats_that_cannot_tell_ids_apart_are_named(dtype, start):
-    with pytest.warns(UserWarning, match="floats as large"):
+def test_floats_that_cannot_tell_ids_apart_are_refused(dtype, start):
+    with pytest.raises(ValueError, match="floats as large"):
         fit((PAIRS + np.array([start, 0])).astype(dtype))
 
 
 def test_mostly_unknown_ids_are_named():
-    with pytest.warns(UserWarning, match="Only 1 of 3 of the column ids"):
+    with pytest.warns(UserWarning, match="2 of 3 column ids are unknown"):
         fit().predict([(0, 0), (0, 50), (0, 51)])
 
 
@@ -47,9 +48,9 @@ def test_task_ids_get_the_same_care():
     X, y = [[2**60 + i % 2, 0.5 * i] for i in range(6)], [0, 1, 0, 1, 0, 1]
     model = MultiTaskRegressor(alpha=0.1, task_column=0)
     assert model.fit(X, y).tasks_.tolist() == [2**60, 2**60 + 1]
-    with pytest.warns(UserWarning, match="floats as large"):
+    with pytest.raises(ValueError, match="floats as large"):
         model.fit(np.array(X), y)
-    with pytest.warns(UserWarning, match="task ids 'a' and 'a ' count as different"):
+    with pytest.raises(ValueError, match="task ids 'a' and 'a ' look like one id"):
         model.fit([["a" + " " * (i % 2), i] for i in range(6)], y)
 
 

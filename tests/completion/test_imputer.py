@@ -27,6 +27,16 @@ def test_fills_seen_and_unseen_rows_at_any_scale(device):
     assert np.nanstd(errors[:80]) < 0.25 and np.nanstd(errors[80:]) < 0.25
 
 
+def test_the_default_search_limits_the_rank_of_a_noisy_table():
+    rng = np.random.default_rng(0)
+    signal = rng.normal(size=(200, 3)) @ rng.normal(size=(3, 60))
+    gaps = rng.random(signal.shape) < 0.5
+    X = np.where(gaps, np.nan, signal + rng.normal(size=signal.shape))
+    default, free = SpectralImputer().fit(X), SpectralImputer(max_rank=None).fit(X)
+    errors = [(imputer.transform(X) - signal)[gaps].std() for imputer in (default, free)]
+    assert 3 <= default.rank_ <= 4 < free.rank_ and errors[0] < 0.9 * errors[1]
+
+
 def test_agrees_with_completion_of_the_standardised_table():
     X, _ = table(30)
     Z, gaps = (X - np.nanmean(X, 0)) / np.nanstd(X, 0), np.isnan(X)

@@ -6,7 +6,7 @@ import scipy.sparse
 import torch
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
 
 from tests.completion.reference import cells, problem
 from torchortho import Orthogonality, SpectralBoxNorm, SpectralKSupportNorm, TraceNorm
@@ -60,6 +60,12 @@ def test_sparse_input(kind, expected):
     assert model.score(X) == pytest.approx(model.score(PAIRS, Y))
 
 
+def test_folds_of_a_sparse_matrix_are_refused():
+    X = scipy.sparse.csr_array((Y, PAIRS.T))
+    with pytest.raises(ValueError, match="renumbered"):
+        cross_val_score(MatrixCompletion(alpha=0.1), X, cv=3, error_score="raise")
+
+
 def test_repeated_pairs_count_once_with_their_mean(expected):
     pairs, y = np.vstack([PAIRS, PAIRS[:2]]), np.append(Y, Y[:2] + 1)
     y[:2] -= 1
@@ -79,7 +85,9 @@ def test_empty_and_unknown_ids_get_the_baseline(biases):
 def test_unknown_ids_keep_the_known_bias_and_warn_if_all_are_unknown():
     model = fit()
     assert model.predict([(0, 0), (99, 2)])[1] == pytest.approx(Y.mean() + model.column_biases_[2])
-    with pytest.warns(UserWarning, match="None of the row ids.*'1'"):
+    with pytest.warns(UserWarning, match="2 of 2 row ids are unknown.*'u1'"):
+        model.predict([("u1", 1), ("u2", 1)])
+    with pytest.raises(ValueError, match="1 and '1' look like one id"):
         model.predict([("1", 1), ("2", 1)])
     assert model.predict(np.empty((0, 2))).shape == (0,)
 
@@ -105,8 +113,8 @@ def test_recommend_takes_candidates_and_a_least_number_of_ratings():
     assert any(map(len, filtered)) and not any(map(len, model.recommend(candidates=[])))
 
 
-def test_recommend_says_that_equal_values_rank_nothing():
-    with pytest.warns(UserWarning, match="All observed values equal 1"):
+def test_recommend_refuses_to_rank_equal_values():
+    with pytest.raises(ValueError, match="All observed values equal 1"):
         fit(y=np.ones(len(Y))).recommend()
 
 
@@ -248,6 +256,7 @@ def test_bad_data(X, y, message):
         {"threshold": -1},
         {"biases": "no"},
         {"max_rank": 0},
+        {"max_rank": "best"},
         {"metric": "r2"},
         {"validation_fraction": 1},
         {"device": "gpu"},

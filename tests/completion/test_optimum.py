@@ -98,8 +98,12 @@ def test_rank_grows_as_needed_and_stops_at_the_limit(device):
     assert model.converged_ and model.rank_ >= 48
     best = model.objective_
     model.set_params(max_rank=5).fit(pairs, y)
-    assert model.rank_ == 5 and not model.converged_
+    assert model.rank_ == 5 and model.converged_
     assert 0 < model.objective_ - best <= model.gap_
+    stalled = model.objective_
+    assert stalled <= 1.01 * model.set_params(tol=1e-7).fit(pairs, y).objective_
+    with pytest.warns(ConvergenceWarning, match="max_iter"):
+        assert not model.set_params(max_iter=2).fit(pairs, y).converged_
 
 
 def test_strong_trace_penalty_leaves_the_biases_alone():

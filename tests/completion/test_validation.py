@@ -18,8 +18,9 @@ def error(model):
 @pytest.mark.parametrize("penalty", [None, TraceNorm(), SpectralBoxNorm(1e-3, 1, 2)], ids=str)
 def test_auto_is_near_the_best_alpha_and_refits_on_everything(penalty, device):
     model = MatrixCompletion(penalty, tol=1e-4, device=device).fit(PAIRS, Y)
+    chosen = {"bias_alpha": model.bias_alpha_, "max_rank": model.max_rank_}
     others = [
-        MatrixCompletion(penalty, model.alpha_ * ratio, bias_alpha=model.bias_alpha_, tol=tol)
+        MatrixCompletion(model.penalty_, model.alpha_ * ratio, **chosen, tol=tol)
         for ratio, tol in ((1, 1e-4), (0.3, 1e-2), (3, 1e-2))
     ]
     errors = [error(other.fit(PAIRS, Y)) for other in others]
@@ -72,14 +73,43 @@ def test_bias_ridge_estimates_the_ratio_of_variances():
 
 
 def test_the_search_crosses_the_plateau_that_clipping_makes():
-    with pytest.warns(UserWarning, match="biases=True"):
-        clipped, free = (
-            MatrixCompletion(biases=False, clip=c).fit(PAIRS, Y + 30) for c in (True, False)
-        )
-    advised = MatrixCompletion().fit(PAIRS, Y + 30)
-    assert min(trial["error"] for trial in advised.path_) < min(t["error"] for t in free.path_)
+    clipped, free = (
+        MatrixCompletion(biases=False, clip=c).fit(PAIRS, Y + 30) for c in (True, False)
+    )
     assert clipped.path_[0]["error"] == pytest.approx(clipped.path_[1]["error"])
     assert clipped.alpha_ < 10 * free.alpha_ < 0.1
+
+
+@pytest.mark.parametrize("max_rank", ["auto", None])
+def test_values_far_from_zero_need_no_biases(max_rank):
+    model = MatrixCompletion(biases=False, max_rank=max_rank).fit(PAIRS, Y + 3000)
+    assert np.sqrt(np.square(model.predict(GRID) - 3000 - TRUTH.ravel()).mean()) < TRUTH.std() / 3
+
+
+@pytest.mark.parametrize("rank", [3, 11])
+def test_the_default_search_finds_the_true_rank(rank, device):
+    pairs, y, truth = problem((150, 120), 0.5, rank=rank, noise=1.0)
+    errors = {}
+    for limit in (rank, None, "auto"):
+        model = MatrixCompletion(max_rank=limit, device=device).fit(pairs, y)
+        errors[limit] = (model.predict(cells(truth.shape)) - truth.ravel()).std()
+        if limit != "auto":
+            assert {trial["max_rank"] for trial in model.path_} == {limit}
+    assert model.rank_ == model.max_rank_ == rank and model.converged_
+    assert errors["auto"] < min(1.02 * errors[rank], 0.95 * errors[None])
+
+
+def test_a_given_alpha_sets_no_limit_on_the_rank():
+    auto, free = (MatrixCompletion(alpha=0.01, max_rank=r).fit(PAIRS, Y) for r in ("auto", None))
+    assert auto.rank_ > 8 and auto.gap_ <= auto.tol * auto.objective_
+    np.testing.assert_array_equal(auto.predict(GRID), free.predict(GRID))
+
+
+def test_the_chosen_settings_repeat_a_fit_that_has_a_threshold():
+    model = MatrixCompletion(threshold=1.0, tol=1e-4).fit(PAIRS, Y)
+    names = ["penalty", "alpha", "bias_alpha", "max_rank", "threshold"]
+    again = MatrixCompletion(tol=1e-4, **{name: getattr(model, name + "_") for name in names})
+    np.testing.assert_allclose(again.fit(PAIRS, Y).predict(GRID), model.predict(GRID), atol=0.05)
 
 
 def test_the_search_of_sparse_ratings_stays_at_low_ranks_and_can_end_at_biases_alone():

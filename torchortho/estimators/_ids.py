@@ -48,7 +48,7 @@ def joined(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def packed(ids: Ids) -> Ids:
-    """A sparse matrix's positions, without the empty ones if those are the most, and many."""
+    """A sparse matrix's positions, without the empty ones if most of over 1,000 are empty."""
     used = ids.used() if len(ids.distinct) > 1000 else ids
     return used if len(ids.distinct) > 2 * len(used.distinct) else ids
 
@@ -102,7 +102,7 @@ def read_ids(name: str, ids: Any) -> Ids:
     if floats.dtype == object:
         floats = np.array([key for key in floats if isinstance(key, (float, np.floating))])
     if floats.dtype.kind == "f" and np.spacing(largest := abs(floats).max(initial=0)) > 1:
-        warn_caller(
+        raise ValueError(
             f"{name} are floats as large as {largest:.3g}, where neighbouring whole numbers are "
             "rounded to one. Keep ids as integers or strings, in a column of their own."
         )
@@ -116,7 +116,7 @@ def _spelling(key: Any) -> Any:
 
 
 def check_twins(name: str, new: np.ndarray, known: np.ndarray | None = None) -> None:
-    """Warn if one of some ``new`` ids is another, or a ``known`` one, but for type or padding."""
+    """Refuse a ``new`` id that differs from another, or a ``known`` one, only in its spelling."""
     groups = [new] if known is None else [known, new]
     if not len(new) or all(ids.dtype.kind in "biufmM" for ids in groups):
         return
@@ -125,21 +125,18 @@ def check_twins(name: str, new: np.ndarray, known: np.ndarray | None = None) -> 
         for key in keys(ids):
             twin = first.setdefault(_spelling(key), key)
             if ids is new and twin is not key:
-                warn_caller(
-                    f"The {name} ids {twin!r} and {key!r} count as different. If they are not, "
-                    "give all ids one type, and strip their whitespace."
+                raise ValueError(
+                    f"The {name} ids {twin!r} and {key!r} look like one id. If they are, give all "
+                    "ids one type and strip their whitespace; if not, rename one of them."
                 )
-                return
 
 
 def check_matched(name: str, ids: Ids, unknown: np.ndarray, known: np.ndarray) -> None:
-    """Warn if the ``unknown`` ids are most of the list, or are known ones in another form."""
+    """Refuse ``unknown`` ids that are known in another spelling, and warn if most are unknown."""
     strangers = ids.distinct[np.unique(ids.codes[unknown])]
-    if 2 * unknown.sum() <= len(unknown) or 2 * len(strangers) <= len(ids.used().distinct):
-        check_twins(name, strangers, known)
-        return
-    count = "None" if unknown.all() else f"Only {(~unknown).sum()} of {len(unknown)}"
-    warn_caller(
-        f"{count} of the {name} ids {'is' if unknown.all() else 'are'} known. Got ids such as "
-        f"{keys(strangers[:1])[0]!r}, and the model has ids such as {keys(known[:1])[0]!r}."
-    )
+    check_twins(name, strangers, known)
+    if 2 * unknown.sum() > len(unknown) and 2 * len(strangers) > len(ids.used().distinct):
+        warn_caller(
+            f"{unknown.sum()} of {len(unknown)} {name} ids are unknown. Got ids such as "
+            f"{keys(strangers[:1])[0]!r}, and the model has ids such as {keys(known[:1])[0]!r}."
+        )

@@ -32,8 +32,8 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     and a column that was empty in ``fit`` gets 0.
 
     The other arguments mean what they do in ``MatrixCompletion``. So do ``singular_values_``,
-    ``rank_``, ``penalty_``, ``alpha_``, ``objective_``, ``gap_``, ``converged_``, ``n_iter_`` and
-    ``path_``, for the standardised table.
+    ``rank_``, ``max_rank_``, ``penalty_``, ``alpha_``, ``objective_``, ``gap_``, ``converged_``,
+    ``n_iter_`` and ``path_``, for the standardised table.
 
     Args:
         add_indicator: Append a column for each one that had a gap in ``fit``, with 1 at its gaps.
@@ -75,7 +75,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
             raise ValueError("X holds only NaN; at least one observed value is needed.")
         mean, scale = _moments(table, observed)
         entries = _standardised(table, mean, scale)
-        options = self._options((len(table), int(np.count_nonzero(scale))), biasless=True)
+        options = self._options((len(table), int(np.count_nonzero(scale))))
         if not len(entries):  # Every column is constant, and W = 0.
             entries = Entries(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
         validate_data(self, X, skip_check_array=True)

@@ -1,6 +1,5 @@
 """Predict the missing entries of a sparsely observed matrix."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -40,7 +39,7 @@ class MatrixCompletion(RegressorMixin, Completer):
     Args:
         penalty: A ``TraceNorm``, ``SpectralKSupportNorm`` or ``SpectralBoxNorm``, or a list of
             them to choose from by validation. None is ``SpectralKSupportNorm(2, squared=True)``,
-            or k = 1 where that suits a narrow matrix better.
+            or k = 1 where one direction dominates and that validates better.
         alpha: The penalty's strength, or ``"auto"`` to validate it along a warm-started path.
         radius: If given, W is constrained to ``penalty.norm(W) <= radius`` and not penalised.
         biases: Whether to fit μ, b and c. If False, the values are not centred either.
@@ -48,7 +47,8 @@ class MatrixCompletion(RegressorMixin, Completer):
             when ``alpha`` is validated.
         threshold: W's singular values up to this level are dropped after the fit; or ``"auto"``.
         clip: Whether predictions are clipped to the range of the observed values.
-        max_rank: A limit on the rank of the factors, which otherwise grows as needed.
+        max_rank: A limit on the rank of the factors, or None to let it grow as needed. ``"auto"``
+            validates a limit when ``alpha`` is validated, and otherwise sets none.
         tol: Stop when the gap is at most this share of the objective. Below 1e-4 the solver works
             in float64, and otherwise in float32.
         max_iter: The most steps in one fit. A step updates either the rows or the columns.
@@ -73,11 +73,12 @@ class MatrixCompletion(RegressorMixin, Completer):
         threshold_: The threshold that was used.
         norm_: The norm of W, before thresholding.
         objective_: The objective, before thresholding.
-        gap_: A bound on its excess over the optimum.
-        converged_: Whether the gap met ``tol``.
+        gap_: A bound on its excess over the optimum. It is loose where a rank limit binds.
+        converged_: Whether the gap met ``tol``, or the objective stalled at the rank limit.
         n_iter_: The steps of the last fit.
         path_: One dict for each validated fit: ``candidate`` (the penalty's place in the list),
-            ``alpha``, ``bias_alpha``, ``threshold``, ``rank`` (after thresholding) and ``error``.
+            ``alpha``, ``bias_alpha``, ``max_rank``, ``threshold``, ``rank`` (after thresholding)
+            and ``error``.
 
     >>> pairs = [("ann", "alien"), ("ann", "brazil"), ("bo", "alien"), ("cy", "brazil")]
     >>> model = MatrixCompletion(alpha=0.1).fit(pairs, [5, 2, 4, 1])
@@ -103,7 +104,7 @@ class MatrixCompletion(RegressorMixin, Completer):
         return self._packed or self.__dict__
 
     def __getattr__(self, name: str) -> Any:
-        # A packed array gets its empty rows back only when the user reads it.
+        # A packed array omits the empty rows or columns, which are put back when the user reads it.
         if name not in vars(self).get("_packed", ()):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         axis = _BY_ID.index(name) % 2
@@ -173,17 +174,6 @@ class MatrixCompletion(RegressorMixin, Completer):
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 
-        if (
-            self.penalty is None
-            and not options.biases
-            and abs(values.mean()) > 10 * values.std() > 0
-        ):
-            warnings.warn(
-                f"The values lie near {values.mean():.3g}, and without biases the default penalty "
-                "draws the unobserved ones towards 0, so it can do worse than their mean. Keep "
-                "biases=True, centre the values, or pass penalty=TraceNorm().",
-                stacklevel=2,
-            )
         data = Observations(entries, options)
         best, (left, spectrum, right) = self._complete(data, validation)
         fit, (rows, columns) = best.fit, data.sides
@@ -210,7 +200,9 @@ class MatrixCompletion(RegressorMixin, Completer):
         check_is_fitted(self)
         pairs = read_pairs("X", X, self._names)
         rows, columns = self._positions(0, pairs.rows), self._positions(1, pairs.columns)
-        predicted = self._offsets(rows, columns)
+        predicted = np.where((rows >= 0) & (columns >= 0), self.mean_, self._baseline)
+        predicted += (rows >= 0) * self._held["row_biases_"][rows]
+        predicted += (columns >= 0) * self._held["column_biases_"][columns]
         known = np.flatnonzero((rows >= 0) & (columns >= 0))
         predicted[known] += sampled(
             self._held["row_factors_"], self._held["column_factors_"], rows[known], columns[known]
@@ -227,7 +219,13 @@ class MatrixCompletion(RegressorMixin, Completer):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² of the predictions for the pairs ``X``, or for the entries of a sparse matrix."""
         X = list(X) if isinstance(X, Iterator) else X  # It is read twice.
-        values = read_values(("X", "y"), read_pairs("X", X), y)
+        values = read_values(("X", "y"), pairs := read_pairs("X", X), y)
+        check_is_fitted(self)
+        if pairs.values is not None and X.shape[0] < 0.75 * len(self.row_ids_):
+            raise ValueError(
+                f"The sparse X has {X.shape[0]} rows and the model {len(self.row_ids_)}, as if a "
+                "split had renumbered them. Give X the model's shape, or pass pairs and values."
+            )
         return super().score(X, values, sample_weight)
 
     def recommend(
@@ -255,9 +253,8 @@ class MatrixCompletion(RegressorMixin, Completer):
         n, least = checks.integer("n", n), checks.integer("min_ratings", min_ratings, 0)
         return_scores = checks.flag("return_scores", return_scores)
         held, observed, device = self._held, self._observed(), check_device(self.device)
-        positions = self._positions(
-            0, _ids.read_ids("rows", self.row_ids_ if rows is None else rows)
-        )
+        rows = self.row_ids_ if rows is None else rows
+        positions = self._positions(0, _ids.read_ids("rows", rows))
         offered = np.flatnonzero(
             np.bincount(observed.indices, minlength=observed.shape[1]) >= least
         )
@@ -267,11 +264,9 @@ class MatrixCompletion(RegressorMixin, Completer):
                 offered, self._positions(1, _ids.read_ids("candidates", listed))
             )
         if np.ptp(observed.data) <= 1e-15 * abs(self._baseline):
-            warnings.warn(
+            raise ValueError(
                 f"All observed values equal {self._baseline:g}, so there is nothing to rank by. "
-                "For clicks or purchases, use a model of implicit feedback, or add zeros.",
-                UserWarning,
-                stacklevel=2,
+                "For clicks or purchases, use a model of implicit feedback, or add zeros."
             )
         # Extra columns make one product yield the biases and the baseline too.
         extra = [np.ones(observed.shape[1]), held["column_biases_"], self._occupied[1]]
@@ -349,15 +344,13 @@ class MatrixCompletion(RegressorMixin, Completer):
         if self._share and self.threshold_:
             # The cut projects the sparse part of the box norm's W too.
             fitted = sampled(solved, design, entries.rows, entries.columns)
-            factors += self._share * (
-                entries.csr(entries.values - fitted) @ self._held["column_factors_"]
-            )
+            residual = entries.csr(entries.values - fitted)
+            factors += self._share * (residual @ self._held["column_factors_"])
         return factors, solved[:, width:].sum(axis=1)
 
     def _observed(self) -> scipy.sparse.csr_array:
-        return scipy.sparse.csr_array(
-            self._entries, (len(self._held["row_ids_"]), len(self._held["column_ids_"]))
-        )
+        shape = len(self._held["row_ids_"]), len(self._held["column_ids_"])
+        return scipy.sparse.csr_array(self._entries, shape)
 
     def _positions(self, axis: int, ids: _ids.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
@@ -365,17 +358,12 @@ class MatrixCompletion(RegressorMixin, Completer):
         positions = _found(axis, ids, known, self._indices[axis], self._spans[axis])
         return np.where(self._occupied[axis][positions], positions, -1)
 
-    def _offsets(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-        level = np.where((rows >= 0) & (columns >= 0), self.mean_, self._baseline)
-        level += (rows >= 0) * self._held["row_biases_"][rows]
-        return level + (columns >= 0) * self._held["column_biases_"][columns]
-
     def _clipped(self, predicted: np.ndarray) -> np.ndarray:
         return predicted.clip(*self._range) if self.clip else predicted
 
 
 def _found(axis: int, ids: _ids.Ids, known: np.ndarray, index: dict, span: int) -> np.ndarray:
-    """The ids' positions, or −1, with a warning if they seem not to be the model's."""
+    """The ids' positions, or −1, after a check that they are meant for this model."""
     positions = ids.positions(index)
     unknown = (positions < 0) & ~_ids.within(ids.distinct, span)[ids.codes]
     _ids.check_matched(("row", "column")[axis], ids, unknown, known)
@@ -383,7 +371,7 @@ def _found(axis: int, ids: _ids.Ids, known: np.ndarray, index: dict, span: int) 
 
 
 def _validation_entries(X: Any, y: Any, ids: Any, indices: Any, spans: Any, names: Any) -> Entries:
-    """The validation entries whose row and column occur in training; no setting sways the rest."""
+    """The validation entries whose ids both occur in training; W cannot predict the others."""
     pairs = read_pairs("X_val", X, names)
     values = read_values(("X_val", "y_val"), pairs, y)
     rows, columns = map(_found, (0, 1), (pairs.rows, pairs.columns), ids, indices, spans)

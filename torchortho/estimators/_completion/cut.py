@@ -31,7 +31,7 @@ def cut(data: Observations, fit: Fit, level: float) -> Triplets:
     share = fit.share if level else 0.0
     spectrum = data.scale * (factors.spectrum + share * factors.subgradient).numpy()
     rank = int((spectrum > level).sum())
-    room = min(data.options.max_rank or len(left), len(left), len(right)) - factors.rank
+    room = min(fit.setting.max_rank or len(left), len(left), len(right)) - factors.rank
     if not (room and 0 < level < remainder_bound(data, fit)):
         return Triplets(left[:, :rank], spectrum[:rank], right[:, :rank])
 

@@ -56,10 +56,8 @@ class Entries:
 
     def counts(self) -> tuple[np.ndarray, np.ndarray]:
         """The number of entries in each row, and in each column."""
-        return (
-            np.bincount(self.rows, minlength=self.shape[0]),
-            np.bincount(self.columns, minlength=self.shape[1]),
-        )
+        height, width = self.shape
+        return np.bincount(self.rows, minlength=height), np.bincount(self.columns, minlength=width)
 
     def compressed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The values, columns and row offsets of the CSR format."""
@@ -97,13 +95,9 @@ class Side:
         self.occupied = (counts > 0).to(values.dtype)
         self.rounding = 4 * torch.finfo(values.dtype).eps * float(values.square().sum())
         with quiet_sparse():
+            csr = self.offsets, self.columns, values, self.shape
             self._pattern = torch.sparse_csr_tensor(
-                self.offsets,
-                self.columns,
-                values,
-                self.shape,
-                device=values.device,
-                check_invariants=False,
+                *csr, device=values.device, check_invariants=False
             )
 
     def times(self, values: Tensor | None, dense: Tensor) -> Tensor:
@@ -122,7 +116,7 @@ class Side:
         return torch.sparse.sampled_addmm(self._pattern, left, right.mT, beta=0.0).values()
 
     def on_host(self, part: Tensor) -> np.ndarray:
-        """``part``, which has a row for each of this side's, in float64 and 0 at the empty ones."""
+        """``part`` as a float64 array, with zeros in the rows where this side has no entry."""
         return (part * self.occupied[:, None]).double().cpu().numpy()
 
     def row_sums(self, values: Tensor) -> Tensor:

@@ -20,8 +20,6 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._spectral import SpectralKSupportNorm
 from torchortho.penalties._traits import Family, traits_of
 
-_NARROW = 10  # rows or columns
-
 
 def _family(penalty: Penalty) -> Family:
     traits = traits_of(penalty)
@@ -44,7 +42,7 @@ class Completer(Penalised):
     penalty: Any = None
     alpha: float | str = "auto"
     _: KW_ONLY
-    max_rank: int | None = None
+    max_rank: int | str | None = "auto"
     tol: float = 1e-3
     max_iter: int = 2000
     validation_fraction: float = 0.1
@@ -54,12 +52,13 @@ class Completer(Penalised):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "rank_")
 
-    def _options(self, shape: tuple[int, int], *, biasless: bool = False, **own: Any) -> Options:
-        """Check the shared parameters, and join them to a subclass's checked ones.
+    @property
+    def max_rank_(self) -> int:
+        """The least ``max_rank`` that admits the fitted W, both before and after its threshold."""
+        return max(len(self._ridges), self.rank_, 1)
 
-        The default search tries k = 1 after k = 2 in a narrow matrix, and in a ``biasless`` model
-        also where one direction dominates.
-        """
+    def _options(self, shape: tuple[int, int], **own: Any) -> Options:
+        """Check the shared parameters, and join them to a subclass's checked ones."""
         listed = self.penalty if isinstance(self.penalty, (list, tuple)) else [self.penalty]
         if not listed:
             raise ValueError("penalty is an empty list; give at least one penalty, or None.")
@@ -67,19 +66,20 @@ class Completer(Penalised):
         if fraction >= 1:
             raise ValueError(f"validation_fraction must be below 1; got {fraction:g}.")
         alpha = checks.auto_or_number("alpha", self.alpha, strict=True)
+        limit = None if self.max_rank == "auto" else self.max_rank
         penalties = [own_penalty(item) for item in listed]
-        searching = self.penalty is None and not (alpha or own.get("radius"))
-        reserve = searching and biasless and min(shape) > _NARROW
+        reserve = self.penalty is None and not (alpha or own.get("radius"))
         if self.penalty is None and min(shape) <= 2:  # k = 2 would be a ridge, and predict 0.
             penalties = [SpectralKSupportNorm(1, squared=True)]
-        elif reserve or (searching and min(shape) <= _NARROW):
+        elif reserve:
             penalties.append(SpectralKSupportNorm(1, squared=True))
         return Options(
             penalties=penalties,
             families=[_family(penalty) for penalty in penalties],
             reserve=reserve,
             alpha=alpha,
-            max_rank=None if self.max_rank is None else checks.integer("max_rank", self.max_rank),
+            max_rank=None if limit is None else checks.integer("max_rank", limit),
+            search_rank=self.max_rank == "auto",
             tol=checks.number("tol", self.tol),
             max_iter=checks.integer("max_iter", self.max_iter),
             fraction=fraction,
@@ -95,7 +95,8 @@ class Completer(Penalised):
             best, path = _validated(data, validation)
             fit, triplets = best.fit, cut(data, best.fit, best.threshold)
         refuted = fit.gap < -2 * fit.rounding
-        capped = fit.factors.rank == options.max_rank and fit.n_iter < options.max_iter
+        # Under a limit that binds, the solver stops before max_iter only if the objective stalls.
+        converged = fit.converged or (fit.at_limit and fit.n_iter < options.max_iter)
         if refuted:
             warnings.warn(
                 f"The lower bound lies {-fit.gap:.3g} above the objective, {fit.objective:.6g}, so "
@@ -103,7 +104,7 @@ class Completer(Penalised):
                 RuntimeWarning,
                 stacklevel=3,
             )
-        elif not (fit.converged or capped):
+        elif not converged:
             warnings.warn(
                 f"Stopped after {fit.n_iter} iterations with a gap of {fit.gap:.3g} on an "
                 f"objective of {fit.objective:.3g}; raise max_iter or tol.",
@@ -114,20 +115,18 @@ class Completer(Penalised):
         self.penalty_ = options.penalties[best.candidate]
         self.alpha_ = None if options.radius else fit.setting.strength
         self.objective_, self.gap_ = fit.objective, None if refuted else abs(fit.gap) + fit.rounding
-        self.converged_, self.n_iter_, self.path_ = fit.converged and not refuted, fit.n_iter, path
+        self.converged_, self.n_iter_, self.path_ = converged and not refuted, fit.n_iter, path
         self._ridges = fit.factors.ridges.numpy()
         return best, triplets
 
 
 def _validated(data: Observations, validation: Entries | None) -> tuple[Trial, list[Any]]:
-    """Choose what is open on ``validation``, or else on a random part of the data, and fit."""
+    """Choose the "auto" settings on ``validation``, or else on random entries, and fit."""
     options, entries = data.options, data.entries
     strength = options.radius or options.alpha
     forms: list[Form] = ["ball", "ball"] if options.radius else ["plain", "squared"]
-    settings = [
-        Setting(family, forms[family.squared], strength or 1.0, options.bias_alpha)
-        for family in options.families
-    ]
+    shared = strength or 1.0, options.bias_alpha, options.max_rank
+    settings = [Setting(family, forms[family.squared], *shared) for family in options.families]
     settled = strength and len(settings) == 1 and options.threshold is not None
     if settled or (validation is None and len(entries) < 2):
         return Trial(0, data.final_fit(settings[0]), options.threshold or 0.0, np.nan), []
@@ -139,7 +138,7 @@ def _validated(data: Observations, validation: Entries | None) -> tuple[Trial, l
         training = Observations(entries.where(~held), options, like=data)
         validation = entries.where(held)
     search = Search(training, validation)
-    best = search.best_setting(settings) if strength else search.best_path()
+    best = search.best_setting(settings) if strength else search.best_path(settings)
     start, setting = best.fit, best.fit.setting
     if setting.form == "squared" and not setting.family.squared:
         if training is not data:

@@ -23,13 +23,14 @@ from torchortho.penalties._traits import Family
 
 @dataclass(frozen=True)
 class Options:
-    """An estimator's checked parameters, with None for "auto". The imputer leaves the last six."""
+    """An estimator's checked parameters, with None for "auto". The defaults suit the imputer."""
 
     penalties: list[Penalty]
     families: list[Family]
-    reserve: bool  # whether the second penalty is tried only if the first seems unsuited
+    reserve: bool  # whether the second penalty is k = 1, tried only if one direction dominates
     alpha: float | None
     max_rank: int | None
+    search_rank: bool  # whether a max_rank of None stands for "auto", and not for no limit
     tol: float
     max_iter: int
     fraction: float
@@ -52,6 +53,7 @@ class Setting:
     form: Form
     strength: float
     bias_alpha: float | None
+    max_rank: int | None
 
 
 @dataclass(frozen=True)
@@ -61,14 +63,15 @@ class Fit:
     setting: Setting
     factors: Factors
     bias_alpha: float | None
-    bias_ridge: float | None  # the same in the reduced problem
-    share: float  # of the residual that the box norm adds to W at the observed entries
+    bias_ridge: float | None  # bias_alpha as the reduced problem has it
+    share: float  # the share of the residual that the box norm adds to W at the observed entries
     norm: float
     objective: float
     gap: float  # objective − bound, which rounding can make negative
-    rounding: float  # of the objective and the gap
-    converged: bool
+    rounding: float  # the rounding error of the objective and the gap
+    converged: bool  # whether the gap has closed
     n_iter: int
+    at_limit: bool  # whether the rank has reached the setting's max_rank
 
 
 class Observations:
@@ -77,7 +80,7 @@ class Observations:
     def __init__(
         self, entries: Entries, options: Options, like: "Observations | None" = None
     ) -> None:
-        """``like`` lends its scale, so that its factors can start a fit of these entries."""
+        """Take the scale of ``like``, if given, so that its fits can warm-start these."""
         self.entries, self.options = entries, options
         self.range = float(entries.values.min()), float(entries.values.max())
         self.baseline = float(np.clip(entries.values.mean(), *self.range))
@@ -177,7 +180,7 @@ class Observations:
             start.factors if start else None,
             tol=tol,
             max_iter=self.options.max_iter,
-            max_rank=self.options.max_rank,
+            max_rank=setting.max_rank,
             certify=not rough,
         )
         return self._report(setting, problem, result, kept)
@@ -220,4 +223,5 @@ class Observations:
             # The solver stopped on another way of summing the gap, which rounds differently.
             converged=gap <= problem.slack(objective, self.options.tol) + rounding,
             n_iter=result.n_iter,
+            at_limit=factors.rank == setting.max_rank,
         )

@@ -17,7 +17,7 @@ class Factors:
     bases: tuple[Tensor, Tensor]  # orthonormal: U or V, followed by spare directions
     biases: tuple[Tensor, Tensor]
     spectrum: Tensor  # σ > 0
-    subgradient: Tensor  # g, that of the penalty at σ
+    subgradient: Tensor  # g, a subgradient of the penalty at σ
 
     @property
     def rank(self) -> int:
@@ -82,6 +82,6 @@ class Reduced:
         return inner(residual, side.values), quadratic
 
     def slack(self, objective: float, tol: float) -> float:
-        """The gap that closes with room for rounding. An optimum of 0 is only met to rounding."""
+        """The largest gap that meets ``tol`` despite rounding, but no less than the rounding."""
         rounding = self.sides[0].rounding
         return max(tol * objective - 2 * rounding, rounding)

@@ -1,4 +1,4 @@
-"""Choose the penalty, its strength, the biases' ridge and the threshold on validation entries."""
+"""Choose the penalty, its strength, the rank, the biases' ridge and the threshold by validation."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,9 +18,12 @@ from torchortho.penalties._traits import Family
 _RATIO = 2.0  # between neighbouring strengths on a path
 _BIAS_RATIO = 4.0
 _PATH_LENGTH = 20
-_CLIPPED = 0.9  # of the unclipped error, which guides a walk where clipping hides more than this
-_STRONGEST = 1e8  # a strength that leaves the biases alone
+_CLIPPED = 0.9  # A walk follows this share of the unclipped error where the clipped one is lower.
+_STRONGEST = 1e8  # a strength at which W vanishes, and only the biases predict
 _GAIN = 5e-4  # the least share of the error that a move must save for a walk to go on
+_FIRST_RANK = 8
+_RANK_GAIN = 5e-3  # the least share of the error that a lower limit on the rank must save
+_RANK_NOISE = 10  # With n held-out entries it must also save 10/n, as less can be chance.
 _ERROR = attrgetter("error")
 
 
@@ -85,7 +88,7 @@ class Search:
         fit = self.data.fit(setting, start.fit if start else None, rough=True)
         cuts = list(self._cuts(fit, self.options.threshold or 0.0))
         if self.options.threshold is None and fit.share and fit.factors.rank:
-            # Halfway up to the last leading value, so that a refit still drops all of R⊥.
+            # Cut halfway between R⊥ and W's least leading value, so that a refit drops R⊥ too.
             last = self.data.scale * float(fit.factors.spectrum[-1])
             cuts += self._cuts(fit, remainder_bound(self.data, fit) + last / 2)
         error, threshold, rank, unclipped = min(cuts)
@@ -95,6 +98,7 @@ class Search:
                 "candidate": candidate,
                 "alpha": stated_strength(fit) if setting.form != "ball" else None,
                 "bias_alpha": fit.bias_alpha,
+                "max_rank": setting.max_rank,
                 "threshold": trial.threshold,
                 "rank": rank,
                 "error": trial.error,
@@ -103,25 +107,26 @@ class Search:
         return trial
 
     def _first_strength(self, family: Family, near: Trial | None) -> float:
-        """A strength for the reduced problem: strong, or else one that shrinks as ``near`` does."""
+        """The reduced problem's strength that shrinks as ``near`` does, or else a strong one."""
         if near is None or not near.fit.factors.rank:
             return self.data.curvature
         factors, shrinkage = near.fit.factors, Shrinkage(family.k, family.p, "squared", 1.0)
         dual = shrinkage.dual(factors.subgradient, min(self.data.sides[0].shape))
         return dual / shrinkage.norm(factors.spectrum) or self.data.curvature
 
-    def path(self, candidate: int, family: Family, near: Trial | None, bias: float | None) -> Trial:
+    def path(self, candidate: int, setting: Setting, near: Trial | None) -> Trial:
         """Walk along the strengths while the error falls, then try the vertex of a parabola.
 
-        The squared penalty has the same path of solutions as the plain one, and a strength that is
-        free of the data's units.
+        It fits the squared penalty whatever the form of ``setting``. That has the same path of
+        solutions as the plain one, and a strength that is free of the data's units.
         """
+        family = setting.family
         floor = 1.01 * family.a / (family.b - family.a)  # just above alpha = 0
         origin = max(self._first_strength(family, near), floor)
 
         def visit(place: float, start: Trial | None) -> Trial:
             alpha = max(origin * _RATIO**place, floor) * (family.b - family.a) - family.a
-            return self.trial(candidate, Setting(family, "squared", alpha, bias), start)
+            return self.trial(candidate, replace(setting, form="squared", strength=alpha), start)
 
         best = here = visit(0, near)
         place, guides = 0, {0: here.guide}
@@ -144,40 +149,61 @@ class Search:
                 best = min(best, visit(place + offset, here), key=_ERROR)
         return best
 
+    def rank_walk(self, first: Setting) -> Trial:
+        """Validate the strength under a rank limit, and double the limit for as long as it binds.
+
+        A lower limit must win by a margin, because the gap closes only where no limit binds, and
+        because a refit on all entries can support a higher rank.
+        """
+        margin = 1 + max(_RANK_GAIN, _RANK_NOISE / len(self.values))
+        # The ridge comes first, or a weakly penalised W spends two of its ranks on the biases.
+        best = widest = self.bias_walk(self.path(0, replace(first, max_rank=_FIRST_RANK), None))
+        lowest = best.error
+        while best is widest and best.fit.at_limit:
+            widest = self.path(
+                0, replace(best.fit.setting, max_rank=2 * best.fit.factors.rank), best
+            )
+            if widest.error <= margin * lowest:
+                best, lowest = widest, min(lowest, widest.error)
+        # The best truncation of the widest fit suggests a limit between the powers of two.
+        ranks = range(widest.fit.factors.rank + 1)
+        rank = int(self._errors(widest.fit, cut(self.data, widest.fit, 0.0), ranks)[0].argmin())
+        if rank not in (0, best.fit.factors.rank, widest.fit.factors.rank):
+            truncated = self.path(0, replace(best.fit.setting, max_rank=rank), widest)
+            if truncated.error * (margin if rank < best.fit.factors.rank else 1) < best.error:
+                best = truncated
+        return best
+
     def bias_walk(self, best: Trial) -> Trial:
-        """Move the biases' ridge from its estimate for as long as that lowers the error."""
-        first = best
+        """Move the biases' ridge, if it is left to validation, while that lowers the error."""
+        if not self.options.biases or self.options.bias_alpha:
+            return best
         for ratio in (1 / _BIAS_RATIO, _BIAS_RATIO):
             for _ in range(4):
                 ridge = (best.fit.bias_alpha or math.nan) * ratio
-                trial = self.trial(
-                    best.candidate, replace(best.fit.setting, bias_alpha=ridge), best
-                )
+                trial = self.trial(0, replace(best.fit.setting, bias_alpha=ridge), best)
                 if trial.error >= best.error * (1 - _GAIN):
                     break
                 best = trial
-            if best is not first:
-                break
         return best
 
-    def best_path(self) -> Trial:
-        """Validate the strength of every family, and on the first the ridge if it is open."""
-        families, bias = self.options.families, self.options.bias_alpha
-        best = last = self.path(0, families[0], None, bias)
-        if bias is None and self.options.biases:
-            best = last = self.bias_walk(best)
+    def best_path(self, settings: Sequence[Setting]) -> Trial:
+        """Validate each setting's strength, and on the first one the rank and the biases' ridge."""
+        first = settings[0]
+        best = self.rank_walk(first) if self.options.search_rank else self.path(0, first, None)
+        best = last = self.bias_walk(best)
         # k = 2 puts a plain ridge on a singular value that exceeds the sum of the rest, and so
-        # draws that direction's unobserved entries to 0.
+        # draws that direction's unobserved entries to 0. Only then is the reserve, k = 1, tried.
         spectrum = best.fit.factors.spectrum
         if self.options.reserve and 2 * spectrum[:1].sum() <= spectrum.sum():
-            families = families[:1]
-        for candidate, family in enumerate(families[1:], 1):
-            last = self.path(candidate, family, last, best.fit.setting.bias_alpha)
+            settings = settings[:1]
+        for candidate, setting in enumerate(settings[1:], 1):
+            last = self.path(candidate, replace(best.fit.setting, family=setting.family), last)
             best = min(best, last, key=_ERROR)
         if not self.options.biases:
             return best
-        alone = self.trial(0, Setting(families[0], "squared", _STRONGEST, bias), None)
-        if bias is None and alone.error < 1.01 * best.error:
+        alone = self.trial(0, replace(first, form="squared", strength=_STRONGEST), None)
+        if alone.error < 1.01 * best.error:
             alone = self.bias_walk(alone)
         return min(best, alone, key=_ERROR)
 

@@ -186,6 +186,8 @@ def minimise(
     factors, past = start or problem.zero(), None
     length = min(problem.sides[0].shape)
     limit = min(max_rank or length, length)
+    spectrum, subgradient = factors.spectrum[:limit], factors.subgradient[:limit]
+    factors = replace(factors, spectrum=spectrum, subgradient=subgradient)
     generator = torch.Generator().manual_seed(0)
     residual = problem.residual(factors)
     noise = 8 * torch.finfo(residual.dtype).eps
