@@ -8,7 +8,12 @@ from tests.stored.write import HERE, SIGNATURES
 RECORDED = SIGNATURES.read_text().splitlines()
 CHANGELOG = " ".join((HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-8").split())
 #: The lines of signatures.txt that were broken on purpose, each with words from its upgrade step.
-BREAKS = {}
+BREAKS = {
+    line: step
+    for line in RECORDED
+    for words, step in [("max_rank=None", "Pass `max_rank=None` for the convex fit")]
+    if words in line
+}
 
 
 def check(names, recorded, breaks=BREAKS):
