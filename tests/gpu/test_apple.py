@@ -21,6 +21,7 @@ def assert_as_on_the_cpu(function, W, tolerance=2e-5):
     assert_near(result, function(W.double()), tolerance)
 
 
+@pytest.mark.slow
 @over()
 def test_every_penalty_and_operator(case):
     penalty, W = case.penalty, case.draw(dtype=torch.float32)

@@ -22,6 +22,7 @@ def operators(case):
     return found
 
 
+@pytest.mark.slow
 @over(lambda case: case.operators and not case.name.startswith(("k-", "box", "orthogonality-")))
 def test_operators_keep_float32s_digits(case, gpu):
     W = case.draw(2, dtype=torch.float32)

@@ -49,6 +49,7 @@ routes = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @routes
 def test_non_convex_and_unpenalised_fits_converge(name, penalty, alpha, solver, device):
     fit = solve(on(device, name), penalty, alpha, tol=1e-3, restarts=1)
