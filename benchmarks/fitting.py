@@ -26,13 +26,14 @@ def raw_ids(rng: np.random.Generator, size: float) -> Fits:
 
 
 def sparse_ratings(rng: np.random.Generator, size: float) -> Fits:
-    """Some 5,000 ratings, four or so for each user, with no limit on the rank and with 20."""
+    """Some 5,000 ratings, four or so for each user, with the default max_rank and with 20."""
     side = int(1400 * size)
     popularity = 1 / np.arange(1, side + 1)
     ids = [rng.choice(side, int(6000 * size), p=p / p.sum()) for p in (popularity**0.7, popularity)]
     pairs = np.unique(np.column_stack(ids), axis=0)
     y = 60 + rng.normal(size=(1400, 2))[pairs, [0, 1]] @ [25, 8] + 17 * rng.normal(size=len(pairs))
-    return [lambda rank=rank: MatrixCompletion(max_rank=rank).fit(pairs, y) for rank in (None, 20)]
+    models = MatrixCompletion(), MatrixCompletion(max_rank=20)
+    return [lambda model=model: model.fit(pairs, y) for model in models]
 
 
 def collinear(rng: np.random.Generator, size: float) -> Fits:

@@ -130,3 +130,11 @@ def test_units_do_not_matter(scale, shift):
     np.testing.assert_allclose(
         (moved.predict(grid) - shift) / scale, plain.predict(grid), atol=0.01
     )
+
+
+def test_a_fit_converges_where_tf32_is_allowed(gpu, tf32):
+    rng = np.random.default_rng(0)
+    M = rng.normal(size=(20, 2)) @ rng.normal(size=(2, 15))
+    pairs = np.argwhere(rng.random(M.shape) < 0.7)
+    model = MatrixCompletion(TraceNorm(), 0.3, tol=1e-4, max_iter=100, device=gpu)
+    assert model.fit(pairs, M[tuple(pairs.T)].astype("float32")).converged_

@@ -10,6 +10,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from torchortho._core import checks
+from torchortho._core.products import tf32_off
 from torchortho.estimators._completion.cut import Triplets, cut
 from torchortho.estimators._completion.entries import Entries
 from torchortho.estimators._completion.observations import Observations, Options, Setting
@@ -91,7 +92,7 @@ class Completer(Penalised):
     def _complete(self, data: Observations, validation: Entries | None) -> tuple[Trial, Triplets]:
         """Fit ``data``, record the shared attributes, and return the fit with W after its cut."""
         options = data.options
-        with torch.no_grad(), torch.autocast(options.device.type, enabled=False):
+        with torch.no_grad(), tf32_off(), torch.autocast(options.device.type, enabled=False):
             best, path = _validated(data, validation)
             fit, triplets = best.fit, cut(data, best.fit, best.threshold)
         refuted = fit.gap < -2 * fit.rounding
