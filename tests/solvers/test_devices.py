@@ -49,13 +49,13 @@ routes = pytest.mark.parametrize(
 )
 
 
-@pytest.mark.slow
 @routes
 def test_non_convex_and_unpenalised_fits_converge(name, penalty, alpha, solver, device):
     fit = solve(on(device, name), penalty, alpha, tol=1e-3, restarts=1)
     assert fit.solver == solver and fit.converged and fit.weight.device.type == device.type
 
 
+@pytest.mark.slow
 @routes
 def test_non_convex_and_unpenalised_fits_agree_with_the_cpu(name, penalty, alpha, solver, gpu):
     fit, host = (solve(on(d, name), penalty, alpha, tol=1e-3, restarts=1) for d in (gpu, "cpu"))
