@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 from pathlib import Path
 
 import pytest
@@ -71,29 +72,46 @@ def test_imports_have_no_cycle():
         pytest.fail(" <- ".join(error.args[1]))
 
 
-def test_no_part_reads_the_private_members_of_another():
-    def family(module):
-        together = ("_coupling", "couplings", "constraints")
-        return "penalties" if part(module) in together else part(module)
-
+def private_members():
+    """Map each private member of our classes to the modules that define it."""
     owners = {}
     for module, node in nodes(ast.ClassDef):
         for inner in ast.walk(node):
             stored = isinstance(getattr(inner, "ctx", None), ast.Store)
             if stored or isinstance(inner, ast.FunctionDef):
-                name = getattr(inner, "attr", None) or getattr(inner, "id", None)
-                owners.setdefault(name or getattr(inner, "name", ""), set()).add(family(module))
+                name = getattr(inner, "attr", None) or getattr(inner, "id", None) or ""
+                owners.setdefault(name or getattr(inner, "name", ""), set()).add(module)
+    return {name: found for name, found in owners.items() if re.fullmatch("_[^_].*", name)}
+
+
+def members_used():
+    """Yield a module, an object and its member for each attribute, by getattr and its kin too."""
+    for module, node in nodes(ast.Attribute):
+        yield module, node.value, node.attr
+    for module, node in nodes(ast.Call):
+        if ast.unparse(node.func).strip("_").endswith("attr") and len(node.args) > 1:
+            yield module, node.args[0], getattr(node.args[1], "value", None)
+
+
+def test_no_file_reads_the_private_members_of_another_files_objects():
+    owners = private_members()
     foreign = {
-        (module, node.attr)
-        for module, node in nodes(ast.Attribute)
-        if node.attr.startswith("_") and not node.attr.startswith("__")
-        if family(module) not in owners.get(node.attr, {family(module)})
+        (module, name)
+        for module, holder, name in members_used()
+        if ast.unparse(holder) not in ("self", "cls", "super()")
+        and module not in owners.get(name, {module})
     }
-    # Those are torch's readers of an uncoalesced tensor, and the Hugging Face Trainer's trial,
-    # whose names our classes share.
-    assert foreign - {("training._callbacks.huggingface", "_trial")} == {
+    assert foreign <= {
+        # torch's readers of an uncoalesced tensor, whose names our classes share.
         ("_core.arrays", "_indices"),
         ("_core.arrays", "_values"),
+        # `traits_of` is the one reader of what a penalty declares.
+        ("penalties._traits", "_traits"),
+        # These are still to be mended.
+        ("solvers._solve", "_warm"),
+        ("training._callbacks.huggingface", "_finish"),
+        ("training._callbacks.huggingface", "_handle"),
+        ("training._callbacks.huggingface", "_is_ramping"),
     }
 
 

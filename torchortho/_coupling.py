@@ -34,17 +34,7 @@ class Coupling(Versioned):
 
     def dense(self) -> Tensor:
         """Return K as a new float64 tensor on the CPU."""
-        return self._dense(torch.device("cpu"), torch.float64)
-
-    def _dense(self, device: torch.device, dtype: torch.dtype) -> Tensor:
-        """Return K as a new tensor, built on ``device`` rather than sent there on every call."""
-        gamma, within, between, labels, matrix, _ = self._terms(device, dtype)
-        if matrix is not None:
-            return matrix.detach().clone()
-        K = torch.full((self.size, self.size), within, dtype=dtype, device=device)
-        if labels is not None:
-            K.masked_fill_(labels[:, None] != labels, between)
-        return K.fill_diagonal_(gamma)
+        raise NotImplementedError
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         """Return the least eigenvalue of K, or zero if it is within rounding error of that.
@@ -55,17 +45,37 @@ class Coupling(Versioned):
         """
         raise NotImplementedError
 
-    def _weighs_lengths(self) -> bool:
+
+class Form(Coupling):
+    """A coupling, with what the penalties ask of it and users do not."""
+
+    def __repr__(self) -> str:
+        return f"Coupling({self.size} × {self.size})"
+
+    def dense(self) -> Tensor:
+        return self.dense_on(torch.device("cpu"), torch.float64)
+
+    def dense_on(self, device: torch.device, dtype: torch.dtype) -> Tensor:
+        """Return K as a new tensor, built on ``device`` rather than sent there on every call."""
+        gamma, within, between, labels, matrix, _ = self.terms(device, dtype)
+        if matrix is not None:
+            return matrix.detach().clone()
+        K = torch.full((self.size, self.size), within, dtype=dtype, device=device)
+        if labels is not None:
+            K.masked_fill_(labels[:, None] != labels, between)
+        return K.fill_diagonal_(gamma)
+
+    def weighs_lengths(self) -> bool:
+        return True
+
+    def weighs_pairs(self) -> bool:
+        return self.size > 1
+
+    def terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         raise NotImplementedError
 
-    def _weighs_pairs(self) -> bool:
-        raise NotImplementedError
 
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
-        raise NotImplementedError
-
-
-class Uniform(Coupling):
+class Uniform(Form):
     """``gamma`` on the diagonal and 1 elsewhere."""
 
     def __init__(self, size: int, gamma: float) -> None:
@@ -74,17 +84,11 @@ class Uniform(Coupling):
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         return self.gamma - (self.size - 1 if comparison else min(1, self.size - 1))
 
-    def _weighs_lengths(self) -> bool:
-        return self.gamma > 0
-
-    def _weighs_pairs(self) -> bool:
-        return self.size > 1
-
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
+    def terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         return DeviceCoupling(self.gamma)
 
 
-class _Stored(Coupling):
+class _Stored(Form):
     """A coupling held in NumPy arrays, which no ``.to()`` or ``.half()`` of a model can touch."""
 
     def __init__(self) -> None:
@@ -96,7 +100,7 @@ class _Stored(Coupling):
     def _copy(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         raise NotImplementedError
 
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
+    def terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         if torch.compiler.is_compiling():
             return self._copies.get((device, dtype)) or self._copy(device, dtype)
         if not is_plain(torch.empty(0)):
@@ -144,10 +148,10 @@ class Groups(_Stored):
             least, 16 * (self.gamma + self.within * sizes.max() + self.between * self.size)
         )
 
-    def _weighs_lengths(self) -> bool:
+    def weighs_lengths(self) -> bool:
         return self.gamma > 0
 
-    def _weighs_pairs(self) -> bool:
+    def weighs_pairs(self) -> bool:
         groups = int(self.labels.max()) + 1
         return (self.within > 0 and groups < self.size) or (self.between > 0 and groups > 1)
 
@@ -194,25 +198,22 @@ class Dense(_Stored):
         self.size, self.matrix = len(matrix), (matrix + matrix.T) / 2
         self.has_diagonal = bool(matrix.diagonal().any())
 
-    def __repr__(self) -> str:
-        return f"Coupling({self.size} × {self.size})"
-
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         K = 2 * np.diag(self.matrix.diagonal()) - self.matrix if comparison else self.matrix
         tolerance = self.eps + 8 * self.size * 2.0**-52
         return _snap(np.linalg.eigvalsh(K)[0], self.matrix.sum(1).max(), tolerance)
 
-    def _weighs_lengths(self) -> bool:
+    def weighs_lengths(self) -> bool:
         return self.has_diagonal
 
-    def _weighs_pairs(self) -> bool:
+    def weighs_pairs(self) -> bool:
         return bool(np.triu(self.matrix, 1).any())
 
     def _copy(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         return DeviceCoupling(matrix=torch.from_numpy(self.matrix).to(dtype).to(device))
 
 
-class Unread(Coupling):
+class Unread(Form):
     """A tensor K that is used as it stands at each call, since it is being learned, or since
     checking its entries would stall a device or a compiler.
 
@@ -223,19 +224,10 @@ class Unread(Coupling):
         _check_square(tuple(K.shape))
         self.size, self.matrix = K.shape[0], K
 
-    def __repr__(self) -> str:
-        return f"Coupling({self.size} × {self.size})"
-
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         return Dense(self.matrix.detach()).least_eigenvalue(comparison=comparison)
 
-    def _weighs_lengths(self) -> bool:
-        return True
-
-    def _weighs_pairs(self) -> bool:
-        return self.size > 1
-
-    def _terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
+    def terms(self, device: torch.device, dtype: torch.dtype) -> DeviceCoupling:
         K = self.matrix.to(device, dtype)
         valid = (K.amin() >= 0) & ((K - K.mT).abs().amax() <= 2.0**-20 * K.amax())
         return DeviceCoupling(matrix=torch.where(valid, (K + K.mT) / 2, torch.nan))

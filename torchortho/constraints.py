@@ -116,7 +116,17 @@ class Constraint(Builtin):
         return self._nearest_each(self._checked("W", W))
 
 
-class Orthonormal(Constraint):
+class _Scaled(Constraint):
+    """Vectors of the one length ``scale``."""
+
+    def __init__(self, scale: float = 1.0) -> None:
+        super().__init__(scale=scale)
+
+    def _derive(self, **settings: Any) -> None:
+        checks.number("scale", settings["scale"], strict=True)
+
+
+class Orthonormal(_Scaled):
     """``W Wᵀ = scale²·I``: orthogonal rows of one length, or such columns when T > d.
 
     A training step costs a few matrix products. ``prox`` costs one SVD, and is not differentiable.
@@ -127,15 +137,6 @@ class Orthonormal(Constraint):
     >>> Orthonormal().prox(torch.tensor([[3.0, 0.0], [0.0, 0.5]])).diagonal()
     tensor([1., 1.])
     """
-
-    scale: float
-
-    def __init__(self, scale: float = 1.0) -> None:
-        super().__init__(scale=scale)
-
-    def _derive(self, **settings: Any) -> dict[str, Any]:
-        checks.number("scale", settings["scale"], strict=True)
-        return {}
 
     def _soft_penalty(self) -> str:
         return f"Orthogonality(power=2, target={self.scale**2:g})"
@@ -196,13 +197,10 @@ class SpectralBound(Constraint):
 class _Counted(Constraint):
     """A bound on a count, given as ``k`` or as a share."""
 
-    k: int | None
-    keep: float | None
-
     def __init__(self, k: int | None = None, *, keep: float | None = None) -> None:
         super().__init__(k=k, keep=keep)
 
-    def _derive(self, **settings: Any) -> dict[str, Any]:
+    def _derive(self, **settings: Any) -> None:
         k, keep, kind = settings["k"], settings["keep"], type(self).__name__
         if (k is None) == (keep is None):
             raise ValueError(
@@ -215,7 +213,6 @@ class _Counted(Constraint):
             checks.integer("k", k)
         elif checks.number("keep", keep, strict=True) > 1:
             raise ValueError(f"keep is a share, so it must be at most 1; got {keep}.")
-        return {}
 
     def _count(self, whole: float) -> int:
         """Return k, given the count that would keep every entry."""
@@ -284,7 +281,7 @@ class Sparse(_Counted):
         return torch.zeros_like(W).scatter(-1, index, W.gather(-1, index))
 
 
-class UnitRows(Constraint):
+class UnitRows(_Scaled):
     """Rows of one length, as in a sparse autoencoder's decoder.
 
     Args:
@@ -295,14 +292,6 @@ class UnitRows(Constraint):
     """
 
     _item_axes = 1
-    scale: float
-
-    def __init__(self, scale: float = 1.0) -> None:
-        super().__init__(scale=scale)
-
-    def _derive(self, **settings: Any) -> dict[str, Any]:
-        checks.number("scale", settings["scale"], strict=True)
-        return {}
 
     def _project(self, W: Tensor) -> Tensor:
         old = lengths(W)
@@ -351,7 +340,6 @@ class Ball(Constraint):
     """
 
     norm: Penalty
-    radius: float
 
     def __init__(self, norm: Penalty, radius: float) -> None:
         super().__init__(norm=norm, radius=radius)

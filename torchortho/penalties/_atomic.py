@@ -1,18 +1,15 @@
 """The atomic norm Ω_O of Vervier et al., on matrices of two rows."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchortho._core import checks
-from torchortho._core.autograd import entry_point
 from torchortho._core.numerics import NOISE, accumulator, nonzero, power, widen
-from torchortho._coupling import DeviceCoupling
-from torchortho.penalties._norm import Goal, Norm, as_penalty, at_any_scale, differentiable
-from torchortho.penalties._orthogonality import coupled_values
+from torchortho.penalties._norm import Goal, Norm, as_penalty
+from torchortho.penalties._orthogonality import omega
 from torchortho.penalties._prox.step_search import Path, Point, follow, step_at
 
 Weights = tuple[float, float]
@@ -54,32 +51,7 @@ def sum_and_difference(W: Tensor) -> Tensor:
 
 def _norms(W: Tensor, weights: Weights) -> Tensor:
     # Ω_O is Ω_K with K all ones (Theorem 1), which settles the gradient at orthogonal rows too.
-    return coupled_values(
-        _scale_rows(W, *weights), tuple(DeviceCoupling()), (1, False, 0.0), "torch", True
-    )
-
-
-def _dual_formula(G: Tensor, weights: Weights) -> tuple[Tensor, Tensor]:
-    inverse = 1 / weights[0], 1 / weights[1]
-    parts = sum_and_difference(_scale_rows(G, *inverse))
-    lengths = torch.linalg.vector_norm(parts, dim=-1, keepdim=True)
-    total = lengths.sum(-2, keepdim=True)
-    # The direction of a part that is only rounding error would be noise.
-    units = parts / nonzero(lengths) * (lengths > NOISE * torch.finfo(G.dtype).eps * total)
-    return total[..., 0, 0] / 2, _scale_rows(sum_and_difference(units) / 2, *inverse)
-
-
-def _dual_square(G: Tensor, weights: Weights) -> Tensor:
-    squares = sum_and_difference(_scale_rows(G, 1 / weights[0], 1 / weights[1])).square().sum(-1)
-    lengths = power(squares, 0.5)
-    counts = lengths > NOISE * torch.finfo(G.dtype).eps * lengths.sum(-1, keepdim=True)
-    return (lengths * counts).sum(-1).square() / 4
-
-
-@entry_point
-def _duals(G: Tensor, weights: Weights) -> Tensor:
-    square = partial(_dual_square, weights=weights)
-    return differentiable(partial(_dual_formula, weights=weights), square, G, 2, False)
+    return omega(_scale_rows(W, *weights))
 
 
 def _squared_prox(Z: Tensor, step: Tensor, weights: Weights) -> Tensor:
@@ -136,9 +108,6 @@ class AtomicNorm(Norm):
     tensor(5.)
     """
 
-    weights: Sequence[float]
-    _weights: Weights
-
     def __init__(
         self, weights: Sequence[float] = (1, 1), *, squared: bool = False, reduction: str = "sum"
     ) -> None:
@@ -153,11 +122,14 @@ class AtomicNorm(Norm):
     def _norm(self, W: Tensor) -> Tensor:
         return _norms(W, self._weights)
 
-    def _dual(self, G: Tensor) -> Tensor:
-        return _duals(G, self._weights)
-
-    def _atom(self, G: Tensor) -> Tensor:
-        return at_any_scale(lambda G: _dual_formula(G, self._weights), G, 2)[1]
+    def _dual_formula(self, G: Tensor) -> tuple[Tensor, Tensor]:
+        inverse = 1 / self._weights[0], 1 / self._weights[1]
+        parts = sum_and_difference(_scale_rows(G, *inverse))
+        lengths = power(parts.square().sum(-1, keepdim=True), 0.5)
+        # The direction of a part that is only rounding error would be noise.
+        counts = lengths > NOISE * torch.finfo(G.dtype).eps * lengths.sum(-2, keepdim=True)
+        atom = _scale_rows(sum_and_difference(parts / nonzero(lengths) * counts) / 2, *inverse)
+        return lengths.where(counts, lengths.detach()).sum((-2, -1)) / 2, atom
 
     def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         if goal == "squared":

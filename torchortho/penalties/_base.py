@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -47,9 +47,11 @@ class Penalty(nn.Module):
     # `traits_of` keeps its result here. Unlike an attribute, a slot is neither pickled nor copied.
     __slots__ = ("_known_traits",)
     reduction: str = "sum"
-    #: Makes a ``Sum`` from pairs of a weight and a penalty. ``_sum.py``, which needs this class,
-    #: fills it in.
-    _weighted_sum: ClassVar[Callable[..., "Penalty"]]
+    # ``_sum.py``, which needs this class, fills in these.
+    __add__: Callable[[Any], "Penalty"]
+    __mul__: Callable[[float], "Penalty"]
+    __radd__: Callable[[Any], "Penalty"]
+    __rmul__: Callable[[float], "Penalty"]
 
     def __init__(self, *, reduction: str = "sum") -> None:
         super().__init__()
@@ -60,16 +62,6 @@ class Penalty(nn.Module):
         for name in OPERATORS:
             if not _suits(_defining_class(cls, name), cls.forward):
                 setattr(cls, name, _guarded(cls, name))
-
-    def __add__(self, other: "Penalty | int") -> "Penalty":
-        # Python's sum() starts from 0.
-        others = [] if isinstance(other, int) and other == 0 else [(1.0, other)]
-        return Penalty._weighted_sum((1.0, self), *others)
-
-    def __mul__(self, factor: float) -> "Penalty":
-        return Penalty._weighted_sum((checks.number("A penalty's factor", factor), self))
-
-    __radd__, __rmul__ = __add__, __mul__
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
@@ -126,38 +118,40 @@ class Penalty(nn.Module):
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """Return the constructor's arguments; with ``deep``, those of a penalty among them too."""
-        params = {}
-        for name, parameter in inspect.signature(type(self).__init__).parameters.items():
-            if name == "self" or parameter.kind in (
-                parameter.VAR_POSITIONAL,
-                parameter.VAR_KEYWORD,
-            ):
-                continue
-            params[name] = value = getattr(self, name)
-            if deep and isinstance(value, Penalty):
-                params.update({f"{name}__{key}": item for key, item in value.get_params().items()})
+        parameters = inspect.signature(type(self).__init__).parameters.values()
+        named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        params = {name: getattr(self, name) for name in named if name != "self"}
+        for prefix, inner in _by_prefix(params if deep else {}).items():
+            params |= {prefix + key: value for key, value in inner.get_params().items()}
         return params
 
     def set_params(self, **params: Any) -> Self:
         """Change constructor arguments, and return the penalty. ``base__k`` reaches inside."""
         own = self.get_params(deep=False)
-        direct = {name: value for name, value in params.items() if "__" not in name}
-        nested: dict[str, dict[str, Any]] = {}
-        for key, value in params.items():
-            name, _, inner = key.partition("__")
-            if name not in own or (inner and not isinstance((own | direct)[name], Penalty)):
+        direct = {name: value for name, value in params.items() if name in own}
+        inners = _by_prefix(own | direct)
+        for key in params:
+            if key not in own and not key.startswith(tuple(inners)):
                 known = ", ".join(self.get_params())
                 raise ValueError(f"{type(self).__name__} has no parameter {key!r}; it has {known}.")
-            if inner:
-                nested.setdefault(name, {})[inner] = value
         self._configure(**direct)
-        for name, values in nested.items():
-            getattr(self, name).set_params(**values)
+        for prefix, inner in inners.items():
+            if keys := [key for key in params if key.startswith(prefix)]:
+                inner.set_params(**{key.removeprefix(prefix): params[key] for key in keys})
         return self
 
     def _configure(self, **settings: Any) -> None:
         for name, value in settings.items():
             setattr(self, name, value)
+
+
+def _by_prefix(params: dict[str, Any]) -> dict[str, Penalty]:
+    """Return the penalties among ``params``, by keys like ``base__`` or ``penalties__0__``."""
+    found = {f"{name}__": value for name, value in params.items()}
+    for name, value in params.items():
+        if isinstance(value, (list, tuple)):
+            found |= {f"{name}__{i}__": item for i, item in enumerate(value)}
+    return {prefix: value for prefix, value in found.items() if isinstance(value, Penalty)}
 
 
 def _defining_class(kind: type, name: str) -> type:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import entry_point
-from torchortho._core.numerics import nonzero, widest
+from torchortho._core.numerics import nonzero, power, widest
 from torchortho.penalties._base import reduce
 from torchortho.penalties._norm import Goal, Norm, at_any_scale, differentiable, variational_square
 from torchortho.penalties._prox.sorted_threshold import Ranked, largest
@@ -42,14 +42,13 @@ def _norm_formula(w: Tensor, a: float, b: float, k: float) -> tuple[Tensor, Tens
     return value[..., 0], slope / nonzero(value)
 
 
-def dual_formula(u: Tensor, a: float, b: float, k: float) -> tuple[Tensor, Tensor]:
+def dual_formula(u: Tensor, box: Box) -> tuple[Tensor, Tensor]:
     """Return the dual box norm of ``u`` and its gradient."""
-    _, index, weights = largest(u.abs(), k)
-    slope = u * torch.full_like(u, a).scatter(
-        -1, index, (a + (b - a) * weights).expand(index.shape)
-    )
-    value = (u * slope).sum(-1, keepdim=True).sqrt()
-    return value[..., 0], slope / nonzero(value)
+    a, b, k = box
+    _, index, weights = largest(u.detach().abs(), k)
+    theta = torch.full_like(u, a).scatter(-1, index, (a + (b - a) * weights).expand(index.shape))
+    value = power((theta * u.square()).sum(-1, keepdim=True), 0.5)
+    return value[..., 0], theta * u / nonzero(value)
 
 
 def _norm_square(w: Tensor, a: float, b: float, k: float) -> Tensor:
@@ -61,20 +60,13 @@ def _norm_square(w: Tensor, a: float, b: float, k: float) -> Tensor:
     return variational_square(w, theta, window.inside & (z > 0))
 
 
-def _dual_square(u: Tensor, a: float, b: float, k: float) -> Tensor:
-    _, index, weights = largest(u.detach().abs(), k)
-    return a * u.square().sum(-1) + (b - a) * (weights * u.gather(-1, index).square()).sum(-1)
-
-
 @entry_point
-def box_norms(
-    w: Tensor, a: float, b: float, k: float, dual: bool = False, squared: bool = False
-) -> Tensor:
-    """Return the box norm, or its dual, of each vector; or half the square of that."""
-    formula, square = (dual_formula, _dual_square) if dual else (_norm_formula, _norm_square)
-    return differentiable(
-        lambda w: formula(w, a, b, k), lambda w: square(w, a, b, k), w, 1, squared
-    )
+def box_norms(w: Tensor, box: Box, dual: bool = False, squared: bool = False) -> Tensor:
+    """Return each vector's box norm, or half its square, or else its dual."""
+    if dual:
+        return at_any_scale(lambda u: dual_formula(u, box), w)[0]
+    formula, square = lambda w: _norm_formula(w, *box), lambda w: _norm_square(w, *box)
+    return differentiable(formula, square, w, squared)
 
 
 def box_path(z: Tensor, a: float, b: float, k: float) -> Path:
@@ -99,7 +91,7 @@ def shrink_box(z: Tensor, amount: Tensor, goal: Goal, a: float, b: float, k: flo
         theta = box_theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
         total = theta + step
         return z * torch.where(total == 0, 1.0, theta / nonzero(total))
-    limit = box_norms(z.detach(), a, b, k, goal == "norm")
+    limit = box_norms(z.detach(), (a, b, k), goal == "norm")
     return follow(lambda z: box_path(z, a, b, k), z, amount, goal, limit)
 
 
@@ -108,7 +100,7 @@ def box_norm(
 ) -> Tensor:
     """Return ``BoxNorm(a, b, k, ...)(w)`` for vectors ``(..., d)``."""
     w, squared = checks.penalised("w", w, 1), checks.flag("squared", squared)
-    return reduce(box_norms(w, *check_box(a, b, k), False, squared), reduction)
+    return reduce(box_norms(w, check_box(a, b, k), False, squared), reduction)
 
 
 class BoxNorm(Norm):
@@ -129,10 +121,6 @@ class BoxNorm(Norm):
     """
 
     _item_axes = 1
-    a: float
-    b: float
-    k: float
-    _box: Box
 
     def __init__(
         self, a: float, b: float, k: float, *, squared: bool = False, reduction: str = "sum"
@@ -147,16 +135,13 @@ class BoxNorm(Norm):
         return super()._traits()._replace(family=Family(k, 2.0, a, b, bool(self.squared)))
 
     def _norm(self, W: Tensor) -> Tensor:
-        return box_norms(W, *self._box)
+        return box_norms(W, self._box)
 
     def _values(self, W: Tensor) -> Tensor:
-        return box_norms(W, *self._box, False, bool(self.squared))
+        return box_norms(W, self._box, False, bool(self.squared))
 
-    def _dual(self, G: Tensor) -> Tensor:
-        return box_norms(G, *self._box, True)
-
-    def _atom(self, G: Tensor) -> Tensor:
-        return at_any_scale(lambda u: dual_formula(u, *self._box), G)[1]
+    def _dual_formula(self, G: Tensor) -> tuple[Tensor, Tensor]:
+        return dual_formula(G, self._box)
 
     def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         return shrink_box(W, amount, goal, *self._box)

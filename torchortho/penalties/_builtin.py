@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -28,13 +28,17 @@ class Builtin(Versioned, Penalty):
     _settings: tuple[str, ...] = ()
     _derived: tuple[str, ...] = ()
 
+    if TYPE_CHECKING:  # The settings have the types of the constructor's arguments.
+
+        def __getattr__(self, name: str) -> Any: ...
+
     def __init__(self, **settings: Any) -> None:
         super().__init__()
         self._settings = tuple(settings)
         self._configure(**settings)
 
-    def _derive(self, **settings: Any) -> dict[str, Any]:
-        return {}
+    def _derive(self, **settings: Any) -> dict[str, Any] | None:
+        """Raise if a setting is bad. Return any attributes that follow from the settings."""
 
     def _values(self, W: Tensor) -> Tensor:
         """Return the penalty of each batch item of checked weights."""
@@ -42,14 +46,15 @@ class Builtin(Versioned, Penalty):
 
     def _traits(self) -> Traits:
         """State what the penalty offers. Others read this through ``traits_of``."""
-        axes = self._item_axes
-        operators = "prox", "norm", "dual", "lmo", "project"
-        return Traits(self, axes, axes, is_builtin=True, builtin_operators=operators)
+        axes, operators = self._item_axes, ("prox", "norm", "dual", "lmo", "project")
+        return Traits(
+            self, axes, axes, is_builtin=True, builtin_operators=operators, values=self._values
+        )
 
     def _configure(self, **changes: Any) -> None:
         settings = {n: changes.pop(n) if n in changes else getattr(self, n) for n in self._settings}
         checks.choice("reduction", settings.get("reduction", "sum"), REDUCTIONS)
-        derived = self._derive(**{k: v for k, v in settings.items() if k != "reduction"})
+        derived = self._derive(**{k: v for k, v in settings.items() if k != "reduction"}) or {}
         # New registries, since a shallow copy of the penalty shares the old ones.
         parameters = {k: v for k, v in self._parameters.items() if k not in settings}
         parameters |= {k: v for k, v in settings.items() if isinstance(v, nn.Parameter)}
@@ -125,6 +130,11 @@ class Builtin(Versioned, Penalty):
         with full_precision(W.device):
             result = operator(W, amount).to(W.dtype)
         return first_order(result) if guard else result
+
+
+def arguments(variables: dict[str, Any]) -> dict[str, Any]:
+    """Return a constructor's arguments, given its ``locals()``."""
+    return {name: value for name, value in variables.items() if name not in ("self", "__class__")}
 
 
 def _per_item(name: str, amount: Tensor, batch: torch.Size) -> Tensor:

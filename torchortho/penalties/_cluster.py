@@ -1,6 +1,7 @@
 """The cluster norm of Jacob, Bach and Vert, as a centred spectral box norm."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
 from torchortho._linalg import exact_method, of_singular_values, spectral_direction, spectral_shrink
 from torchortho._linalg.rows import lengths
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
-from torchortho.penalties._builtin import on_unit_scale
+from torchortho.penalties._builtin import arguments, on_unit_scale
 from torchortho.penalties._conjugates import Conjugate, OfNorm
 from torchortho.penalties._norm import Goal, Norm, as_penalty, at_any_scale
 from torchortho.penalties._prox.step_search import Path, Point, follow
@@ -42,7 +43,7 @@ def _combined(spread: Tensor, mean: Tensor, weight: float, dual: bool) -> Tensor
 
 def _norms(W: Tensor, box: Box, weight: float, method: str, dual: bool = False) -> Tensor:
     centred, mean = _split(W)
-    spread = of_singular_values(lambda sigma: box_norms(sigma, *box, dual), centred, method)
+    spread = of_singular_values(lambda sigma: box_norms(sigma, box, dual), centred, method)
     return _combined(spread, mean, weight, dual)
 
 
@@ -83,14 +84,6 @@ class ClusterNorm(Norm):
     tensor(0.)
     """
 
-    a: float
-    b: float
-    k: float
-    mean_weight: float
-    method: str
-    _box: Box
-    _weight: float
-
     def __init__(
         self,
         a: float,
@@ -102,15 +95,7 @@ class ClusterNorm(Norm):
         method: str = "auto",
         reduction: str = "sum",
     ) -> None:
-        super().__init__(
-            a=a,
-            b=b,
-            k=k,
-            mean_weight=mean_weight,
-            squared=squared,
-            method=method,
-            reduction=reduction,
-        )
+        super().__init__(**arguments(locals()))
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         check_method(settings["method"])
@@ -148,11 +133,8 @@ class ClusterNorm(Norm):
         if not self._weight:
             raise self._lacks("lmo while its mean is free", "set mean_weight above 0, or use prox")
         centred, mean = _split(G)
-        atom = spectral_direction(
-            centred,
-            self.method,
-            lambda s: at_any_scale(lambda u: dual_formula(u, *self._box), s)[1],
-        )
+        formula = partial(dual_formula, box=self._box)
+        atom = spectral_direction(centred, self.method, lambda s: at_any_scale(formula, s)[1])
         spread = (atom * centred).sum((-2, -1))
         total = nonzero(lengths(torch.stack([spread, lengths(mean) / self._weight**0.5], -1)))
         return _join(atom * widen(spread / total, 2), mean / widen(total, 1) / self._weight)
@@ -179,7 +161,7 @@ class ClusterNorm(Norm):
                 return torch.cat([x, mean / (1 + weight * widen(amount, 1))], -1)
             if not weight:
                 return torch.cat([shrink_box(sigma, amount, goal, *self._box), mean], -1)
-            spread = box_norms(sigma.detach(), *self._box, goal == "norm")
+            spread = box_norms(sigma.detach(), self._box, goal == "norm")
             limit = _combined(spread, mean.detach(), weight, goal == "norm")
             return follow(trace, z, amount, goal, limit)
 

@@ -6,20 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho._core import checks
+from torchortho._core import checks, numerics
 from torchortho._core.autograd import in_forward_mode, not_differentiable, tracked
-from torchortho._core.numerics import (
-    accumulator,
-    full_precision,
-    is_plain,
-    power,
-    power_of_two_below,
-)
-from torchortho._coupling import Coupling, Dense, DeviceCoupling, Uniform, Unread
+from torchortho._core.numerics import accumulator, full_precision, is_plain, power_of_two_below
+from torchortho._coupling import Dense, DeviceCoupling, Form, Uniform, Unread
 from torchortho.penalties._builtin import Builtin
 
 #: A checked ``K``, or else a checked ``gamma``: a number, ``"convex"`` or a tensor.
-Given = Coupling | float | str | Tensor
+Given = Form | float | str | Tensor
 
 
 def check_coupling(K: Any, gamma: float | str | Tensor | None, *, per_call: bool = False) -> Given:
@@ -41,7 +35,7 @@ def check_coupling(K: Any, gamma: float | str | Tensor | None, *, per_call: bool
         return 1.0 if gamma is None else checks.number("gamma", gamma)
     if gamma is not None:
         raise ValueError("Got both K and gamma; put the diagonal into K, or pass gamma alone.")
-    if isinstance(K, Coupling):
+    if isinstance(K, Form):
         return K
     changes = isinstance(K, nn.Parameter) or (isinstance(K, Tensor) and _varies(K))
     if changes or (isinstance(K, Tensor) and per_call and not _is_readable(K)):
@@ -66,49 +60,52 @@ def _varies(x: Tensor) -> bool:
     return x.requires_grad or tracked(x) or (in_forward_mode() and not is_plain(x))
 
 
-def is_learned(given: Given) -> bool:
-    """Say whether ``gamma`` or ``K`` is a tensor that a derivative may have to reach."""
-    return isinstance(given, Tensor) or (isinstance(given, Unread) and _varies(given.matrix))
-
-
-def learned_values(
+def under_coupling(
     W: Tensor,
     given: Given,
-    with_gamma: Callable[[Tensor, float], Tensor],
-    with_matrix: Callable[[Tensor, Tensor], Tensor],
-    root: bool,
+    convex_gamma: float,
+    fixed: Callable[[Tensor, tuple[Any, ...]], Tensor],
+    plain: Callable[[Tensor, Any], Tensor],
 ) -> Tensor:
-    """Return each item's penalty, or with ``root`` its norm, under a learned coupling.
+    """Return each item's penalty, with a derivative in a ``gamma`` or ``K`` that is a tensor.
 
-    ``with_matrix`` must be differentiable in K. The penalty is linear in gamma, whose factor is
-    the penalty of each row alone. A gamma that has become negative gives NaN, as such a K does.
+    ``fixed`` takes the fields of a `DeviceCoupling`, and ``plain`` a matrix K in which it must be
+    differentiable. A gamma that has become negative gives NaN, as such a K does.
     """
     dtype = accumulator(W.dtype)
-
-    def values(W: Tensor) -> Tensor:
-        if isinstance(given, Tensor):
-            gamma = given.reshape(()).to(W.device, dtype)
-            own = with_gamma(W.unsqueeze(-2), 1.0).sum(-1)
-            return with_gamma(W, 0.0) + torch.where(gamma >= 0, gamma, torch.nan) * own
-        K = resolve(given, W.shape[-2], 1.0)._terms(W.device, dtype).matrix
-        assert K is not None
+    if isinstance(given, Tensor):
+        # The penalty is linear in gamma, whose factor is the penalty of each row alone.
+        gamma = given.reshape(()).to(W.device, dtype)
+        own = fixed(W.unsqueeze(-2), tuple(DeviceCoupling(1.0))).sum(-1)
+        return fixed(W, tuple(DeviceCoupling(0.0))) + gamma.where(gamma >= 0, torch.nan) * own
+    terms = resolve(given, W.shape[-2], convex_gamma).terms(W.device, dtype)
+    if isinstance(given, Unread) and _varies(given.matrix):
         with full_precision(W.device):
-            return with_matrix(W, K)
+            return plain(W, terms.matrix)
+    return fixed(W, tuple(terms))
 
-    return root_of(values, W) if root else values(W)
 
+def root_of(
+    penalty: Callable[[Tensor], Tensor], W: Tensor, degree: int = 1, target: float = 0.0
+) -> Tensor:
+    """Return the root of twice ``penalty``, given that root's degree in W.
 
-def root_of(penalty: Callable[[Tensor], Tensor], W: Tensor) -> Tensor:
-    """Return Ω, at any scale and in plain operations, given the function ½Ω²."""
+    The root may be in range where its square is not, so W is scaled first. With a target, it is
+    only scaled down, and only so far that the target is still lost in rounding.
+    """
     scale = power_of_two_below(W, 2).to(accumulator(W.dtype))
-    return power(2 * penalty(W / scale), 0.5) * scale[..., 0, 0]
+    if target:
+        scale = (scale * (torch.finfo(scale.dtype).eps / target) ** 0.5).clamp_min(1)
+    # bfloat16 has float32's range, so it can stay narrow for the tensor cores.
+    unit = W / (scale.to(W.dtype) if W.dtype == torch.bfloat16 and not target else scale)
+    return numerics.power(2 * penalty(unit).clamp_min(0), 0.5) * scale[..., 0, 0] ** degree
 
 
-def resolve(given: Given, rows: int, convex_gamma: float) -> Coupling:
+def resolve(given: Given, rows: int, convex_gamma: float) -> Form:
     """Return the coupling for weights with this many rows."""
     if isinstance(given, Tensor):
         return Uniform(rows, checks.number("gamma", given.item()))
-    if not isinstance(given, Coupling):
+    if not isinstance(given, Form):
         return Uniform(rows, convex_gamma if isinstance(given, str) else given)
     if given.size != rows:
         raise ValueError(
@@ -147,10 +144,6 @@ def couple(z: Tensor, terms: DeviceCoupling) -> Tensor:
 class Coupled(Builtin):
     """A penalty ½Ω_K² that weighs each pair of rows by K."""
 
-    K: Any
-    gamma: float | str | Tensor | None
-    _checked_coupling: Given
-
     @property
     def _given(self) -> Given:
         """A tensor is read at each call, since torch may have replaced a parameter by another."""
@@ -158,7 +151,7 @@ class Coupled(Builtin):
             return Unread(self.K)
         return self.gamma if isinstance(self.gamma, Tensor) else self._checked_coupling
 
-    def _coupling(self, T: int) -> Coupling:
+    def _coupling(self, T: int) -> Form:
         raise NotImplementedError
 
     def _factor(self, T: int) -> float:
@@ -168,7 +161,7 @@ class Coupled(Builtin):
     def _matrix(self, like: Tensor) -> Tensor:
         """Return that multiple of K for weights such as ``like``, in their dtype."""
         T = like.shape[-2]
-        return self._coupling(T)._dense(like.device, like.dtype) * self._factor(T)
+        return self._coupling(T).dense_on(like.device, like.dtype) * self._factor(T)
 
     def _least_eigenvalue(self, T: int, *, comparison: bool) -> float:
         """Return the strong convexity on T rows, or raise if there is none."""

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
-from torchortho._core.numerics import accumulator, nonzero, widen
-from torchortho._coupling import Coupling, DeviceCoupling
+from torchortho._core.numerics import accumulator, widen
+from torchortho._coupling import DeviceCoupling, Form
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import check_warm_start, on_unit_scale
 from torchortho.penalties._conjugates import Conjugate, OfDisjointSupport
@@ -18,12 +18,11 @@ from torchortho.penalties._coupled import (
     Given,
     check_coupling,
     couple,
-    is_learned,
-    learned_values,
     resolve,
     root_of,
+    under_coupling,
 )
-from torchortho.penalties._norm import at_any_scale, signed_by
+from torchortho.penalties._norm import signed_by
 from torchortho.penalties._prox.disjoint import closed_prox, iterative_prox
 from torchortho.penalties._prox.sorted_threshold import magnitudes
 from torchortho.penalties._traits import Traits
@@ -52,7 +51,7 @@ def _uniform(W: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
     return value / 2, slope
 
 
-def _exclusive(_: tuple[bool], W: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _exclusive(needs: tuple[bool], W: Tensor, *_: None) -> tuple[Tensor, Tensor, Tensor]:
     """Return the value for γ = 1, and keep only the columns' totals beside W itself."""
     total = W.abs().sum(-2, keepdim=True, dtype=accumulator(W.dtype))
     return total.square().sum((-2, -1)) / 2, W.detach(), total
@@ -70,47 +69,29 @@ def _plain(W: Tensor, terms: DeviceCoupling) -> Tensor:
 
 
 @entry_point
-def _coupled_values(W: Tensor, terms: tuple[Any, ...], root: bool) -> Tensor:
+def _fixed_values(W: Tensor, terms: tuple[Any, ...]) -> Tensor:
     gamma, within, between, labels, matrix, _ = terms
 
     def twin(W: Tensor, labels: Any, matrix: Any, *_: Tensor) -> list[Tensor]:
-        terms = DeviceCoupling(gamma, within, between, labels, matrix)
-        return [root_of(lambda W: _plain(W, terms), W) if root else _plain(W, terms)]
-
-    if gamma == 1 and labels is None and matrix is None and not root:
-        return differentiate(
-            _exclusive, W, pullback=signed_by, twin=lambda W, *_: twin(W, None, None)
-        )
+        return [_plain(W, DeviceCoupling(gamma, within, between, labels, matrix))]
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any) -> Any:
-        def penalty(W: Tensor) -> tuple[Tensor, Tensor]:
-            if labels is None and matrix is None:
-                return _uniform(W, gamma)
-            z = W.abs()
-            slope = couple(z, DeviceCoupling(gamma, within, between, labels, matrix))
-            return z.mul_(slope).sum((-2, -1)) / 2, slope.mul_(W.sign())
+        W = W.to(accumulator(W.dtype))
+        if labels is None and matrix is None:
+            return _uniform(W, gamma)
+        z = W.abs()
+        slope = couple(z, DeviceCoupling(gamma, within, between, labels, matrix))
+        return z.mul_(slope).sum((-2, -1)) / 2, slope.mul_(W.sign())
 
-        def norm(W: Tensor) -> tuple[Tensor, Tensor]:
-            value, slope = penalty(W)
-            value = (2 * value).sqrt()
-            return value, slope.div_(widen(nonzero(value), 2))
-
-        return at_any_scale(norm, W, 2) if root else penalty(W.to(accumulator(W.dtype)))
-
+    if gamma == 1 and labels is None and matrix is None:
+        return differentiate(_exclusive, W, constants=(None, None), pullback=signed_by, twin=twin)
     return differentiate(rule, W, constants=(labels, matrix), twin=twin)
 
 
-def _values(W: Tensor, given: Given, *, root: bool = False) -> Tensor:
-    def with_gamma(W: Tensor, gamma: float) -> Tensor:
-        return _coupled_values(W, tuple(DeviceCoupling(gamma)), False)
-
-    def with_matrix(W: Tensor, K: Tensor) -> Tensor:
-        return _plain(W, DeviceCoupling(matrix=K))
-
-    if is_learned(given):
-        return learned_values(W, given, with_gamma, with_matrix, root)
-    terms = resolve(given, W.shape[-2], 1.0)._terms(W.device, accumulator(W.dtype))
-    return _coupled_values(W, tuple(terms), root)
+def _values(W: Tensor, given: Given) -> Tensor:
+    return under_coupling(
+        W, given, 1.0, _fixed_values, lambda W, K: _plain(W, DeviceCoupling(matrix=K))
+    )
 
 
 def project_abs_bound(W: Tensor, V: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,7 +150,7 @@ class DisjointSupport(Coupled):
     def _derive(self, **settings: Any) -> dict[str, Any]:
         return {"_checked_coupling": check_coupling(**settings)}
 
-    def _coupling(self, T: int) -> Coupling:
+    def _coupling(self, T: int) -> Form:
         return resolve(self._given, T, 1.0)
 
     def _values(self, W: Tensor) -> Tensor:
@@ -200,7 +181,7 @@ class DisjointSupport(Coupled):
 
     def norm(self, W: Tensor) -> Tensor:
         """Return ``Ω_K(|W|)`` of each batch item, so that the penalty is ½·norm²."""
-        return _values(self._checked("W", W), self._given, root=True)
+        return root_of(self._values, self._checked("W", W))
 
     def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         """Return the prox, which has exact zeros.
@@ -213,7 +194,7 @@ class DisjointSupport(Coupled):
         coupling = self._coupling(self._checked("W", W).shape[-2])
 
         def solve(Z: Tensor, step: Tensor) -> Tensor:
-            terms = coupling._terms(Z.device, Z.dtype)
+            terms = coupling.terms(Z.device, Z.dtype)
             z, sign = magnitudes(Z)
             if terms.blocks or (terms.matrix is None and terms.labels is None):
                 return sign * closed_prox(z, widen(step, 2), terms)

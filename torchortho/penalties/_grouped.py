@@ -45,9 +45,8 @@ class Grouped(Lifted):
     def __init__(self, base: Penalty, *, reduction: str = "sum") -> None:
         super().__init__(base=base, reduction=reduction)
 
-    def _derive(self, **settings: Any) -> dict[str, Any]:
+    def _derive(self, **settings: Any) -> Any:
         check_base(settings["base"])
-        return {}
 
     def _traits(self) -> Traits:
         base, stated = traits_of(self.base), super()._traits()

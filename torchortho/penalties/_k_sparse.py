@@ -81,14 +81,12 @@ class KSparse(Builtin):
     """
 
     _item_axes = 1
-    k: int
 
     def __init__(self, k: int, *, reduction: str = "sum") -> None:
         super().__init__(k=k, reduction=reduction)
 
-    def _derive(self, **settings: Any) -> dict[str, Any]:
+    def _derive(self, **settings: Any) -> None:
         checks.integer("k", settings["k"])
-        return {}
 
     def _traits(self) -> Traits:
         return super()._traits()._replace(critical_step=lambda T: 1.0)
@@ -120,7 +118,6 @@ class LowRank(NamedSpectral):
     """
 
     _base_class = KSparse
-    k: int
 
     def __init__(self, k: int, *, method: str = "auto", reduction: str = "sum") -> None:
         super().__init__(k=k, method=method, reduction=reduction)

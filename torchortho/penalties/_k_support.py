@@ -50,15 +50,6 @@ def threshold(z: Tensor, k: float) -> Tensor:
     return (tails / slots).amin(-1, keepdim=True)
 
 
-def _power_sum(z: Tensor, levels: Tensor, p: float) -> tuple[Tensor, Tensor]:
-    """Return n = (Σ z·levels^(p − 1))^(1/p) and (levels/n)^(p − 1), for any size of p."""
-    scale = nonzero(levels.amax(-1, keepdim=True))
-    slope = levels / scale if p == 2 else (levels / scale) ** (p - 1)
-    total = (z * slope).sum(-1, keepdim=True) / scale
-    root = total ** (1 / p)
-    return (scale * root)[..., 0], slope * (root / nonzero(total))
-
-
 def _norm_formula(w: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
     z, sign = w.abs(), w.sign()
     if p == 1:
@@ -71,8 +62,12 @@ def _norm_formula(w: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
         return torch.maximum(top, spread)[..., 0], slope * sign
     levels = z if k >= w.shape[-1] else z.maximum(threshold(z, k))
     if p != 2:
-        value, slope = _power_sum(z, levels, p)
-        return value, slope * sign
+        # Relative to the largest level, so that the powers stay in range for any size of p.
+        scale = nonzero(levels.amax(-1, keepdim=True))
+        slope = (levels / scale) ** (p - 1)
+        total = (z * slope).sum(-1, keepdim=True) / scale
+        root = total ** (1 / p)
+        return (scale * root)[..., 0], slope * (root / nonzero(total)) * sign
     # w is scaled to a largest entry of 1, so the clamp acts on a vector of zeros alone.
     value = (z * levels).sum(-1, keepdim=True).sqrt()
     return value[..., 0], levels * sign / value.clamp_min(1)
@@ -89,22 +84,12 @@ def _norm_square(w: Tensor, k: float, p: float) -> Tensor:
 
 
 def _dual_formula(u: Tensor, k: float, p: float) -> tuple[Tensor, Tensor]:
-    top, index, weights = largest(u.abs(), k)
-    if p in (1, math.inf):
-        value, slope = (top * weights).sum(-1), weights.expand(top.shape)
-    else:
-        value, slope = _power_sum(top * weights, top, p / (p - 1))
-        slope = slope * weights
-    return value, torch.zeros_like(u).scatter(-1, index, slope) * u.sign()
-
-
-def _dual_square(u: Tensor, k: float, p: float) -> Tensor:
-    if p in (1, math.inf):
-        return (u * _dual_formula(u.detach(), k, p)[1]).sum(-1).square()
-    _, index, weights = largest(u.detach().abs(), k)
-    q = p / (p - 1)
-    top = u.gather(-1, index)
-    return power((weights * (top.square() if q == 2 else power(top.abs(), q))).sum(-1), 2 / q)
+    sizes, index, weights = largest(u.detach().abs(), k)
+    q, top = 1 if p in (1, math.inf) else p / (p - 1), u.gather(-1, index)
+    total = (weights * (top.square() if q == 2 else power(top.abs(), q))).sum(-1, keepdim=True)
+    value = power(total, 1 / q)
+    slope = weights * sizes ** (q - 1) * top.sign() * (value / nonzero(total))
+    return value[..., 0], torch.zeros_like(u).scatter(-1, index, slope)
 
 
 def _l1_rule(_: tuple[bool], w: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -118,14 +103,12 @@ def _l1_twin(w: Tensor, *_: Tensor) -> list[Tensor]:
 
 
 @entry_point
-def k_support_norms(
-    w: Tensor, k: float, p: float, dual: bool = False, squared: bool = False
-) -> Tensor:
-    """Return the (k, p)-support norm, or its dual, of each vector; or half the square of that."""
-    if p == 1 and not (dual or squared):
+def k_support_norms(w: Tensor, k: float, p: float, squared: bool = False) -> Tensor:
+    """Return the (k, p)-support norm of each vector, or half the square of that."""
+    if p == 1 and not squared:
         return differentiate(_l1_rule, w, pullback=signed_by, twin=_l1_twin)
-    formula, square = (_dual_formula, _dual_square) if dual else (_norm_formula, _norm_square)
-    return differentiable(lambda w: formula(w, k, p), lambda w: square(w, k, p), w, 1, squared)
+    formula, square = lambda w: _norm_formula(w, k, p), lambda w: _norm_square(w, k, p)
+    return differentiable(formula, square, w, squared)
 
 
 def k_support_norm(
@@ -133,7 +116,7 @@ def k_support_norm(
 ) -> Tensor:
     """Return ``KSupportNorm(k, p, ...)(w)`` for vectors ``(..., d)``."""
     kp, squared = check_k_support(k, p), checks.flag("squared", squared)
-    return reduce(k_support_norms(_checked("w", w, kp, squared), *kp, False, squared), reduction)
+    return reduce(k_support_norms(_checked("w", w, kp, squared), *kp, squared), reduction)
 
 
 def l1_norm(w: Tensor, *, squared: bool = False, reduction: str = "sum") -> Tensor:
@@ -161,8 +144,6 @@ class KSupportNorm(Norm):
     """
 
     _item_axes = 1
-    k: float
-    p: float
     _kp: tuple[float, float]
 
     def __init__(
@@ -171,7 +152,7 @@ class KSupportNorm(Norm):
         super().__init__(k=k, p=p, squared=squared, reduction=reduction)
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
-        return {"_kp": check_k_support(settings["k"], settings["p"])}
+        return {"_kp": check_k_support(settings.get("k", 1), settings.get("p", 1))}
 
     def _traits(self) -> Traits:
         family = Family(float(self.k), float(self.p), squared=bool(self.squared))
@@ -184,13 +165,10 @@ class KSupportNorm(Norm):
         return k_support_norms(W, *self._kp)
 
     def _values(self, W: Tensor) -> Tensor:
-        return k_support_norms(W, *self._kp, False, bool(self.squared))
+        return k_support_norms(W, *self._kp, bool(self.squared))
 
-    def _dual(self, G: Tensor) -> Tensor:
-        return k_support_norms(G, *self._kp, True)
-
-    def _atom(self, G: Tensor) -> Tensor:
-        return at_any_scale(lambda u: _dual_formula(u, *self._kp), G)[1]
+    def _dual_formula(self, G: Tensor) -> tuple[Tensor, Tensor]:
+        return _dual_formula(G, *self._kp)
 
     def _shrink(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         k, p = self._kp
@@ -211,7 +189,9 @@ class KSupportNorm(Norm):
         if p == 2:
             return shrink_box(W, amount, goal, 0.0, 1.0, k)
         p = math.inf if p > _FLAT_P else p
-        limit = None if goal == "squared" else k_support_norms(W.detach(), k, p, goal == "norm")
+        limit = k_support_norms(W.detach(), k, p) if goal == "ball" else None
+        if goal == "norm":
+            limit = at_any_scale(lambda u: _dual_formula(u, k, p), W.detach())[0]
         if p == math.inf:
             return follow(lambda z: capped_path(z, k), W, amount, goal, limit)
         return follow(lambda z: power_path(z, k, p), W, amount, goal, limit)
@@ -229,10 +209,6 @@ class L1Norm(KSupportNorm):
     """
 
     k = p = 1.0
-    _kp = 1.0, 1.0
 
     def __init__(self, *, squared: bool = False, reduction: str = "sum") -> None:
         Norm.__init__(self, squared=squared, reduction=reduction)
-
-    def _derive(self, **settings: Any) -> dict[str, Any]:
-        return {}

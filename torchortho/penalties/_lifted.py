@@ -36,22 +36,16 @@ def _is_l1(traits: Traits) -> bool:
     return traits.family is not None and traits.family.is_l1
 
 
-def base_values(base: Any, sizes: Tensor) -> Tensor:
+def base_values(base: Penalty, sizes: Tensor) -> Tensor:
     """Return ``base`` of each vector of non-negative ``sizes``."""
     traits = traits_of(base)
     if _is_l1(traits) or sizes.numel() == 0:
         return sizes.sum(-1)
-    return (
-        base._values(sizes)
-        if traits.is_builtin and not traits.parts
-        else each(base, "forward", sizes)
-    )
+    return each(base, "forward", sizes) if traits.values is None else traits.values(sizes)
 
 
 class Lifted(Norm):
     """A penalty on matrices that has the operators, and the ``squared``, of its base."""
-
-    base: Penalty
 
     def __getattr__(self, name: str) -> Any:
         if name == "squared" and "base" in self.__dict__:

@@ -36,24 +36,23 @@ def at_any_scale(formula: Formula, x: Tensor, axes: int = 1) -> tuple[Tensor, Te
 
 
 def differentiable(
-    formula: Formula, square: Callable[[Tensor], Tensor], x: Tensor, axes: int, squared: bool
+    formula: Formula, square: Callable[[Tensor], Tensor], x: Tensor, squared: bool
 ) -> Tensor:
-    """Return each item's norm, or half its square, with the gradient that ``formula`` derives.
+    """Return each vector's norm, or half its square, with the gradient that ``formula`` derives.
 
     ``square`` maps weights of unit scale to the squared norm in plain operations, which give the
     other derivatives. It holds fixed whatever the gradient holds fixed at a kink.
     """
 
     def rule(_: tuple[bool], x: Tensor) -> tuple[Tensor, Tensor]:
-        value, gradient = at_any_scale(formula, x, axes)
+        value, gradient = at_any_scale(formula, x)
         if not squared:
             return value, gradient
-        return value.mul(0.5).mul_(value), gradient.mul_(widen(value, axes))
+        return value.mul(0.5).mul_(value), gradient.mul_(widen(value, 1))
 
     def twin(x: Tensor, _: Tensor) -> list[Tensor]:
-        scale = peak(x, axes).to(accumulator(x.dtype))
-        squares = square(x / scale)
-        scale = scale.reshape(squares.shape)
+        scale = peak(x, 1).to(accumulator(x.dtype))
+        squares, scale = square(x / scale), scale[..., 0]
         return [squares / 2 * scale * scale if squared else power(squares, 0.5) * scale]
 
     return differentiate(rule, x, twin=twin)
@@ -87,8 +86,6 @@ def variational_square(w: Tensor, theta: Tensor, free: Tensor, p: float = 2.0) -
 class Norm(Builtin):
     """A norm ‖·‖ as a penalty, or ½‖·‖² if ``squared``."""
 
-    squared: bool
-
     def _configure(self, **changes: Any) -> None:
         if "squared" in changes:
             checks.flag("squared", changes["squared"])
@@ -97,12 +94,16 @@ class Norm(Builtin):
     def _norm(self, W: Tensor) -> Tensor:
         raise NotImplementedError
 
-    def _dual(self, G: Tensor) -> Tensor:
+    def _dual_formula(self, G: Tensor) -> tuple[Tensor, Tensor]:
+        """For G of unit scale: the dual norm in plain operations, and its gradient."""
         raise NotImplementedError
+
+    def _dual(self, G: Tensor) -> Tensor:
+        return at_any_scale(self._dual_formula, G, self._item_axes)[0]
 
     def _atom(self, G: Tensor) -> Tensor:
         """Return a point of the unit ball that maximises its inner product with G."""
-        raise NotImplementedError
+        return at_any_scale(self._dual_formula, G, self._item_axes)[1]
 
     def _shrink_unit(self, W: Tensor, amount: Tensor, goal: Goal) -> Tensor:
         """Solve ``goal`` for finite entries of at most 1, given in the widest dtype."""

@@ -9,27 +9,20 @@ from torch import Tensor
 
 from torchortho._core import checks, numerics
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
-from torchortho._core.numerics import (
-    accumulator,
-    full_precision,
-    nonzero,
-    power_of_two_below,
-    widen,
-)
-from torchortho._coupling import Coupling, DeviceCoupling
+from torchortho._core.numerics import accumulator, full_precision, widen
+from torchortho._coupling import Form
 from torchortho._kernels import BACKENDS, pair_penalty, plain, tiles
 from torchortho._kernels.pairs import Pairs
 from torchortho.penalties._base import WarmStart, reduce
-from torchortho.penalties._builtin import check_warm_start
+from torchortho.penalties._builtin import arguments, check_warm_start
 from torchortho.penalties._conjugates import Conjugate, OfOrthogonality, OfSquaredProducts
 from torchortho.penalties._coupled import (
     Coupled,
     Given,
     check_coupling,
-    is_learned,
-    learned_values,
     resolve,
     root_of,
+    under_coupling,
 )
 from torchortho.penalties._prox.multipliers import OrthogonalRows
 from torchortho.penalties._prox.orthogonality import orthogonality_prox
@@ -50,7 +43,7 @@ def _check_options(
     target, normalize = checks.number("target", target), checks.flag("normalize", normalize)
     if target and normalize:
         raise ValueError("target has no effect with normalize=True, which drops the diagonal.")
-    weighs_lengths = given._weighs_lengths() if isinstance(given, Coupling) else given
+    weighs_lengths = given.weighs_lengths() if isinstance(given, Form) else given
     if target and not isinstance(weighs_lengths, Tensor) and not weighs_lengths:
         raise ValueError("target has no effect when K's diagonal is 0; set gamma above 0.")
     if isinstance(given, str) and (power != 1 or target or normalize):
@@ -87,37 +80,24 @@ def _product(upstream: Tensor, S: Tensor, W: Tensor) -> tuple[Tensor]:
 
 
 @entry_point
-def coupled_values(
-    W: Tensor, terms: tuple[Any, ...], form: tuple[int, bool, float], backend: str, root: bool
+def _fixed_values(
+    W: Tensor, terms: tuple[Any, ...], form: tuple[int, bool, float], backend: str
 ) -> Tensor:
-    """Return each item's penalty, or with ``root`` the square root of twice that."""
     gamma, within, between, labels, matrix, blocks = terms
 
     def twin(W: Tensor, labels: Any, matrix: Any, *_: Tensor) -> list[Tensor]:
-        pairs = Pairs(*form, gamma, within, between, labels, matrix)
-        if not root:
-            return [plain.values([W], pairs)]
-        return [root_of(lambda W: plain.values([W], pairs), W)]
+        return [plain.values([W], Pairs(*form, gamma, within, between, labels, matrix))]
 
     uniform = Pairs(*form, gamma)
-    if labels is None and matrix is None and not root and tiles.defers(W, uniform, backend):
+    if labels is None and matrix is None and tiles.defers(W, uniform, backend):
         slopes = functools.partial(_slopes, uniform)
         return differentiate(slopes, W, pullback=_product, twin=lambda W, *_: twin(W, None, None))
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any, *blocks: Tensor) -> Any:
         pairs = Pairs(*form, gamma, within, between, labels, matrix)
-        if root:
-            scale = power_of_two_below(W, 2)
-            # bfloat16 has float32's range, so it can stay narrow for the tensor cores.
-            W = W / (scale.float() if W.dtype == torch.float16 else scale)
         if blocks:
-            value, gradient = _by_blocks(W, blocks, pairs, backend, needs)
-        else:
-            value, gradient = pair_penalty(W, None, pairs, backend, needs)
-        if not root:
-            return value, gradient
-        value = (2 * value).sqrt()
-        return value * scale[..., 0, 0], gradient / widen(nonzero(value), 2) if needs[0] else None
+            return _by_blocks(W, blocks, pairs, backend, needs)
+        return pair_penalty(W, None, pairs, backend, needs)
 
     return differentiate(rule, W, constants=(labels, matrix, *blocks), twin=twin)
 
@@ -136,23 +116,13 @@ def _pair_count(T: int) -> int:
     return max(1, T * (T - 1) // 2)
 
 
-def _own(W: Tensor, given: Given, options: Options, *, root: bool = False) -> Tensor:
-    power, normalize, target, average, backend = options
-    T = W.shape[-2]
-    form = power, normalize, target
-
-    def with_gamma(W: Tensor, gamma: float) -> Tensor:
-        return coupled_values(W, tuple(DeviceCoupling(gamma)), form, backend, False)
-
-    def with_matrix(W: Tensor, K: Tensor) -> Tensor:
-        return plain.values([W], Pairs(*form, matrix=K))
-
-    if is_learned(given):
-        values = learned_values(W, given, with_gamma, with_matrix, root)
-    else:
-        terms = resolve(given, T, T - 1.0)._terms(W.device, accumulator(W.dtype))
-        values = coupled_values(W, tuple(terms), form, backend, root)
-    return values / _pair_count(T) ** (0.5 if root else 1) if average else values
+def _own(W: Tensor, given: Given, options: Options) -> Tensor:
+    T, form, (average, backend) = W.shape[-2], options[:3], options[3:]
+    fixed = functools.partial(_fixed_values, form=form, backend=backend)
+    values = under_coupling(
+        W, given, T - 1.0, fixed, lambda W, K: plain.values([W], Pairs(*form, matrix=K))
+    )
+    return values / _pair_count(T) if average else values
 
 
 def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
@@ -162,7 +132,7 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
     V = checks.penalised(
         "other", torch.nn.functional.pad(other, (0, 0, 0, 1)) if empty else other, 2
     )
-    if isinstance(given, Coupling) or target:
+    if isinstance(given, Form) or target:
         raise ValueError("other= weighs all cross pairs alike, so it takes neither K nor target.")
     sizes = zip(reversed(W.shape[:-2]), reversed(V.shape[:-2]), strict=False)
     if V.shape[-1] != W.shape[-1] or any(a != b and 1 not in (a, b) for a, b in sizes):
@@ -186,16 +156,15 @@ def _values(
     if other is not None:
         values = _cross(W, other, given, options)
         return values if squared else numerics.power(2 * values, 0.5)
+    if squared:
+        return _own(W, given, options)
     power, normalize, target = options[:3]
-    if squared or options[:3] == (1, False, 0.0):
-        return _own(W, given, options, root=not squared)
-    # The root may be in range where its square is not, so W is scaled first. With a target, it
-    # is only scaled down, and only so far that the target is still lost in rounding.
-    scale = power_of_two_below(W, 2).to(accumulator(W.dtype))
-    if target:
-        scale = (scale * (torch.finfo(scale.dtype).eps / target) ** 0.5).clamp_min(1)
-    roots = numerics.power(2 * _own(W / scale, given, options).clamp_min(0), 0.5)
-    return roots if normalize else roots * scale[..., 0, 0] ** power
+    return root_of(lambda W: _own(W, given, options), W, 0 if normalize else power, target)
+
+
+def omega(W: Tensor) -> Tensor:
+    """Return each item's Ω_K for the K of all ones."""
+    return _values(W, None, 1.0, (1, False, 0.0, False, "torch"), False)
 
 
 def _prox_advice(shape: tuple[int, ...]) -> str | None:
@@ -272,14 +241,6 @@ class Orthogonality(Coupled):
     tensor(4.)
     """
 
-    power: int
-    target: float
-    normalize: bool
-    average: bool
-    squared: bool
-    backend: str
-    _options: Options
-
     def __init__(
         self,
         K: Any = None,
@@ -293,17 +254,7 @@ class Orthogonality(Coupled):
         backend: str = "auto",
         reduction: str = "sum",
     ) -> None:
-        super().__init__(
-            K=K,
-            gamma=gamma,
-            power=power,
-            target=target,
-            normalize=normalize,
-            average=average,
-            squared=squared,
-            backend=backend,
-            reduction=reduction,
-        )
+        super().__init__(**arguments(locals()))
 
     @staticmethod
     def _from_format_2(state: dict[str, Any]) -> dict[str, Any]:
@@ -319,7 +270,7 @@ class Orthogonality(Coupled):
         given = check_coupling(settings.pop("K"), settings.pop("gamma"))
         return {"_checked_coupling": given, "_options": _check_options(given, **settings)}
 
-    def _coupling(self, T: int) -> Coupling:
+    def _coupling(self, T: int) -> Form:
         return resolve(self._given, T, T - 1.0)
 
     def _factor(self, T: int) -> float:
@@ -378,13 +329,13 @@ class Orthogonality(Coupled):
     def is_convex(self, T: int) -> bool:
         coupling = self._coupling(checks.integer("T", T))
         if self.normalize:
-            return not coupling._weighs_pairs()
+            return not coupling.weighs_pairs()
         return not self.target and coupling.least_eigenvalue(comparison=self.power == 1) >= 0
 
     def norm(self, W: Tensor) -> Tensor:
         """Return ``Ω_K`` of each batch item, of which the squared penalty is half the square."""
         self._require_omega("norm")
-        return _own(self._checked("W", W), self._given, self._options, root=True)
+        return _values(self._checked("W", W), None, self._given, self._options, False)
 
     def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         """Return the prox, found through a T × T dual. It is not differentiable.
@@ -405,7 +356,7 @@ class Orthogonality(Coupled):
             if torch.func.debug_unwrap(Z) is not Z:  # The iteration cannot read such a tensor.
                 raise NotImplementedError(f"{message} Call it outside torch.func.")
             with torch.no_grad():
-                K = coupling._dense(step.device, step.dtype) * self._factor(T)
+                K = coupling.dense_on(step.device, step.dtype) * self._factor(T)
                 X = orthogonality_prox(Z.detach(), K, step.detach(), state)
             return not_differentiable(X, message, Z, step)
 

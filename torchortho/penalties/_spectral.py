@@ -62,7 +62,7 @@ def _lifted(f: Symmetric, W: Tensor, method: str, support: Support = None) -> Te
 def _support_values(support: tuple[float, float], squared: bool, sigma: Tensor) -> Tensor:
     if support == (1, 1) and not squared:
         return sigma.sum(-1)
-    return k_support_norms(sigma, *support, False, squared)
+    return k_support_norms(sigma, *support, squared)
 
 
 def _of_base(f: Symmetric, W: Tensor, base: Penalty, method: str) -> Tensor:
@@ -150,17 +150,14 @@ class Spectral(Lifted):
     tensor(2.)
     """
 
-    method: str
-
     def __init__(self, base: Penalty, *, method: str = "auto", reduction: str = "sum") -> None:
         super().__init__(base=base, method=method, reduction=reduction)
 
-    def _derive(self, **settings: Any) -> dict[str, Any]:
+    def _derive(self, **settings: Any) -> Any:
         check_base(base := settings["base"])
         if any(traits_of(part).is_constraint for _, part in parts_of(base)):
             raise TypeError(f"base is the constraint {base!r}; use Ball(Spectral(norm), radius).")
         check_method(settings["method"], _support(base))
-        return {}
 
     def _traits(self) -> Traits:
         base, stated = traits_of(self.base), super()._traits()
@@ -206,7 +203,8 @@ class NamedSpectral(Spectral):
     def _derive(self, **settings: Any) -> dict[str, Any]:
         method = settings.pop("method")
         base = self._base_class(**self._fixed | settings)
-        return {"base": base, **super()._derive(base=base, method=method)}
+        check_method(method, _support(base))
+        return {"base": base}
 
 
 class SpectralKSupportNorm(NamedSpectral):
@@ -223,9 +221,6 @@ class SpectralKSupportNorm(NamedSpectral):
     >>> round(SpectralKSupportNorm(2, squared=True)(torch.diag(torch.tensor([10.0, 1, 1]))).item())
     52
     """
-
-    k: float
-    p: float
 
     def __init__(
         self,
@@ -252,9 +247,6 @@ class SpectralBoxNorm(NamedSpectral):
     """
 
     _base_class = BoxNorm
-    a: float
-    b: float
-    k: float
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Weighted sums of penalties and constraints."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,10 +27,6 @@ class Sum(Builtin):
     >>> (TraceNorm() + 0.5 * L1Norm())(torch.eye(2))
     tensor(3.)
     """
-
-    penalties: Sequence[Penalty]
-    weights: Sequence[float] | None
-    _terms: tuple[tuple[float, Penalty], ...]
 
     def __init__(
         self, penalties: Sequence[Penalty], weights: Sequence[float] | None = None
@@ -106,27 +102,9 @@ class Sum(Builtin):
         """Return the prox of ``c * P``. A sum of several parts has none in closed form."""
         if len(self._terms) > 1:
             raise self._lacks("exact prox", "use ProxAdam, Regularizer or solve, which take sums")
-        (weight, part), step = (
-            self._terms[0],
-            step if isinstance(step, Tensor) else checks.number("step", step),
-        )
+        weight, part = self._terms[0]
+        step = step if isinstance(step, Tensor) else checks.number("step", step)
         return traits_of(part).prox(W, weight * step, state)
-
-    def get_params(self, deep: bool = True) -> dict[str, Any]:
-        params = super().get_params(deep)
-        for i, part in enumerate(self.penalties if deep else ()):
-            params |= {f"penalties__{i}__{key}": item for key, item in part.get_params().items()}
-        return params
-
-    def set_params(self, **params: Any) -> Self:
-        nested: dict[Penalty, dict[str, Any]] = {}
-        for i, part in enumerate(params.get("penalties", self.penalties)):
-            for key in [key for key in params if key.startswith(f"penalties__{i}__")]:
-                nested.setdefault(part, {})[key.split("__", 2)[2]] = params.pop(key)
-        super().set_params(**params)
-        for part, values in nested.items():
-            part.set_params(**values)
-        return self
 
 
 def _weighted_sum(*terms: tuple[float, Any]) -> Sum:
@@ -139,4 +117,15 @@ def _weighted_sum(*terms: tuple[float, Any]) -> Sum:
     return Sum([part for _, part in flat], [weight for weight, _ in flat])
 
 
-Penalty._weighted_sum = _weighted_sum
+def _add(penalty: Penalty, other: Penalty | int) -> Sum:
+    # Python's sum() starts from 0.
+    others = [] if isinstance(other, int) and other == 0 else [(1.0, other)]
+    return _weighted_sum((1.0, penalty), *others)
+
+
+def _multiply(penalty: Penalty, factor: float) -> Sum:
+    return _weighted_sum((checks.number("A penalty's factor", factor), penalty))
+
+
+Penalty.__add__ = Penalty.__radd__ = _add  # type: ignore[assignment]
+Penalty.__mul__ = Penalty.__rmul__ = _multiply  # type: ignore[assignment]

@@ -84,6 +84,8 @@ class Traits(NamedTuple):
     coupling: Callable[[Tensor], Tensor] | None = None
     #: The penalty as a norm of singular values; for one on vectors, what ``Spectral`` makes of it.
     family: Family | None = None
+    #: Given checked weights: each item's penalty, whatever the reduction.
+    values: Callable[[Tensor], Tensor] | None = None
     #: Given each item's leading singular values and its smaller side, the items' penalties.
     of_spectrum: Callable[[Tensor, int], Tensor] | None = None
 
