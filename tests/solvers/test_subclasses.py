@@ -10,7 +10,7 @@ import torchortho as to
 from tests.solvers.problems import D, T, arguments, build
 from tests.solvers.test_optima import OPTIMA
 from torchortho.estimators import MatrixCompletion, MultiTaskRegressor, SpectralImputer
-from torchortho.estimators._completion.shrinkage import Shrinkage
+from torchortho.estimators._completion.problem import Shrinkage
 from torchortho.losses import Custom
 from torchortho.solvers import alpha_grid, path, solve
 

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse
+from scipy.sparse import csr_array, issparse
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
 from torchortho._core import checks
 from torchortho._core.arrays import as_numbers, on_host
-from torchortho.estimators._completion.entries import Entries
+from torchortho.estimators._completion.entries import averaged
 from torchortho.estimators._completion.estimator import Completer
+from torchortho.estimators._completion.linalg import regress_rows
 from torchortho.estimators._completion.observations import Observations
-from torchortho.estimators._completion.rows import regress_rows
 from torchortho.estimators._settings import check_device
 
 #: A value this many standard deviations from its column's mean says nothing about the others.
@@ -25,11 +25,9 @@ _OUTLYING = 1e3
 class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     """A transformer that fills the NaN of a table by matrix completion.
 
-    ``fit`` finds the W that minimises `½Σ(Zᵢⱼ − Wᵢⱼ)² + alpha·penalty(W)`, where Z is the table
-    with each column standardised, and the sum runs over its observed cells. Every row, seen in
-    ``fit`` or not, is filled by the ridge regression on W's column factors that its own values
-    imply. Observed values and the table's shape are kept. An empty row gets the columns' means,
-    and a column that was empty in ``fit`` gets 0.
+    ``fit`` completes the table with each column standardised, and with no biases. Every row, seen
+    in ``fit`` or not, is filled by folding it in, and keeps its observed values. An empty row gets
+    the columns' means, and a column that was empty in ``fit`` gets 0.
 
     The other arguments mean what they do in ``MatrixCompletion``. So do ``singular_values_``,
     ``rank_``, ``max_rank_``, ``penalty_``, ``alpha_``, ``objective_``, ``gap_``, ``converged_``,
@@ -54,10 +52,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
     min_value: Any = -np.inf
     max_value: Any = np.inf
 
-    @staticmethod
-    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-        added = {"add_indicator": False, "min_value": -np.inf, "max_value": np.inf}
-        return {**added, "_indicated": np.zeros(0, int), **state}
+    _indicated = np.zeros(0, int)  # the columns that get an indicator; format 1 stored none
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -76,8 +71,8 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
         mean, scale = _moments(table, observed)
         entries = _standardised(table, mean, scale)
         options = self._options((len(table), int(np.count_nonzero(scale))))
-        if not len(entries):  # Every column is constant, and W = 0.
-            entries = Entries(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
+        if not entries.nnz:  # Every column is constant, and W = 0.
+            entries = averaged(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
         validate_data(self, X, skip_check_array=True)
         data = Observations(entries, options)
         right = data.sides[1].on_host(self._complete(data, None)[1].right)
@@ -118,7 +113,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
 
 def _table(X: Any, *, copy: bool) -> np.ndarray:
     """``X`` as a float array, with NaN in its masked cells."""
-    if scipy.sparse.issparse(X := on_host(X)):
+    if issparse(X := on_host(X)):
         raise TypeError(
             "X is sparse, but SpectralImputer needs a dense table with NaN in its gaps. If the "
             "entries that X does not store are the gaps, use MatrixCompletion."
@@ -127,12 +122,12 @@ def _table(X: Any, *, copy: bool) -> np.ndarray:
     return check_array(X, dtype=dtypes, ensure_all_finite="allow-nan", copy=copy, input_name="X")
 
 
-def _standardised(table: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> Entries:
+def _standardised(table: np.ndarray, mean: np.ndarray, scale: np.ndarray) -> csr_array:
     """The observed cells of the columns that vary; the others say nothing about the rest."""
     rows, columns = np.nonzero(~np.isnan(table) & (scale > 0))
     values = (table[rows, columns] - mean[columns]) / scale[columns]
-    entries = Entries(rows, columns, values, (table.shape[0], table.shape[1]))
-    return entries.where(abs(values) < _OUTLYING)
+    kept = abs(values) < _OUTLYING
+    return averaged(rows[kept], columns[kept], values[kept], table.shape)
 
 
 def _moments(table: np.ndarray, observed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

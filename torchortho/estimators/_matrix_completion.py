@@ -1,23 +1,23 @@
 """Predict the missing entries of a sparsely observed matrix."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import scipy.sparse
 import torch
+from scipy.sparse import csr_array
 from sklearn.base import RegressorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from torchortho._core import checks
 from torchortho.estimators import _ids
-from torchortho.estimators._completion.entries import Entries, sampled
+from torchortho.estimators._completion.entries import averaged, counts, sampled, with_values
 from torchortho.estimators._completion.estimator import Completer
+from torchortho.estimators._completion.linalg import regress_rows
 from torchortho.estimators._completion.observations import Observations, Options
 from torchortho.estimators._completion.pairs import column_names, read_pairs, read_values
-from torchortho.estimators._completion.rows import regress_rows
 from torchortho.estimators._settings import check_device
 
 #: The fitted arrays that have an item for each id, the rows' before the columns'.
@@ -28,13 +28,8 @@ _BY_ID = [f"{axis}_{item}_" for item in ("ids", "factors", "biases") for axis in
 class MatrixCompletion(RegressorMixin, Completer):
     """A model of a sparsely observed matrix, such as ratings, which predicts its other entries.
 
-    It minimises
-
-        ½Σ(y − μ − bᵢ − cⱼ − Wᵢⱼ)² + (bias_alpha/2)(‖b‖² + ‖c‖²) + alpha·penalty(W).
-
-    The sum runs over the observed entries, and μ is their mean. W is kept as factors, so a step
-    costs O(entries × rank). A repeated pair counts once, with the mean of its values. A pair whose
-    row or column is unknown or empty gets the baseline: μ plus the bias that is known.
+    It minimises `½Σ(y − μ − bᵢ − cⱼ − Wᵢⱼ)² + (bias_alpha/2)(‖b‖² + ‖c‖²) + alpha·penalty(W)` over
+    the observed entries, whose mean is μ.
 
     Args:
         penalty: A ``TraceNorm``, ``SpectralKSupportNorm`` or ``SpectralBoxNorm``, or a list of
@@ -165,12 +160,20 @@ class MatrixCompletion(RegressorMixin, Completer):
         _ids.check_twins("row", ids[0])
         _ids.check_twins("column", ids[1])
         options = self._rating_options(shape)
-        entries = Entries.averaged(kept[0].codes, kept[1].codes, values, shape)
+        entries = averaged(kept[0].codes, kept[1].codes, values, shape)
         del pairs, given, kept
-        names = column_names(X)
-        validation = None
+        names, validation = column_names(X), None
         if X_val is not None:
-            validation = _validation_entries(X_val, y_val, ids, indices, spans, names)
+            pairs = read_pairs("X_val", X_val, names)
+            values = read_values(("X_val", "y_val"), pairs, y_val)
+            i, j = map(_found, (0, 1), (pairs.rows, pairs.columns), ids, indices, spans)
+            known = (i >= 0) & (j >= 0)  # W cannot predict the others.
+            validation = averaged(i[known], j[known], values[known], shape)
+            if not validation.nnz:
+                raise ValueError(
+                    "No pair in X_val has both its ids in X; check that the two use the same kind "
+                    "of id."
+                )
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 
@@ -185,14 +188,14 @@ class MatrixCompletion(RegressorMixin, Completer):
         self._spans, self._packed = spans, arrays if any(spans) else {}
         self._held.update(arrays)
         self.mean_ = data.mean
-        self.bias_alpha_, self.threshold_, self.norm_ = fit.bias_alpha, best.threshold, fit.norm
         self.n_features_in_ = 2
+        self.bias_alpha_, self.threshold_, self.norm_ = fit.bias_alpha, best.threshold, fit.norm
         self._names, self._indices = names, indices
         self._range, self._baseline = data.range, data.baseline
         self._design = columns.on_host(fit.factors.vectors[1])  # V before the cut
         self._bias_ridge, self._share = fit.bias_ridge, fit.share
-        self._occupied = tuple(count > 0 for count in entries.counts())
-        self._entries = entries.compressed()
+        self._occupied = tuple(count > 0 for count in counts(entries))
+        self._entries = entries.data, entries.indices, entries.indptr
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -209,10 +212,9 @@ class MatrixCompletion(RegressorMixin, Completer):
         )
         if self._share and not self.threshold_ and len(known):
             # Uncut, the box norm's W also has a sparse part, at the observed entries.
-            numbered = self._observed()
-            observed, numbered.data = numbered.data, np.arange(1, numbered.nnz + 1)
-            places = numbered[rows[known], columns[known]]
-            seen, values = known[places > 0], observed[places[places > 0] - 1]
+            observed = self._observed()
+            places = with_values(observed, np.arange(observed.nnz) + 1)[rows[known], columns[known]]
+            seen, values = known[places > 0], observed.data[places[places > 0] - 1]
             predicted[seen] += self._share * (values - predicted[seen])
         return self._clipped(predicted)
 
@@ -255,14 +257,11 @@ class MatrixCompletion(RegressorMixin, Completer):
         held, observed, device = self._held, self._observed(), check_device(self.device)
         rows = self.row_ids_ if rows is None else rows
         positions = self._positions(0, _ids.read_ids("rows", rows))
-        offered = np.flatnonzero(
-            np.bincount(observed.indices, minlength=observed.shape[1]) >= least
-        )
+        offered = np.flatnonzero(counts(observed)[1] >= least)
         if candidates is not None:
             listed = list(candidates) if isinstance(candidates, (set, frozenset)) else candidates
-            offered = np.intersect1d(
-                offered, self._positions(1, _ids.read_ids("candidates", listed))
-            )
+            listed = self._positions(1, _ids.read_ids("candidates", listed))
+            offered = np.intersect1d(offered, listed)
         if np.ptp(observed.data) <= 1e-15 * abs(self._baseline):
             raise ValueError(
                 f"All observed values equal {self._baseline:g}, so there is nothing to rank by. "
@@ -270,16 +269,15 @@ class MatrixCompletion(RegressorMixin, Completer):
             )
         # Extra columns make one product yield the biases and the baseline too.
         extra = [np.ones(observed.shape[1]), held["column_biases_"], self._occupied[1]]
-        right = torch.as_tensor(
-            np.column_stack([held["column_factors_"], *extra])[offered], device=device
-        )
+        right = np.column_stack([held["column_factors_"], *extra])[offered]
+        transposed = torch.as_tensor(right, device=device).mT
         ids, scores, batch = [], [], max(1, 2**22 // max(len(offered), 1))
         for part in np.split(positions, range(batch, len(positions), batch)):
             known = part >= 0
             level = self._baseline + known * held["row_biases_"][part]
             extra = [level, np.ones(len(part)), known * (self.mean_ - self._baseline)]
             left = np.column_stack([held["row_factors_"][part] * known[:, None], *extra])
-            predicted = torch.as_tensor(left, device=device) @ right.mT
+            predicted = torch.as_tensor(left, device=device) @ transposed
             seen = observed[part[known]][:, offered].tocoo()
             cells = np.stack([np.flatnonzero(known)[seen.row], seen.col])
             predicted[tuple(torch.as_tensor(cells, device=device))] = -torch.inf
@@ -317,40 +315,40 @@ class MatrixCompletion(RegressorMixin, Completer):
         index = _ids.index_of(row_ids)
         rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)
         known, shape = columns >= 0, (len(row_ids), len(held["column_ids_"]))
-        new = Entries.averaged(rows[known], columns[known], values[known], shape)
-        old = self._observed().tocoo()
-        merged = Entries(old.row, old.col, old.data, shape).updated(new)
-        touched = new.counts()[0] > 0
-        factors, biases = self._fitted_rows(merged.rows_at(touched))
+        new, old = (rows[known], columns[known], values[known]), self._observed().tocoo()
+        kept = ~np.isin(*(np.ravel_multi_index(cells, shape) for cells in (old.coords, new[:2])))
+        i, j, values = map(np.append, (old.row[kept], old.col[kept], old.data[kept]), new)
+        merged, touched = averaged(i, j, values, shape), np.unique(rows[known])
+        factors, biases = self._fitted_rows(merged[touched])
 
         held["row_factors_"] = np.pad(held["row_factors_"], ((0, len(added)), (0, 0)))
         held["row_biases_"] = np.pad(held["row_biases_"], (0, len(added)))
         held["row_factors_"][touched], held["row_biases_"][touched] = factors, biases
         held["row_ids_"], self._indices = row_ids, (index, self._indices[1])
-        self._entries = merged.compressed()
-        self._occupied = merged.counts()[0] > 0, self._occupied[1]
+        self._entries = merged.data, merged.indices, merged.indptr
+        self._occupied = np.diff(merged.indptr) > 0, self._occupied[1]
         return self
 
-    def _fitted_rows(self, entries: Entries) -> tuple[np.ndarray, np.ndarray]:
+    def _fitted_rows(self, entries: csr_array) -> tuple[np.ndarray, np.ndarray]:
         """The factors and the bias of each row of ``entries``, with the columns' held fixed."""
         design, ridges, width = self._design, self._ridges, len(self._ridges)
         if self._bias_ridge:
             design = np.hstack([design, np.ones((len(design), 1))])
             ridges = np.append(ridges, self._bias_ridge)
-        offsets = self.mean_ + self._held["column_biases_"][entries.columns]
-        entries = replace(entries, values=entries.values - offsets)
+        offsets = self.mean_ + self._held["column_biases_"][entries.indices]
+        entries = with_values(entries, entries.data - offsets)
         solved = regress_rows(entries, design, ridges, check_device(self.device))
         factors = solved[:, :width] @ (self._design.T @ self._held["column_factors_"])
         if self._share and self.threshold_:
             # The cut projects the sparse part of the box norm's W too.
-            fitted = sampled(solved, design, entries.rows, entries.columns)
-            residual = entries.csr(entries.values - fitted)
+            fitted = sampled(solved, design, *entries.tocoo().coords)
+            residual = with_values(entries, entries.data - fitted)
             factors += self._share * (residual @ self._held["column_factors_"])
         return factors, solved[:, width:].sum(axis=1)
 
-    def _observed(self) -> scipy.sparse.csr_array:
+    def _observed(self) -> csr_array:
         shape = len(self._held["row_ids_"]), len(self._held["column_ids_"])
-        return scipy.sparse.csr_array(self._entries, shape)
+        return csr_array(self._entries, shape)
 
     def _positions(self, axis: int, ids: _ids.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
@@ -368,17 +366,3 @@ def _found(axis: int, ids: _ids.Ids, known: np.ndarray, index: dict, span: int) 
     unknown = (positions < 0) & ~_ids.within(ids.distinct, span)[ids.codes]
     _ids.check_matched(("row", "column")[axis], ids, unknown, known)
     return positions
-
-
-def _validation_entries(X: Any, y: Any, ids: Any, indices: Any, spans: Any, names: Any) -> Entries:
-    """The validation entries whose ids both occur in training; W cannot predict the others."""
-    pairs = read_pairs("X_val", X, names)
-    values = read_values(("X_val", "y_val"), pairs, y)
-    rows, columns = map(_found, (0, 1), (pairs.rows, pairs.columns), ids, indices, spans)
-    known = (rows >= 0) & (columns >= 0)
-    if not known.any():
-        raise ValueError(
-            "No pair in X_val has both its ids in X; check that the two use the same kind of id."
-        )
-    shape = len(indices[0]), len(indices[1])
-    return Entries.averaged(rows[known], columns[known], values[known], shape)

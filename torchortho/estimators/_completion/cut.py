@@ -8,11 +8,12 @@ the least g. So W's leading triplets are (U, σ + share·g, V), and those of sha
 from typing import NamedTuple
 
 import numpy as np
-import scipy.sparse
 import torch
+from scipy.sparse import sparray
 from scipy.sparse.linalg import LinearOperator, eigsh
 from torch import Tensor
 
+from torchortho.estimators._completion.entries import with_values
 from torchortho.estimators._completion.observations import Fit, Observations
 
 
@@ -35,9 +36,8 @@ def cut(data: Observations, fit: Fit, level: float) -> Triplets:
     if not (room and 0 < level < remainder_bound(data, fit)):
         return Triplets(left[:, :rank], spectrum[:rank], right[:, :rank])
 
-    side, unit = data.sides[0], share * data.scale
-    parts = factors.residual(side).double(), side.columns, side.offsets
-    residual = scipy.sparse.csr_array(tuple(part.cpu().numpy() for part in parts), side.shape)
+    unit = share * data.scale
+    residual = with_values(data.entries, factors.residual(data.sides[0]).double().cpu().numpy())
     U, V = (vectors.double().cpu().numpy() for vectors in (left, right))
     U, values, V = _remainder(residual, U, V, level / unit, room)
     # Short of the optimum, the first of these can exceed the last of the leading values.
@@ -56,7 +56,7 @@ def remainder_bound(data: Observations, fit: Fit) -> float:
 
 
 def _remainder(
-    R: scipy.sparse.sparray, U: np.ndarray, V: np.ndarray, level: float, room: int
+    R: sparray, U: np.ndarray, V: np.ndarray, level: float, room: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The triplets of (I − UUᵀ) R (I − VVᵀ) above ``level``, up to ``room`` of them."""
     if len(V) > len(U):

@@ -1,72 +1,36 @@
 """The observed entries of a matrix, and the sparse products that the solver needs."""
 
-from dataclasses import dataclass, replace
-
 import numpy as np
-import scipy.sparse
 import torch
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from torchortho.losses._data import quiet_sparse
 
 
-@dataclass(frozen=True)
-class Entries:
-    """Distinct entries of a matrix of ``shape``, sorted by row and then by column."""
+def averaged(rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple) -> csr_array:
+    """A matrix that stores these entries, zeros too, with the mean of each repeated pair."""
+    index = np.int32 if max(*shape, len(values)) < 2**31 else np.int64
+    places = rows.astype(index), columns.astype(index)
+    entries = csr_array((values, places), shape)
+    if entries.nnz < len(values):  # SciPy has summed the repeated pairs.
+        entries.data /= csr_array((np.ones(len(values), index), places), shape).data
+    return entries
 
-    rows: np.ndarray
-    columns: np.ndarray
-    values: np.ndarray
-    shape: tuple[int, int]
 
-    @classmethod
-    def averaged(
-        cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray, shape: tuple[int, int]
-    ) -> "Entries":
-        """Sort the entries, and replace each repeated pair by its mean."""
-        cells = rows.astype(np.int64) * shape[1] + columns
-        order = np.argsort(cells)
-        cells, values = cells[order], values[order]
-        starts = np.flatnonzero(np.diff(cells, prepend=-1))
-        if len(starts) < len(cells):
-            values = np.add.reduceat(values, starts) / np.diff(starts, append=len(cells))
-            order = order[starts]
-        index = np.int32 if max(*shape, len(values)) < 2**31 else np.int64
-        return cls(rows.astype(index)[order], columns.astype(index)[order], values, shape)
+def with_values(entries: csr_array, values: np.ndarray) -> csr_array:
+    """A matrix that has other values at the same places."""
+    return csr_array((values, entries.indices, entries.indptr), entries.shape)
 
-    def __len__(self) -> int:
-        return len(self.values)
 
-    def where(self, mask: np.ndarray) -> "Entries":
-        return Entries(self.rows[mask], self.columns[mask], self.values[mask], self.shape)
+def where(entries: csr_array, mask: np.ndarray) -> csr_array:
+    """A matrix that has only the entries at which ``mask`` is set."""
+    return averaged(*(a[mask] for a in (*entries.tocoo().coords, entries.data)), entries.shape)
 
-    def rows_at(self, mask: np.ndarray) -> "Entries":
-        """The matrix made of the rows at which ``mask`` is set."""
-        part, shape = self.where(mask[self.rows]), (int(mask.sum()), self.shape[1])
-        return replace(part, rows=(mask.cumsum() - 1)[part.rows], shape=shape)
 
-    def updated(self, new: "Entries") -> "Entries":
-        """Add the entries of ``new``, which replace those at the same places."""
-        cells = [part.rows.astype(np.int64) * self.shape[1] + part.columns for part in (self, new)]
-        kept = ~np.isin(cells[0], cells[1], assume_unique=True)
-        old, places = self.where(kept), np.searchsorted(cells[0][kept], cells[1])
-        pairs = (old.rows, new.rows), (old.columns, new.columns), (old.values, new.values)
-        rows, columns, values = (np.insert(before, places, added) for before, added in pairs)
-        return Entries(rows, columns, values, self.shape)
-
-    def counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """The number of entries in each row, and in each column."""
-        height, width = self.shape
-        return np.bincount(self.rows, minlength=height), np.bincount(self.columns, minlength=width)
-
-    def compressed(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The values, columns and row offsets of the CSR format."""
-        offsets = np.append(0, self.counts()[0].cumsum()).astype(self.columns.dtype)
-        return self.values, np.ascontiguousarray(self.columns), offsets
-
-    def csr(self, values: np.ndarray) -> scipy.sparse.csr_array:
-        """A sparse matrix with ``values`` at these entries; zeros are stored too."""
-        return scipy.sparse.csr_array((values, *self.compressed()[1:]), shape=self.shape)
+def counts(entries: csr_array) -> tuple[np.ndarray, np.ndarray]:
+    """The number of entries in each row, and in each column."""
+    return np.diff(entries.indptr), np.bincount(entries.indices, minlength=entries.shape[1])
 
 
 def sampled(
@@ -83,16 +47,15 @@ def sampled(
 class Side:
     """The entries listed row by row, on a device. The transposed matrix has a ``Side`` too."""
 
-    def __init__(self, places: scipy.sparse.csr_array, values: Tensor, flip: np.ndarray) -> None:
+    def __init__(self, places: csr_array, values: Tensor, flip: np.ndarray) -> None:
         self.shape = places.shape
         self.values = values
         self.offsets, self.columns, self.flip = (
             torch.as_tensor(array, device=values.device)
             for array in (places.indptr, places.indices, flip)
         )
-        counts = self.offsets.diff()
-        self.rows = torch.repeat_interleave(counts)
-        self.occupied = (counts > 0).to(values.dtype)
+        self.rows = torch.repeat_interleave(self.offsets.diff())
+        self.occupied = (self.offsets.diff() > 0).to(values.dtype)
         self.rounding = 4 * torch.finfo(values.dtype).eps * float(values.square().sum())
         with quiet_sparse():
             csr = self.offsets, self.columns, values, self.shape
@@ -127,9 +90,9 @@ class Side:
         return values.index_select(0, self.flip)
 
 
-def sides(entries: Entries, values: Tensor) -> tuple[Side, Side]:
+def sides(entries: csr_array, values: Tensor) -> tuple[Side, Side]:
     """List ``values``, one for each of ``entries``, by row and by column."""
-    by_row = entries.csr(np.arange(len(entries), dtype=entries.columns.dtype))
+    by_row = with_values(entries, np.arange(entries.nnz, dtype=entries.indices.dtype))
     by_column = by_row.T.tocsr()
     back = np.empty_like(by_row.data)
     back[by_column.data] = by_row.data

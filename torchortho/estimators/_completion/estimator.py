@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
 
 from torchortho._core import checks
 from torchortho._core.products import tf32_off
 from torchortho.estimators._completion.cut import Triplets, cut
-from torchortho.estimators._completion.entries import Entries
+from torchortho.estimators._completion.entries import where
 from torchortho.estimators._completion.observations import Observations, Options, Setting
+from torchortho.estimators._completion.problem import Form
 from torchortho.estimators._completion.search import Search, Trial, stated_strength
-from torchortho.estimators._completion.shrinkage import Form
 from torchortho.estimators._settings import Penalised, check_device, own_penalty
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._spectral import SpectralKSupportNorm
@@ -76,7 +77,6 @@ class Completer(Penalised):
             penalties.append(SpectralKSupportNorm(1, squared=True))
         return Options(
             penalties=penalties,
-            families=[_family(penalty) for penalty in penalties],
             reserve=reserve,
             alpha=alpha,
             max_rank=None if limit is None else checks.integer("max_rank", limit),
@@ -89,7 +89,7 @@ class Completer(Penalised):
             **own,
         )
 
-    def _complete(self, data: Observations, validation: Entries | None) -> tuple[Trial, Triplets]:
+    def _complete(self, data: Observations, validation: csr_array | None) -> tuple[Trial, Triplets]:
         """Fit ``data``, record the shared attributes, and return the fit with W after its cut."""
         options = data.options
         with torch.no_grad(), tf32_off(), torch.autocast(options.device.type, enabled=False):
@@ -121,23 +121,23 @@ class Completer(Penalised):
         return best, triplets
 
 
-def _validated(data: Observations, validation: Entries | None) -> tuple[Trial, list[Any]]:
+def _validated(data: Observations, validation: csr_array | None) -> tuple[Trial, list[Any]]:
     """Choose the "auto" settings on ``validation``, or else on random entries, and fit."""
     options, entries = data.options, data.entries
-    strength = options.radius or options.alpha
+    strength, families = options.radius or options.alpha, map(_family, options.penalties)
     forms: list[Form] = ["ball", "ball"] if options.radius else ["plain", "squared"]
     shared = strength or 1.0, options.bias_alpha, options.max_rank
-    settings = [Setting(family, forms[family.squared], *shared) for family in options.families]
+    settings = [Setting(family, forms[family.squared], *shared) for family in families]
     settled = strength and len(settings) == 1 and options.threshold is not None
-    if settled or (validation is None and len(entries) < 2):
+    if settled or (validation is None and entries.nnz < 2):
         return Trial(0, data.final_fit(settings[0]), options.threshold or 0.0, np.nan), []
 
     training = data
     if validation is None:
-        count = min(max(round(options.fraction * len(entries)), 1), len(entries) - 1)
-        held = options.random.permutation(len(entries)) < count
-        training = Observations(entries.where(~held), options, like=data)
-        validation = entries.where(held)
+        count = min(max(round(options.fraction * entries.nnz), 1), entries.nnz - 1)
+        held = options.random.permutation(entries.nnz) < count
+        training = Observations(where(entries, ~held), options, like=data)
+        validation = where(entries, held)
     search = Search(training, validation)
     best = search.best_setting(settings) if strength else search.best_path(settings)
     start, setting = best.fit, best.fit.setting

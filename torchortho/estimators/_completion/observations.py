@@ -11,12 +11,12 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
-from torchortho.estimators._completion.entries import Entries, sides
+from torchortho.estimators._completion.entries import counts, sides, with_values
 from torchortho.estimators._completion.linalg import inner
-from torchortho.estimators._completion.problem import Factors, Reduced
-from torchortho.estimators._completion.shrinkage import Form, Shrinkage
-from torchortho.estimators._completion.solver import Result, minimise
+from torchortho.estimators._completion.problem import Factors, Form, Reduced, Shrinkage
+from torchortho.estimators._completion.solver import minimise
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import Family
 
@@ -26,7 +26,6 @@ class Options:
     """An estimator's checked parameters, with None for "auto". The defaults suit the imputer."""
 
     penalties: list[Penalty]
-    families: list[Family]
     reserve: bool  # whether the second penalty is k = 1, tried only if one direction dominates
     alpha: float | None
     max_rank: int | None
@@ -78,22 +77,22 @@ class Observations:
     """Observed entries on a device, centred and scaled so that float32 suffices in any unit."""
 
     def __init__(
-        self, entries: Entries, options: Options, like: "Observations | None" = None
+        self, entries: csr_array, options: Options, like: "Observations | None" = None
     ) -> None:
         """Take the scale of ``like``, if given, so that its fits can warm-start these."""
         self.entries, self.options = entries, options
-        self.range = float(entries.values.min()), float(entries.values.max())
-        self.baseline = float(np.clip(entries.values.mean(), *self.range))
+        self.range = float(entries.data.min()), float(entries.data.max())
+        self.baseline = float(np.clip(entries.data.mean(), *self.range))
         self.mean = self.baseline if options.biases else 0.0
-        values = entries.values - self.mean
+        values = entries.data - self.mean
         self.scale: float = like.scale if like else float(np.abs(values).max()) or 1.0
         values /= self.scale
         dtype = torch.float64 if options.precise or options.tol < 1e-4 else torch.float32
         self.sides = sides(entries, torch.as_tensor(values, dtype=dtype, device=options.device))
-        rows, columns = (count / len(entries) for count in entries.counts())
+        rows, columns = (count / entries.nnz for count in counts(entries))
         #: The loss's curvature along the best observed rows and columns: if all are alike, the
         #: share of the entries that is observed. A squared penalty of this strength halves W there.
-        self.curvature = float(rows @ (entries.csr(np.ones(len(entries), np.float32)) @ columns))
+        self.curvature = float(rows @ with_values(entries, np.ones(entries.nnz, bool)) @ columns)
 
     @cached_property
     def estimated_bias_ridge(self) -> float:
@@ -103,11 +102,11 @@ class Observations:
         for _ in range(4):
             freedom = 0.0
             for side, bias in zip(self.sides, biases, strict=True):
-                counts = side.offsets.diff().to(bias)
-                change = (side.row_sums(residual) - ridge * bias) / (counts + ridge)
+                sizes = side.offsets.diff().to(bias)
+                change = (side.row_sums(residual) - ridge * bias) / (sizes + ridge)
                 bias += change
                 residual = side.transposed(residual - change.index_select(0, side.rows))
-                freedom += float((counts / (counts + ridge)).sum())
+                freedom += float((sizes / (sizes + ridge)).sum())
             noise = inner(residual, residual) / max(len(residual) - freedom, 1.0)
             spread = sum(inner(bias, bias) for bias in biases) / freedom
             ridge = min(max(noise / spread, 0.01), 1000.0) if spread else 1000.0
@@ -116,10 +115,8 @@ class Observations:
     def final_fit(self, setting: Setting, start: Fit | None = None) -> Fit:
         """Solve one problem, and go on in float64 if float32 cannot resolve its gap."""
         fit = self.fit(setting, start)
-        if (
-            self.sides[0].values.dtype == torch.float64
-            or 4 * fit.rounding < self.options.tol * fit.objective
-        ):
+        resolved = 4 * fit.rounding < self.options.tol * fit.objective
+        if resolved or self.sides[0].values.dtype == torch.float64:
             return fit
         precise = Observations(self.entries, replace(self.options, precise=True), self)
         return precise.fit(setting, replace(fit, factors=fit.factors.double()))
@@ -160,37 +157,29 @@ class Observations:
         self, setting: Setting, alpha: float | None, start: Fit | None, tol: float, rough: bool
     ) -> Fit:
         """Solve the squared problem at ``alpha``, or with None the setting's own, for a = 0."""
-        family = setting.family
+        family, max_iter = setting.family, self.options.max_iter
         if alpha is None:
             unit = family.b**0.5 if setting.form == "ball" else family.b**-0.5
-            shrinkage = Shrinkage(
-                family.k, family.p, setting.form, setting.strength * unit / self.scale
-            )
+            shrinkage = Shrinkage(family, setting.form, setting.strength * unit / self.scale)
         else:
-            shrinkage = Shrinkage(
-                family.k, family.p, "squared", (alpha + family.a) / (family.b - family.a)
-            )
+            shrinkage = Shrinkage(family, "squared", (alpha + family.a) / (family.b - family.a))
         kept = 1.0 if alpha is None else alpha / (alpha + family.a)
         ridge = None
         if self.options.biases:
             ridge = setting.bias_alpha / kept if setting.bias_alpha else self.estimated_bias_ridge
-        problem = Reduced(self.sides, ridge, shrinkage)
-        result = minimise(
-            problem,
-            start.factors if start else None,
-            tol=tol,
-            max_iter=self.options.max_iter,
-            max_rank=setting.max_rank,
-            certify=not rough,
-        )
-        return self._report(setting, problem, result, kept)
+        problem = Reduced(self.sides, ridge, shrinkage, setting.max_rank)
+        initial = start.factors if start else None
+        result = minimise(problem, initial, tol=tol, max_iter=max_iter, certify=not rough)
+        return self._report(setting, problem, kept, *result)
 
-    def _report(self, setting: Setting, problem: Reduced, result: Result, kept: float) -> Fit:
-        """Judge the reduced problem's solution by the objective and the dual of ``setting``."""
-        family, factors, share = setting.family, result.factors, 1 - kept
+    def _report(
+        self, setting: Setting, problem: Reduced, kept: float, factors: Factors, dual: float, n: int
+    ) -> Fit:
+        """Judge what `minimise` found in n steps by the objective and the dual of ``setting``."""
+        family, side, share = setting.family, self.sides[0], 1 - kept
         strength = setting.strength / (1.0 if setting.form == "squared" else self.scale)
-        shrinkage = Shrinkage(family.k, family.p, setting.form, strength)
-        residual = problem.residual(factors)
+        shrinkage = Shrinkage(family, setting.form, strength)
+        residual = factors.residual(side)
         squares = inner(residual, residual)
         norm = shrinkage.norm(factors.spectrum) / math.sqrt(family.b - family.a)
         norm = math.hypot(norm, share * math.sqrt(squares / family.a)) if family.a else norm
@@ -199,17 +188,16 @@ class Observations:
             shrink = strength / norm
             factors = replace(factors, spectrum=shrink * factors.spectrum)
             # Both parts of W shrink alike, though the sparse one follows the new residual.
-            after = problem.residual(factors)
+            after = factors.residual(side)
             share *= shrink * math.sqrt(squares / (inner(after, after) or 1.0))
             left_over = (1 - share) * after
         ridge = kept * (problem.bias_ridge or 0) * sum(inner(b, b) for b in factors.biases)
         objective = (inner(left_over, left_over) + ridge) / 2 + shrinkage.value(norm)
 
         linear, quadratic = problem.dual_coefficients(residual)
-        dual = math.sqrt(family.a * squares + (family.b - family.a) * result.dual**2)
+        dual = math.sqrt(family.a * squares + (family.b - family.a) * dual**2)
         quadratic = squares + max(quadratic - squares, 0.0) / kept
         gap = objective - shrinkage.lower_bound(linear, quadratic, dual)
-        rounding = self.sides[0].rounding
         return Fit(
             setting,
             factors,
@@ -219,9 +207,9 @@ class Observations:
             norm=norm * self.scale,
             objective=objective * self.scale * self.scale,
             gap=gap * self.scale * self.scale,
-            rounding=rounding * self.scale * self.scale,
+            rounding=side.rounding * self.scale * self.scale,
             # The solver stopped on another way of summing the gap, which rounds differently.
-            converged=gap <= problem.slack(objective, self.options.tol) + rounding,
-            n_iter=result.n_iter,
+            converged=gap <= problem.slack(objective, self.options.tol) + side.rounding,
+            n_iter=n,
             at_limit=factors.rank == setting.max_rank,
         )

@@ -1,13 +1,67 @@
 """The problem that the solver takes, and the factors that it works on."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from torchortho.estimators._completion.entries import Side
 from torchortho.estimators._completion.linalg import inner
-from torchortho.estimators._completion.shrinkage import Shrinkage
+from torchortho.penalties._k_support import KSupportNorm
+from torchortho.penalties._traits import Family
+
+Form = Literal["squared", "plain", "ball"]
+
+
+@dataclass(frozen=True)
+class Shrinkage:
+    """(strength/2)‖σ‖², strength·‖σ‖, or ‖σ‖ ≤ strength, in the (k, p)-support norm.
+
+    Spectra are float64 vectors on the CPU, in descending order.
+    """
+
+    family: Family  # only its k and p count
+    form: Form
+    strength: float
+
+    @cached_property
+    def _vector_norm(self) -> KSupportNorm:
+        return KSupportNorm(self.family.k, self.family.p, squared=self.form == "squared")
+
+    def norm(self, spectrum: Tensor) -> float:
+        return float(self._vector_norm.norm(spectrum)) if len(spectrum) else 0.0
+
+    def dual(self, leading: Tensor, length: int) -> float:
+        """The dual norm of ``length`` values, those after ``leading`` being equal to its last."""
+        missing = max(0, math.ceil(min(self.family.k, length)) - len(leading))
+        return float(self._vector_norm.dual(torch.cat([leading, leading[-1:].expand(missing)])))
+
+    def value(self, norm: float) -> float:
+        return self.strength * {"squared": norm * norm / 2, "plain": norm, "ball": 0.0}[self.form]
+
+    def prox(self, spectrum: Tensor, step: float) -> Tensor:
+        if self.form == "ball":
+            return self._vector_norm.project(spectrum, self.strength)
+        return self._vector_norm.prox(spectrum, step * self.strength)
+
+    def lower_bound(self, linear: float, quadratic: float, dual: float) -> float:
+        """The largest t·linear − (t²/2)·quadratic − conjugate(t·dual) over t ≥ 0.
+
+        This is the dual objective at the best multiple of a residual of dual norm ``dual``.
+        """
+        if self.form == "squared":
+            quadratic += dual * dual / self.strength
+        elif self.form == "ball":
+            linear -= self.strength * dual
+        if linear <= 0 or quadratic <= 0:
+            return 0.0
+        t = linear / quadratic
+        if self.form == "plain" and t * dual > self.strength:
+            t = self.strength / dual
+        return t * linear - t * t * quadratic / 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +109,7 @@ class Reduced:
     sides: tuple[Side, Side]
     bias_ridge: float | None
     shrinkage: Shrinkage
+    max_rank: int | None
 
     def transposed(self) -> "Reduced":
         return replace(self, sides=self.sides[::-1])
@@ -63,9 +118,6 @@ class Reduced:
         b, c = (torch.zeros_like(side.occupied) for side in self.sides)
         empty = torch.zeros(0, dtype=torch.float64, device="cpu")
         return Factors((b.new_zeros(len(b), 0), c.new_zeros(len(c), 0)), (b, c), empty, empty)
-
-    def residual(self, factors: Factors) -> Tensor:
-        return factors.residual(self.sides[0])
 
     def objective(self, factors: Factors, residual: Tensor) -> float:
         ridge = (self.bias_ridge or 0) * sum(inner(bias, bias) for bias in factors.biases)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from scipy.sparse import csr_array
 
 from torchortho.estimators._completion.cut import Triplets, cut, remainder_bound
-from torchortho.estimators._completion.entries import Entries
 from torchortho.estimators._completion.observations import Fit, Observations, Setting
-from torchortho.estimators._completion.shrinkage import Shrinkage
+from torchortho.estimators._completion.problem import Shrinkage
 from torchortho.penalties._traits import Family
 
 _RATIO = 2.0  # between neighbouring strengths on a path
@@ -43,14 +43,11 @@ class Search:
     A ``threshold`` of None is chosen afresh for each fit.
     """
 
-    def __init__(self, data: Observations, held_out: Entries) -> None:
+    def __init__(self, data: Observations, held_out: csr_array) -> None:
         self.data, self.options = data, data.options
-        like = data.sides[0].values
-        self.rows, self.columns = (
-            torch.as_tensor(index, device=like.device)
-            for index in (held_out.rows, held_out.columns)
-        )
-        self.values = like.new_tensor((held_out.values - data.mean) / data.scale)
+        like, places = data.sides[0].values, held_out.tocoo().coords
+        self.rows, self.columns = (torch.as_tensor(index, device=like.device) for index in places)
+        self.values = like.new_tensor((held_out.data - data.mean) / data.scale)
         self.records: list[dict[str, Any]] = []
 
     def _errors(self, fit: Fit, triplets: Triplets, ranks: Sequence[int]) -> np.ndarray:
@@ -92,25 +89,24 @@ class Search:
             last = self.data.scale * float(fit.factors.spectrum[-1])
             cuts += self._cuts(fit, remainder_bound(self.data, fit) + last / 2)
         error, threshold, rank, unclipped = min(cuts)
-        trial = Trial(candidate, fit, threshold, error, max(error, _CLIPPED * unclipped))
         self.records.append(
             {
                 "candidate": candidate,
                 "alpha": stated_strength(fit) if setting.form != "ball" else None,
                 "bias_alpha": fit.bias_alpha,
                 "max_rank": setting.max_rank,
-                "threshold": trial.threshold,
+                "threshold": threshold,
                 "rank": rank,
-                "error": trial.error,
+                "error": error,
             }
         )
-        return trial
+        return Trial(candidate, fit, threshold, error, max(error, _CLIPPED * unclipped))
 
     def _first_strength(self, family: Family, near: Trial | None) -> float:
         """The reduced problem's strength that shrinks as ``near`` does, or else a strong one."""
         if near is None or not near.fit.factors.rank:
             return self.data.curvature
-        factors, shrinkage = near.fit.factors, Shrinkage(family.k, family.p, "squared", 1.0)
+        factors, shrinkage = near.fit.factors, Shrinkage(family, "squared", 1.0)
         dual = shrinkage.dual(factors.subgradient, min(self.data.sides[0].shape))
         return dual / shrinkage.norm(factors.spectrum) or self.data.curvature
 
@@ -160,9 +156,8 @@ class Search:
         best = widest = self.bias_walk(self.path(0, replace(first, max_rank=_FIRST_RANK), None))
         lowest = best.error
         while best is widest and best.fit.at_limit:
-            widest = self.path(
-                0, replace(best.fit.setting, max_rank=2 * best.fit.factors.rank), best
-            )
+            doubled = replace(best.fit.setting, max_rank=2 * best.fit.factors.rank)
+            widest = self.path(0, doubled, best)
             if widest.error <= margin * lowest:
                 best, lowest = widest, min(lowest, widest.error)
         # The best truncation of the widest fit suggests a limit between the powers of two.
@@ -208,11 +203,10 @@ class Search:
         return min(best, alone, key=_ERROR)
 
     def best_setting(self, settings: Sequence[Setting]) -> Trial:
-        best = last = self.trial(0, settings[0], None)
-        for candidate, setting in enumerate(settings[1:], 1):
-            last = self.trial(candidate, setting, last)
-            best = min(best, last, key=_ERROR)
-        return best
+        trials: list[Trial] = []
+        for candidate, setting in enumerate(settings):
+            trials.append(self.trial(candidate, setting, trials[-1] if trials else None))
+        return min(trials, key=_ERROR)
 
 
 def stated_strength(fit: Fit) -> float:

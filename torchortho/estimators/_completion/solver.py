@@ -1,25 +1,14 @@
 """Minimise a ``Reduced`` on the factors of W = U diag(σ) Vᵀ, in O(entries × rank) a step.
 
-It joins alternating ridge regressions, as in softImpute-ALS (Hastie et al., 2015), to an inexact
-proximal gradient on a tracked subspace, as in AIS-Impute (Yao and Kwok, 2019). Each step works on
-one side of W, and the next on the other:
-
-1. If g is a subgradient of the penalty at σ, the optimal A = U diag(σ) solves one ridge regression
-   per row, with ridges g/σ. Preconditioned conjugate gradients go most of the way, and fit the
-   row's bias too.
-2. A proximal-gradient step with momentum follows, among matrices whose rows lie in the span of V
-   and some spare directions. It sets σ and g, drops directions, and takes up spare ones as needed.
-   Those left over have undergone a power iteration, and so track the residual's leading directions.
-
-The first part makes the method fast on unevenly observed data. The second makes it right for
-every norm. A step that raises the objective is repeated without momentum, and then with more
+Each step works on one side of W, and the next on the other. `_regress` is as in softImpute-ALS
+(Hastie et al., 2015), and `_shrink` as in AIS-Impute (Yao and Kwok, 2019); the manual says why both
+are needed. A step that raises the objective is repeated without momentum, and then with more
 *caution* c: the regression goes 2⁻ᶜ of its way, and the gradient step is 2ᶜ times shorter.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,11 +22,8 @@ _SPARE = 16  # the fewest spare directions
 _WIDTH = 40  # the fewest directions in all
 _MOST_CAUTION = 12  # the caution at which a step is a plain proximal-gradient step
 
-
-class Result(NamedTuple):
-    factors: Factors
-    dual: float  # the dual norm of the residual matrix
-    n_iter: int
+#: A = U diag(σ), the biases, and the residual that they leave.
+Regressed = tuple[Tensor, tuple[Tensor, Tensor], Tensor]
 
 
 def _with_width(factors: Factors, other: Side, width: int, generator: torch.Generator) -> Factors:
@@ -52,22 +38,22 @@ def _with_width(factors: Factors, other: Side, width: int, generator: torch.Gene
 
 def _regress(
     problem: Reduced, factors: Factors, residual: Tensor, pull: Tensor, reach: float
-) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
-    """Move A and b ``reach`` of the way to their ridge fit; return A, the biases and the residual.
+) -> Regressed:
+    """Move A and b ``reach`` of the way to their ridge fit, by preconditioned conjugate gradients.
 
     ``pull`` is the residual matrix times V.
     """
     side, other = problem.sides
     (left, design), (b, c) = factors.vectors, factors.biases
     weights = left * factors.spectrum.to(left)
+    if not reach or not (factors.rank or problem.bias_ridge):
+        return weights, (b, c), residual
     ridge = factors.ridges.to(left)
     if problem.bias_ridge:
         weights = torch.cat([weights, b[:, None]], dim=1)
         design = torch.cat([design, torch.ones_like(c)[:, None]], dim=1)
         ridge = torch.cat([ridge, ridge.new_tensor([problem.bias_ridge])])
         pull = torch.cat([pull, side.row_sums(residual)[:, None]], dim=1)
-    if not len(ridge):
-        return weights, (b, c), residual
 
     tiny = torch.finfo(left.dtype).tiny
     design = design.contiguous()
@@ -116,31 +102,23 @@ def _curvature(side: Side, factors: Factors) -> float:
     return max(density, linalg.inner(left, side.row_sums(right.index_select(0, side.columns))))
 
 
-def _step(
-    problem: Reduced,
-    factors: Factors,
-    residual: Tensor,
-    pull: Tensor,
-    *,
-    past: Factors | None,
-    reach: float,
-    curvature: float,
-    limit: int,
+def _shrink(
+    problem: Reduced, factors: Factors, regressed: Regressed, past: Factors | None, curvature: float
 ) -> Factors:
-    """Update the left side. ``pull`` is the residual matrix times the right basis."""
+    """Take a proximal-gradient step among the matrices whose rows lie in the right basis's span.
+
+    It drops directions, and takes up spare ones as needed. Those left over have undergone a power
+    iteration, and so track the residual's leading directions.
+    """
     side, basis, rank = problem.sides[0], factors.bases[1], factors.rank
-    if reach:
-        weights, biases, residual = _regress(problem, factors, residual, pull[:, :rank], reach)
-        pull = side.times(residual, basis)
-    else:
-        weights, biases = factors.vectors[0] * factors.spectrum.to(basis), factors.biases
-    target = pull / curvature
+    weights, biases, residual = regressed
+    target = side.times(residual, basis) / curvature
     target[:, :rank].add_(weights, alpha=1 + _MOMENTUM if past else 1)
     if past:
         left, right = past.vectors
         target.addmm_(left, past.spectrum.to(left)[:, None] * (right.mT @ basis), alpha=-_MOMENTUM)
     left, values, rotation = linalg.thin_svd(target.mul_(side.occupied[:, None]))
-    values = values[:limit]
+    values = values[: problem.max_rank]
     spectrum = problem.shrinkage.prox(values, 1 / curvature) if len(values) else values
     spectrum = spectrum[spectrum > 1e-14 * values[:1]]
     subgradient = curvature * (values[: len(spectrum)] - spectrum).clamp_min(0)
@@ -171,25 +149,20 @@ def _residual_duals(
 
 
 def minimise(
-    problem: Reduced,
-    start: Factors | None,
-    *,
-    tol: float,
-    max_iter: int,
-    max_rank: int | None,
-    certify: bool,
-) -> Result:
-    """Step until the gap is within ``tol`` of the objective, or ``max_rank`` halts progress.
+    problem: Reduced, start: Factors | None, *, tol: float, max_iter: int, certify: bool
+) -> tuple[Factors, float, int]:
+    """Return the factors, the dual norm of their residual matrix, and the number of steps.
 
+    It steps until the gap is within ``tol`` of the objective, or ``max_rank`` halts progress.
     The spare directions give a low estimate of the gap for free. ``certify`` checks it by Lanczos.
     """
     factors, past = start or problem.zero(), None
     length = min(problem.sides[0].shape)
-    limit = min(max_rank or length, length)
+    limit = min(problem.max_rank or length, length)
     spectrum, subgradient = factors.spectrum[:limit], factors.subgradient[:limit]
     factors = replace(factors, spectrum=spectrum, subgradient=subgradient)
     generator = torch.Generator().manual_seed(0)
-    residual = problem.residual(factors)
+    residual = factors.residual(problem.sides[0])
     noise = 8 * torch.finfo(residual.dtype).eps
     objectives = [math.inf] * 3
     steps, next_check, caution = 0, 3, 0.0
@@ -213,23 +186,17 @@ def minimise(
                         break
                 next_check = steps + 2 + steps // 8
             if last or problem.shrinkage.lower_bound(*coefficients, dual) >= enough:
-                return Result(factors.transposed() if steps % 2 else factors, dual, steps)
+                return factors.transposed() if steps % 2 else factors, dual, steps
 
         curvature = 1.5 * _curvature(side, factors)
         while True:
             # A warm start's ridges belong to another problem, until a proximal step renews them.
             plain = caution >= _MOST_CAUTION or (start is not None and not steps)
-            moved = _step(
-                problem,
-                factors,
-                residual,
-                pull,
-                past=past,
-                reach=0.0 if plain else 0.5**caution,
-                curvature=1.0 if caution >= _MOST_CAUTION else min(1.0, curvature * 2**caution),
-                limit=limit,
-            )
-            after = problem.residual(moved)
+            reach = 0.0 if plain else 0.5**caution
+            regressed = _regress(problem, factors, residual, pull[:, :rank], reach)
+            assumed = 1.0 if caution >= _MOST_CAUTION else min(1.0, curvature * 2**caution)
+            moved = _shrink(problem, factors, regressed, past, assumed)
+            after = moved.residual(side)
             value = problem.objective(moved, after)
             if value <= objective * (1 + noise) or (past is None and caution >= _MOST_CAUTION):
                 break
