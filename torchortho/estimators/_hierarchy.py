@@ -1,5 +1,6 @@
 """Classification on a class tree by orthogonal transfer."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,14 +12,14 @@ from scipy import sparse
 from sklearn.base import ClassifierMixin
 from sklearn.utils import column_or_1d
 
-from torchortho import couplings, losses, solvers
+from torchortho import couplings, solvers
 from torchortho._core import checks
 from torchortho._core.arrays import missing, on_host
 from torchortho._core.tree import lineage, read_tree
 from torchortho.estimators import _inputs
 from torchortho.estimators._linear import Fold, LinearModel
 from torchortho.estimators._settings import check_device, own_penalty
-from torchortho.losses._base import loss_of
+from torchortho.losses._base import Datafit
 from torchortho.losses._columns import measure
 from torchortho.losses._data import as_tensor
 from torchortho.losses._hinge import Hinge
@@ -82,21 +83,11 @@ def _margins(scores: np.ndarray, above: list[int], leaves: np.ndarray) -> np.nda
     return np.column_stack([leads[:, path].min(1) for path in paths])
 
 
-def _with_zero_column(X: Any) -> Any:
-    column = np.zeros((X.shape[0], 1))
-    return (
-        sparse.hstack([X, column], format="csr") if sparse.issparse(X) else np.hstack([X, column])
-    )
-
-
 @dataclass(eq=False, repr=False, kw_only=True)
 class HierarchicalClassifier(ClassifierMixin, LinearModel):
     """Classification on a class tree by orthogonal transfer (Zhou, Xiao and Wu, 2010).
 
-    It minimises the mean of `max(0, max_{v,u} 1 − w_v·x + w_u·x)`, plus `alpha·penalty(W)`. Each
-    node has a vector; v ranges over the path to an example's leaf, and u over the siblings of v.
-    Prediction descends from the root to the child with the highest score. The default penalty
-    keeps each vector near orthogonal to its ancestors', so that each level uses other evidence.
+    It minimises ``losses.HierarchicalHinge`` plus `alpha·penalty(W)`, with a vector for each node.
 
     The other arguments and attributes are those of ``MultiTaskRegressor``, less ``task_column``
     and ``tasks_``. ``validation_errors_`` holds error rates.
@@ -134,10 +125,6 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
 
     _search_tol, _search_iterations = 1e-2, 100
 
-    @staticmethod
-    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-        return {"class_weight": None, **state}
-
     def _own_penalty(self, penalty: Penalty | None) -> Penalty:
         if penalty is None:
             raise ValueError(
@@ -149,20 +136,13 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
     def _negligible(self, count: float) -> float:
         return count**-0.5  # Two standard errors of an error rate, at most.
 
-    def _settled(self, loss: losses.Loss, fit: solvers.Solution) -> bool:
+    def _settled(self, loss: Datafit, fit: solvers.Solution) -> bool:
         # The hinge's minimiser stops moving once the margin is hard, or the penalty hardly counts.
-        value = loss(fit.weight).item()
+        value = loss.value(fit.weight)
         return fit.objective < 0.5 and not 0.02 * fit.objective < value < 0.98 * fit.objective
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
-        """Fit a vector for each node, and return the estimator.
-
-        Args:
-            X: (n, d), dense, sparse or a DataFrame.
-            y: (n,), each example's leaf.
-            sample_weight: (n,). A row counts as that many copies of itself.
-            groups: (n,). The folds of ``alpha="auto"`` keep each group's rows together.
-        """
+        """Fit as ``MultiTaskRegressor`` does, with each example's leaf in ``y``."""
         penalty = None if self.penalty is None else own_penalty(self.penalty)
         device, features = check_device(self.device), _inputs.features(X)
         y = column_or_1d(_inputs.targets(y, features.shape[0], self), warn=True)
@@ -183,28 +163,25 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
             mean = on_host(columns.centre + columns.means)[0]
             spread = columns.variances.sum().sqrt().item()
             # The loss subtracts `shift` from each row, which turns this column into the constant.
-            features = _with_zero_column(features)
+            both = [features, np.zeros((len(y), 1))]
+            features = sparse.hstack(both, "csr") if sparse.issparse(features) else np.hstack(both)
             shift = np.append(mean, -(_CONSTANT * spread or 1.0))
 
-        def loss(rows: np.ndarray) -> losses.Loss:
+        def loss(rows: np.ndarray) -> Hinge:
             design, labels = as_tensor("X", features[rows]).to(device), leaves[codes[rows]]
             extra = (torch.tensor(part, device=device) for part in (shift, weights[rows]))
-            return loss_of(Hinge(design, labels, above, *extra))
+            return Hinge(design, labels, above, *extra)
 
-        def fold(train: np.ndarray, held: np.ndarray) -> Fold:
-            design = features[held]
-
-            def error(fit: solvers.Solution) -> float:
-                W = on_host(fit.weight)
-                margins = _margins(design @ W.T - W @ shift, above, leaves)
-                return float(weights[held] @ (margins.argmax(1) != codes[held]))
-
-            return Fold(loss(train), error, weights[held].sum())
+        def error(held: np.ndarray, fit: solvers.Solution) -> float:
+            W = on_host(fit.weight)
+            margins = _margins(features[held] @ W.T - W @ shift, above, leaves)
+            return float(weights[held] @ (margins.argmax(1) != codes[held]))
 
         def folds() -> Iterator[Fold]:
             splits = self._splits(features, y, codes, weights, groups)
-            splits = splits[-1:] if self.cv is None else splits
-            return (fold(train, held) for train, held in splits if len(train) and len(held))
+            for train, held in splits[-1:] if self.cv is None else splits:
+                if len(train) and len(held):
+                    yield Fold(loss(train), functools.partial(error, held), weights[held].sum())
 
         fit = self._minimise(X, loss(np.flatnonzero(weights)), penalty, folds(), weights)
         W = on_host(fit.weight)

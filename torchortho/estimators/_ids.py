@@ -57,9 +57,8 @@ def within(ids: np.ndarray, span: int) -> np.ndarray:
     """Mark the ids that are among the whole numbers below ``span``."""
     if not span or ids.dtype.kind in "iu":
         return (ids >= 0) & (ids < span) if span else np.zeros(len(ids), bool)
-    return np.array(
-        [isinstance(k, numbers.Real) and k % 1 == 0 <= k < span for k in keys(ids)], bool
-    )
+    whole = [isinstance(key, numbers.Real) and key % 1 == 0 <= key < span for key in keys(ids)]
+    return np.array(whole, bool)
 
 
 def unpacked(ids: np.ndarray, span: int) -> tuple[np.ndarray, np.ndarray]:
@@ -131,8 +130,10 @@ def check_twins(name: str, new: np.ndarray, known: np.ndarray | None = None) -> 
                 )
 
 
-def check_matched(name: str, ids: Ids, unknown: np.ndarray, known: np.ndarray) -> None:
-    """Refuse ``unknown`` ids that are known in another spelling, and warn if most are unknown."""
+def find(name: str, ids: Ids, known: np.ndarray, index: dict, span: int) -> np.ndarray:
+    """The ids' positions, or −1. It refuses another spelling, and warns if most are unknown."""
+    positions = ids.positions(index)
+    unknown = (positions < 0) & ~within(ids.distinct, span)[ids.codes]
     strangers = ids.distinct[np.unique(ids.codes[unknown])]
     check_twins(name, strangers, known)
     if 2 * unknown.sum() > len(unknown) and 2 * len(strangers) > len(ids.used().distinct):
@@ -140,3 +141,4 @@ def check_matched(name: str, ids: Ids, unknown: np.ndarray, known: np.ndarray) -
             f"{unknown.sum()} of {len(unknown)} {name} ids are unknown. Got ids such as "
             f"{keys(strangers[:1])[0]!r}, and the model has ids such as {keys(known[:1])[0]!r}."
         )
+    return positions

@@ -14,7 +14,7 @@ from torchortho._core.arrays import as_numbers, on_host
 from torchortho.estimators._completion.entries import averaged
 from torchortho.estimators._completion.estimator import Completer
 from torchortho.estimators._completion.linalg import regress_rows
-from torchortho.estimators._completion.observations import Observations
+from torchortho.estimators._completion.observations import Observations, Options
 from torchortho.estimators._settings import check_device
 
 #: A value this many standard deviations from its column's mean says nothing about the others.
@@ -70,7 +70,7 @@ class SpectralImputer(OneToOneFeatureMixin, TransformerMixin, Completer):
             raise ValueError("X holds only NaN; at least one observed value is needed.")
         mean, scale = _moments(table, observed)
         entries = _standardised(table, mean, scale)
-        options = self._options((len(table), int(np.count_nonzero(scale))))
+        options = Options(self, (len(table), int(np.count_nonzero(scale))))
         if not entries.nnz:  # Every column is constant, and W = 0.
             entries = averaged(np.zeros(1, int), np.zeros(1, int), np.zeros(1), entries.shape)
         validate_data(self, X, skip_check_array=True)

@@ -1,5 +1,6 @@
 """What the estimators built on ``solve`` share: folds, the search for alpha, and the last fit."""
 
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterable
@@ -9,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.model_selection import GroupKFold, check_cv
+from sklearn.model_selection import GroupKFold, PredefinedSplit, check_cv
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 from tqdm import tqdm
@@ -19,9 +20,10 @@ from torchortho._core import checks
 from torchortho.estimators import _inputs
 from torchortho.estimators._ids import read_ids
 from torchortho.estimators._settings import Penalised
-from torchortho.losses._base import Loss, datafit_of
+from torchortho.losses._base import Datafit
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
+from torchortho.solvers import Solution
 from torchortho.solvers._path import ranges
 
 #: Rows to train on, and rows to validate on.
@@ -36,8 +38,8 @@ _SLIGHT = 1e-2
 class Fold(NamedTuple):
     """The loss on the training rows; a fit's summed error on the others; their total weight."""
 
-    loss: Loss
-    error: Callable[[solvers.Solution], float]
+    loss: Datafit
+    error: Callable[[Solution], float]
     size: float
 
 
@@ -50,8 +52,7 @@ def stratified(strata: np.ndarray, count: int, random_state: Any) -> list[Split]
     order = order[np.argsort(strata[order], kind="stable")]
     fold = np.empty_like(order)
     fold[order] = np.arange(len(order)) % count
-    splits = [(np.flatnonzero(fold != k), np.flatnonzero(fold == k)) for k in range(count)]
-    return splits[: len(order)]
+    return list(PredefinedSplit(fold).split())
 
 
 @dataclass(eq=False, repr=False)
@@ -100,9 +101,8 @@ class LinearModel(Penalised):
             if groups is None:
                 splits = stratified(strata[rows], count, self.random_state)
             elif (distinct := len(set(groups[rows]))) > 1:
-                folds = GroupKFold(
-                    min(count, distinct), shuffle=True, random_state=self.random_state
-                )
+                count = min(count, distinct)
+                folds = GroupKFold(count, shuffle=True, random_state=self.random_state)
                 splits = list(folds.split(rows, groups=groups[rows]))
             else:
                 raise ValueError('groups has only one group, but alpha="auto" must hold one out.')
@@ -111,23 +111,20 @@ class LinearModel(Penalised):
         parts = [(rows[train], rows[held]) for train, held in splits]
         return [(train[weights[train] > 0], held[weights[held] > 0]) for train, held in parts]
 
-    def _solve(
-        self, loss: Loss, penalty: Penalty, alpha: float, **options: Any
-    ) -> solvers.Solution:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", solvers.ConvergenceWarning)
+    def _solve(self, loss: Datafit, penalty: Penalty, alpha: float, **options: Any) -> Solution:
+        with warnings.catch_warnings(action="ignore", category=solvers.ConvergenceWarning):
             return solvers.solve(loss, penalty, alpha, solver=self.solver, **options)
 
     def _negligible(self, count: float) -> float:
         """Return a change in the mean error of ``count`` targets that is too small to act on."""
         return 0.0
 
-    def _settled(self, loss: Loss, fit: solvers.Solution) -> bool:
+    def _settled(self, loss: Datafit, fit: Solution) -> bool:
         """Say whether a smaller alpha would leave the fit much as it is."""
         return False
 
     def _search(
-        self, loss: Loss, penalty: Penalty, folds: list[Fold], unit: float
+        self, loss: Datafit, penalty: Penalty, folds: list[Fold], unit: float
     ) -> dict[float, float]:
         """Return the mean validation error of each alpha tried, from the largest down.
 
@@ -136,21 +133,16 @@ class LinearModel(Penalised):
         Columns of far smaller scale matter only at far smaller alphas, and get a grid of their own.
         ``unit`` is the weight that counts as one row.
         """
-        grids = [np.geomspace(*ends, _STEPS).tolist() for ends in ranges(datafit_of(loss), penalty)]
+        grids = [np.geomspace(*ends, _STEPS).tolist() for ends in ranges(loss, penalty)]
         ratio, count = grids[0][1] / grids[0][0], sum(fold.size for fold in folds)
         grids[-1] += [grids[-1][-1] * ratio**j for j in range(1, _STEPS)]
-        options = {
-            "tol": max(self.tol, self._search_tol),
-            "max_iter": min(self.max_iter, self._search_iterations),
-            "progress": False,
-        }
+        tol, most = max(self.tol, self._search_tol), min(self.max_iter, self._search_iterations)
+        solve = functools.partial(self._solve, tol=tol, max_iter=most, progress=False)
         errors: dict[float, float] = {}
 
-        def attempt(alpha: float, starts: list[Any]) -> list[solvers.Solution]:
-            fits = [
-                self._solve(fold.loss, penalty, alpha, init=start, **options)
-                for fold, start in zip(folds, starts, strict=True)
-            ]
+        def attempt(alpha: float, starts: list[Any]) -> list[Solution]:
+            pairs = zip(folds, starts, strict=True)
+            fits = [solve(fold.loss, penalty, alpha, init=start) for fold, start in pairs]
             errors[alpha] = sum(f.error(fit) for f, fit in zip(folds, fits, strict=True)) / count
             bar.update()
             return fits
@@ -180,8 +172,8 @@ class LinearModel(Penalised):
         return dict(sorted(errors.items(), reverse=True))
 
     def _minimise(
-        self, X: Any, loss: Loss, penalty: Penalty, folds: Iterable[Fold], weights: np.ndarray
-    ) -> solvers.Solution:
+        self, X: Any, loss: Datafit, penalty: Penalty, folds: Iterable[Fold], weights: np.ndarray
+    ) -> Solution:
         """Choose alpha if need be, fit all the data, and record all but the weights."""
         alpha, tol = checks.auto_or_number("alpha", self.alpha), checks.number("tol", self.tol)
         max_iter = checks.integer("max_iter", self.max_iter)

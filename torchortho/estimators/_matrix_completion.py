@@ -17,11 +17,12 @@ from torchortho.estimators._completion.entries import averaged, counts, sampled,
 from torchortho.estimators._completion.estimator import Completer
 from torchortho.estimators._completion.linalg import regress_rows
 from torchortho.estimators._completion.observations import Observations, Options
-from torchortho.estimators._completion.pairs import column_names, read_pairs, read_values
+from torchortho.estimators._completion.pairs import column_names, read_entries, read_pairs
 from torchortho.estimators._settings import check_device
 
+_AXES = "row", "column"
 #: The fitted arrays that have an item for each id, the rows' before the columns'.
-_BY_ID = [f"{axis}_{item}_" for item in ("ids", "factors", "biases") for axis in ("row", "column")]
+_BY_ID = [f"{axis}_{item}_" for item in ("ids", "factors", "biases") for axis in _AXES]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -122,21 +123,6 @@ class MatrixCompletion(RegressorMixin, Completer):
             raise AttributeError("feature_names_in_ needs a fit on a frame with named columns.")
         return np.array(self._names, dtype=object)
 
-    def _rating_options(self, shape: tuple[int, int]) -> Options:
-        radius = None if self.radius is None else checks.number("radius", self.radius, strict=True)
-        options = self._options(
-            shape,
-            radius=radius,
-            biases=checks.flag("biases", self.biases),
-            bias_alpha=checks.auto_or_number("bias_alpha", self.bias_alpha, strict=True),
-            threshold=checks.auto_or_number("threshold", self.threshold),
-            clip=checks.flag("clip", self.clip),
-            metric=checks.choice("metric", self.metric, ("rmse", "mae")),
-        )
-        if radius and options.alpha:
-            raise ValueError("Give alpha to penalise or radius to constrain, but got both.")
-        return options
-
     def fit(self, X: Any, y: Any = None, *, X_val: Any = None, y_val: Any = None) -> Self:
         """Fit the observed entries, and return the estimator.
 
@@ -148,8 +134,7 @@ class MatrixCompletion(RegressorMixin, Completer):
                 never trained on. By default a random part of ``X`` serves, and all of it is refit.
             y_val: Their values.
         """
-        pairs = read_pairs("X", X)
-        values = read_values(("X", "y"), pairs, y)
+        pairs, values = read_entries(X, y)
         # The solver never sees the empty rows or columns of a sparse matrix that is mostly those.
         given = pairs.rows, pairs.columns
         kept = [ids if pairs.values is None else _ids.packed(ids) for ids in given]
@@ -159,14 +144,13 @@ class MatrixCompletion(RegressorMixin, Completer):
         indices, shape = (_ids.index_of(ids[0]), _ids.index_of(ids[1])), (len(ids[0]), len(ids[1]))
         _ids.check_twins("row", ids[0])
         _ids.check_twins("column", ids[1])
-        options = self._rating_options(shape)
+        options = Options(self, shape)
         entries = averaged(kept[0].codes, kept[1].codes, values, shape)
         del pairs, given, kept
         names, validation = column_names(X), None
         if X_val is not None:
-            pairs = read_pairs("X_val", X_val, names)
-            values = read_values(("X_val", "y_val"), pairs, y_val)
-            i, j = map(_found, (0, 1), (pairs.rows, pairs.columns), ids, indices, spans)
+            pairs, values = read_entries(X_val, y_val, names, "_val")
+            i, j = map(_ids.find, _AXES, (pairs.rows, pairs.columns), ids, indices, spans)
             known = (i >= 0) & (j >= 0)  # W cannot predict the others.
             validation = averaged(i[known], j[known], values[known], shape)
             if not validation.nnz:
@@ -207,9 +191,8 @@ class MatrixCompletion(RegressorMixin, Completer):
         predicted += (rows >= 0) * self._held["row_biases_"][rows]
         predicted += (columns >= 0) * self._held["column_biases_"][columns]
         known = np.flatnonzero((rows >= 0) & (columns >= 0))
-        predicted[known] += sampled(
-            self._held["row_factors_"], self._held["column_factors_"], rows[known], columns[known]
-        )
+        factors = self._held["row_factors_"], self._held["column_factors_"]
+        predicted[known] += sampled(*factors, rows[known], columns[known])
         if self._share and not self.threshold_ and len(known):
             # Uncut, the box norm's W also has a sparse part, at the observed entries.
             observed = self._observed()
@@ -221,7 +204,7 @@ class MatrixCompletion(RegressorMixin, Completer):
     def score(self, X: Any, y: Any = None, sample_weight: Any = None) -> float:
         """R² of the predictions for the pairs ``X``, or for the entries of a sparse matrix."""
         X = list(X) if isinstance(X, Iterator) else X  # It is read twice.
-        values = read_values(("X", "y"), pairs := read_pairs("X", X), y)
+        pairs, values = read_entries(X, y)
         check_is_fitted(self)
         if pairs.values is not None and X.shape[0] < 0.75 * len(self.row_ids_):
             raise ValueError(
@@ -240,8 +223,6 @@ class MatrixCompletion(RegressorMixin, Completer):
         min_ratings: int = 0,
     ) -> list[np.ndarray] | tuple[list[np.ndarray], list[np.ndarray]]:
         """For each row id, the ids of the ``n`` unobserved columns predicted highest, best first.
-
-        This is what a row would rate highest, which is not what it is most likely to choose next.
 
         Args:
             rows: Row ids; by default ``row_ids_``.
@@ -297,8 +278,7 @@ class MatrixCompletion(RegressorMixin, Completer):
         ``fit``. The estimator is changed in place, and returned.
         """
         check_is_fitted(self)
-        pairs = read_pairs("X", X, self._names)
-        values = read_values(("X", "y"), pairs, y)
+        pairs, values = read_entries(X, y, self._names)
         held, given = self._held, pairs.rows
         if pairs.values is not None and X.shape[0] < len(self.row_ids_):
             raise ValueError(
@@ -316,7 +296,8 @@ class MatrixCompletion(RegressorMixin, Completer):
         rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)
         known, shape = columns >= 0, (len(row_ids), len(held["column_ids_"]))
         new, old = (rows[known], columns[known], values[known]), self._observed().tocoo()
-        kept = ~np.isin(*(np.ravel_multi_index(cells, shape) for cells in (old.coords, new[:2])))
+        replaced = np.ravel_multi_index(new[:2], shape)
+        kept = ~np.isin(np.ravel_multi_index(old.coords, shape), replaced)
         i, j, values = map(np.append, (old.row[kept], old.col[kept], old.data[kept]), new)
         merged, touched = averaged(i, j, values, shape), np.unique(rows[known])
         factors, biases = self._fitted_rows(merged[touched])
@@ -353,16 +334,8 @@ class MatrixCompletion(RegressorMixin, Completer):
     def _positions(self, axis: int, ids: _ids.Ids) -> np.ndarray:
         """Where the ids are in the model, with −1 for those that are unknown or have no value."""
         known = self._held[_BY_ID[axis]]
-        positions = _found(axis, ids, known, self._indices[axis], self._spans[axis])
+        positions = _ids.find(_AXES[axis], ids, known, self._indices[axis], self._spans[axis])
         return np.where(self._occupied[axis][positions], positions, -1)
 
     def _clipped(self, predicted: np.ndarray) -> np.ndarray:
         return predicted.clip(*self._range) if self.clip else predicted
-
-
-def _found(axis: int, ids: _ids.Ids, known: np.ndarray, index: dict, span: int) -> np.ndarray:
-    """The ids' positions, or −1, after a check that they are meant for this model."""
-    positions = ids.positions(index)
-    unknown = (positions < 0) & ~_ids.within(ids.distinct, span)[ids.codes]
-    _ids.check_matched(("row", "column")[axis], ids, unknown, known)
-    return positions

@@ -1,20 +1,28 @@
 """Linear models for many tasks at once, coupled by a penalty on their weights."""
 
+import functools
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
-from scipy import special
+import torch
+from scipy import sparse, special
 from sklearn.base import ClassifierMixin, RegressorMixin
 from sklearn.metrics import r2_score
 from sklearn.utils import Tags, check_array
 
+from torchortho import solvers
+from torchortho._core import checks
 from torchortho._core.arrays import missing, on_host
 from torchortho.estimators import _inputs
-from torchortho.estimators._multitask_base import MultiTask
-from torchortho.losses._data import Design
+from torchortho.estimators._ids import check_twins
+from torchortho.estimators._linear import Fold, LinearModel
+from torchortho.estimators._settings import check_device, own_penalty
+from torchortho.losses._data import Design, as_tensor
 from torchortho.losses._least_squares import Squares
+from torchortho.losses._linear import Linear
 from torchortho.losses._logistic import LogOdds
 
 #: The ratio of two tasks' standard deviations from which a fit warns.
@@ -28,13 +36,173 @@ def _numbers(y: np.ndarray) -> np.ndarray:
     )
 
 
+def _scores(X: Any, tasks: np.ndarray | None, W: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return x·w_t + b_t for every task, or in one column for each row's own task."""
+    if tasks is None:
+        return X @ W.T + b
+    if not sparse.issparse(X):
+        return (np.einsum("ij,ij->i", X, W[tasks]) + b[tasks])[:, None]
+    X = X.tocoo()
+    products = np.bincount(X.row, X.data * W[tasks[X.row], X.col], X.shape[0])
+    return (products + b[tasks])[:, None]
+
+
+def _summed_error(held: Linear, fit: solvers.Solution) -> float:
+    """Return the held-out logistic loss, or the squared error, which is twice its loss."""
+    return (2 if held.quadratic else 1) * held.design.n * held.at(fit.weight, fit.intercept).item()
+
+
+def _warn_of_unequal_scales(design: Design, names: np.ndarray) -> None:
+    means = design.mean(design.targets)
+    spreads = on_host(design.mean((design.targets - design.spread(means)).square()).sqrt())
+    # Skip constant tasks, and those with too few targets to estimate a spread.
+    tasks = np.flatnonzero(on_host(design.observed >= 5) & (spreads > 1e-12 * abs(on_host(means))))
+    tasks = tasks[spreads[tasks].argsort()]
+    if len(tasks) and (ratio := spreads[tasks[-1]] / spreads[tasks[0]]) > _MOST_UNEQUAL:
+        low, high = names[tasks[[0, -1]]].tolist()
+        warnings.warn(
+            f"The targets of task {high!r} have {ratio:.3g} times the scale of task {low!r}'s, "
+            "so they decide alpha and the shared directions alone. Divide each task's targets "
+            "by their standard deviation, unless that is meant.",
+            UserWarning,
+            stacklevel=3,
+        )
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class MultiTask(LinearModel):
+    """The two data layouts and the fit. The classifier changes how the targets are read."""
+
+    task_column: int | str | None = None
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self.task_column is None
+        return tags
+
+    def _encode(self, y: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, Any]:
+        """Return the targets as a float matrix, and any classes, in a row for each column of y."""
+        return _numbers(y), None
+
+    def _keep(self, classes: Any) -> None:
+        """Record what ``_encode`` found, once the fit has succeeded."""
+
+    def _weigh(self, y: np.ndarray, tasks: Any, weights: np.ndarray) -> np.ndarray:
+        """Return the weight of each row, or of each target, as a matrix."""
+        return weights[:, None]
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, *, groups: Any = None) -> Self:
+        """Fit every task's weights, and return the estimator.
+
+        Args:
+            X: (n, d), dense, sparse or a DataFrame; (n, d + 1) with a ``task_column``.
+            y: (n, T) or (n,), with NaN for a missing target; (n,) with a ``task_column``.
+            sample_weight: (n,). A row counts as that many copies of itself.
+            groups: (n,). The folds of ``alpha="auto"`` keep each group's rows together.
+        """
+        penalty, device = own_penalty(self.penalty), check_device(self.device)
+        place = tasks = None
+        if self.task_column is None:
+            features = _inputs.features(X, " If it holds task ids, name it as task_column.")
+        else:
+            X = _inputs.table(X)
+            place = _inputs.position(X, self.task_column)
+            features, ids = _inputs.split_tasks(X, place)
+            names, tasks = _inputs.distinct("The task column", ids.distinct), ids.codes
+            check_twins("task", names)
+        targets = _inputs.targets(y, features.shape[0], self)
+        if tasks is not None and targets.size > len(targets):
+            raise ValueError(
+                f"With task_column, y has one target per row, but it has {targets.shape[1]} "
+                "columns. Leave out task_column for one column of y per task."
+            )
+        weights = _inputs.sample_weights(sample_weight, len(targets))
+        used = weights > 0
+        if missing(targets[used]).all():
+            raise ValueError("Every target in y is NaN or has no weight; there is nothing to fit.")
+        Y, classes = self._encode(targets, used)
+        against_rest = Y.size > targets.size
+        flat = targets.ndim == 1 or against_rest or tasks is not None
+        columns = None if flat else getattr(y, "columns", None)
+        if against_rest:
+            names = classes[0]
+        elif tasks is None:
+            names = np.arange(Y.shape[1]) if columns is None else np.array(columns)
+        intercept = checks.flag("fit_intercept", self.fit_intercept)
+        weights = self._weigh(targets, tasks, weights)
+
+        def loss(rows: np.ndarray | slice, counted: Any = True) -> Linear:
+            """Return the loss of the ``counted`` targets in some rows."""
+            X = as_tensor("X", features[rows]).to(device)
+            wanted, each = np.where(counted, Y[rows], np.nan), torch.tensor(weights[rows])
+            owners = None if tasks is None else tasks[rows]
+            design = Design(X, wanted, owners, len(names), intercept, each.to(device))
+            return Squares(design) if classes is None else LogOdds(design)
+
+        def folds() -> Iterator[Fold]:
+            # The folds share out the tasks, the missing targets and any labels.
+            keys = np.isnan(Y) if classes is None else np.nan_to_num(Y, nan=-1)
+            keys = keys if tasks is None else np.column_stack([tasks, keys])
+            strata = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
+            owners = np.indices(Y.shape)[1] if tasks is None else tasks[:, None]
+            counted = ~np.isnan(Y) & (weights > 0)
+            for train, held in self._splits(features, targets, strata, weights.sum(1), groups):
+                # A task that has no target to train on is not validated either.
+                scored = np.isin(owners[held], owners[train][counted[train]]) & counted[held]
+                if scored.any():
+                    error = functools.partial(_summed_error, loss(held, scored))
+                    yield Fold(loss(train), error, float((weights[held] * scored).sum()))
+
+        whole = loss(slice(None))
+        if classes is None:
+            _warn_of_unequal_scales(whole.design, names)
+        fit = self._minimise(X, whole, penalty, folds(), weights)
+        self.coef_ = on_host(fit.weight)
+        self.intercept_ = np.zeros(len(names)) if fit.intercept is None else on_host(fit.intercept)
+        if intercept and (unseen := on_host(whole.design.counts == 0)).any():
+            centre = features.T @ weights.sum(1) / weights.sum()
+            mean = np.average(np.nan_to_num(Y), weights=weights * ~np.isnan(Y))
+            level = mean if classes is None else special.logit(np.clip(mean, 1e-13, 1 - 1e-13))
+            self.intercept_[unseen] = level - self.coef_[unseen] @ centre
+        self.tasks_, self._place, self._named = names, place, columns is not None
+        self._flat = flat
+        self._keep(classes)
+        return self
+
+    def _decision(self, X: Any) -> np.ndarray:
+        """Return the scores, without their second axis if y had none and one task scores a row."""
+        X = self._table(X)
+        if self._place is None:
+            features, tasks = _inputs.features(X), None
+        else:
+            features, ids = _inputs.split_tasks(X, self._place)
+            tasks = _inputs.task_rows(ids, self.tasks_)
+        scores = _scores(features, tasks, self.coef_, self.intercept_)
+        return scores[:, 0] if self._flat and scores.shape[1] == 1 else scores
+
+    def _compare(self, predicted: np.ndarray, y: Any, sample_weight: Any) -> tuple[np.ndarray, ...]:
+        """Return the predictions, the targets and their weights as matrices of one shape."""
+        n = len(predicted)
+        predicted, actual = predicted.reshape(n, -1), _inputs.targets(y, n, self).reshape(n, -1)
+        if actual.shape != predicted.shape:
+            raise ValueError(f"y has {actual.shape[1]} columns, but fit saw {predicted.shape[1]}.")
+        if self._named and list(getattr(y, "columns", self.tasks_)) != list(self.tasks_):
+            raise ValueError(
+                f"y has the columns {_inputs.listing(y.columns)}, but fit saw "
+                f"{_inputs.listing(self.tasks_)}; pass the same tasks in the same order."
+            )
+        weights = _inputs.sample_weights(sample_weight, n)[:, None] * ~missing(actual)
+        if not weights.any():
+            raise ValueError("There is nothing to score: every target is NaN or has no weight.")
+        return predicted, actual, weights
+
+
 class MultiTaskRegressor(RegressorMixin, MultiTask):
     """Linear regression of several tasks, coupled by a penalty on their weights.
 
     It minimises `‖Y − X Wᵀ − b‖²/(2n) + alpha·penalty(W)` over the observed targets. W has one row
     per task, the intercepts b are not penalised, and n is the number of rows of X, or their total
-    weight. Give each task a column of ``y``, with NaN where a target is missing; or give one ``y``
-    and name the column of X that holds each row's task.
+    weight. ``fit`` gives the two layouts of the data.
 
     Args:
         penalty: A penalty on the (T, d) weights; by default
@@ -70,32 +238,6 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
     >>> model.predict([["ann", 3], ["bob", 1]]).round(2)
     array([7., 9.])
     """
-
-    _loss_type = Squares
-    _error_unit = 2.0
-
-    def _encode(self, y: np.ndarray, used: np.ndarray) -> tuple[np.ndarray, None]:
-        return _numbers(y), None
-
-    def _link(self, mean: float) -> float:
-        return mean
-
-    def _check(self, design: Design, names: np.ndarray) -> None:
-        means = design.mean(design.targets)
-        spreads = on_host(design.mean((design.targets - design.spread(means)).square()).sqrt())
-        counts = design.total((design.weighted(1 + 0 * design.targets) > 0).double())
-        # Skip constant tasks, and those with too few targets to estimate a spread.
-        tasks = np.flatnonzero(on_host(counts >= 5) & (spreads > 1e-12 * on_host(means.abs())))
-        tasks = tasks[spreads[tasks].argsort()]
-        if len(tasks) and (ratio := spreads[tasks[-1]] / spreads[tasks[0]]) > _MOST_UNEQUAL:
-            low, high = names[tasks[[0, -1]]].tolist()
-            warnings.warn(
-                f"The targets of task {high!r} have {ratio:.3g} times the scale of task {low!r}'s, "
-                "so they decide alpha and the shared directions alone. Divide each task's targets "
-                "by their standard deviation, unless that is meant.",
-                UserWarning,
-                stacklevel=3,
-            )
 
     def predict(self, X: Any) -> np.ndarray:
         """Return (n, T) predictions, or (n,) if ``y`` had one axis."""
@@ -149,12 +291,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
 
     class_weight: Any = None
 
-    _loss_type = LogOdds
     _search_tol = 1e-3
-
-    @staticmethod
-    def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-        return {"class_weight": None, **state}
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -217,14 +354,8 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         if len(classes) > 2 and classes.tolist() == [[0, 1]] * len(classes):
             self.classes_ = np.arange(len(classes))
 
-    def _link(self, mean: float) -> float:
-        return special.logit(np.clip(mean, 1e-13, 1 - 1e-13))
-
     def _negligible(self, count: float) -> float:
         return 5e-3  # On separable data the logistic loss falls towards zero for ever.
-
-    def _patterns(self, Y: np.ndarray) -> np.ndarray:
-        return np.nan_to_num(Y, nan=-1)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return the log-odds: (n, T), or (n,) if ``y`` had one axis and two classes."""

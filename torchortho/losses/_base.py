@@ -29,6 +29,7 @@ class Datafit:
     least = 0.0
     #: Whether it has a `spectrum`, whether that is cheap, and whether all tasks share its basis.
     quadratic = factored = shared = False
+    spectrum: Spectrum
     #: Whether it is a mean of maxima of linear functions, with the methods of ``Hinge``.
     piecewise = False
     #: The size of each column of the design, if there is one, and `Columns.blur`.
@@ -36,10 +37,8 @@ class Datafit:
     blur = 0.0
     #: The loss of the best constant predictions, if that can be far below the loss at W = 0.
     variation = torch.inf
-
-    @property
-    def spectrum(self) -> Spectrum:
-        raise NotImplementedError
+    #: The arguments that make the public loss again. A pickle holds only these.
+    arguments: dict[str, Any]
 
     def checked(self, name: str, W: Tensor) -> Tensor:
         """Return W in the working dtype, if it has this loss's shape."""
@@ -50,16 +49,9 @@ class Datafit:
             )
         return W.to(self.device, self.working_dtype)
 
-    def arguments(self) -> dict[str, Any]:
-        """Return the arguments that make the public loss again. A pickle holds only these."""
-        raise NotImplementedError
-
     def __call__(self, W: Tensor) -> Tensor:
         """Return the value at a checked W, from the definition, with the best intercepts."""
         raise NotImplementedError
-
-    def reset(self) -> None:
-        """Forget any warm start, so that a solve does not depend on the ones before it."""
 
     def value(self, W: Tensor) -> float:
         return self(W).item()
@@ -119,7 +111,7 @@ class Loss:
         return value.to(torch.promote_types(W.dtype, torch.float32))
 
     def __getstate__(self) -> dict[str, Any]:
-        return storage.stamped({"arguments": self._datafit.arguments(), "dtype": self.dtype})
+        return storage.stamped({"arguments": self._datafit.arguments, "dtype": self.dtype})
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = storage.upgraded(type(self), state)
@@ -135,17 +127,8 @@ def datafit_of(loss: Loss) -> Datafit:
     return loss._datafit
 
 
-def loss_of(datafit: Datafit) -> Loss:
-    """Return a loss that ``solve`` takes, for options that no public constructor has."""
-    loss = Loss()
-    loss._adopt(datafit)
-    return loss
-
-
 class Custom(Loss):
     """Any differentiable function from a weight to a scalar tensor.
-
-    ``solve`` also takes the bare function, with ``init=`` to give the shape, dtype and device.
 
     Args:
         function: Takes a tensor of ``shape``. Its gradient comes from autograd.
@@ -184,10 +167,8 @@ class _Function(Datafit):
     def __init__(self, function: Any, shape: tuple[int, ...], convex: bool, like: Tensor) -> None:
         self._function, self.shape, self.convex, self.device = function, shape, convex, like.device
         self.dtype = self.working_dtype = like.dtype
-
-    def arguments(self) -> dict[str, Any]:
-        settings = {"convex": self.convex, "dtype": self.dtype, "device": self.device}
-        return {"function": self._function, "shape": self.shape, **settings}
+        settings = {"convex": convex, "dtype": self.dtype, "device": self.device}
+        self.arguments = {"function": function, "shape": shape, **settings}
 
     def __call__(self, W: Tensor) -> Tensor:
         return checks.scalar("The loss", self._function(W))

@@ -17,9 +17,8 @@ def quiet_sparse() -> warnings.catch_warnings:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
-def _coo(rows: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _coo(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     with quiet_sparse():
-        indices = torch.stack([rows, columns])
         return torch.sparse_coo_tensor(indices, values, shape, check_invariants=False).coalesce()
 
 
@@ -28,8 +27,8 @@ def as_tensor(name: str, value: Any) -> Tensor:
     if not isinstance(value, Tensor):
         if hasattr(value, "tocoo") and value.ndim == 2:
             value = value.tocoo()
-            rows, columns = (torch.from_numpy(i.astype(np.int64)) for i in (value.row, value.col))
-            return _coo(rows, columns, as_tensor(name, value.data), value.shape)
+            indices = torch.from_numpy(np.array(value.coords, np.int64))
+            return _coo(indices, as_tensor(name, value.data), value.shape)
         array = arrays.as_numbers(name, value)
         value = torch.from_numpy(array.astype(np.int64 if array.dtype.kind == "u" else array.dtype))
     if value.is_complex():
@@ -81,8 +80,7 @@ class Matrix:
 
 def _is_per_task(X: Any) -> bool:
     if isinstance(X, (list, tuple)):
-        first = X[0] if X else None
-        return (first.ndim if hasattr(first, "ndim") else np.ndim(first)) == 2  # type: ignore
+        return len(X) > 0 and np.ndim(X[0]) == 2
     return getattr(X, "ndim", None) == 3
 
 
@@ -92,11 +90,10 @@ def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
         raise ValueError(f"X has designs for {len(X)} tasks, so Y must be {len(X)} target vectors.")
     designs = [design_matrix(x, f"X[{t}]") for t, x in enumerate(X)]
     targets = [as_tensor(f"Y[{t}]", y) for t, y in enumerate(Y)]
+    d = designs[0].shape[1]
     for t, (x, y) in enumerate(zip(designs, targets, strict=True)):
-        if x.shape[1] != designs[0].shape[1]:
-            raise ValueError(
-                f"X[{t}] has {x.shape[1]} features, but X[0] has {designs[0].shape[1]}."
-            )
+        if x.shape[1] != d:
+            raise ValueError(f"X[{t}] has {x.shape[1]} features, but X[0] has {d}.")
         if y.shape not in ((len(x),), (len(x), 1)):
             raise ValueError(f"Y[{t}] has shape {tuple(y.shape)}, but X[{t}] has {len(x)} rows.")
     dtype = result_dtype(*designs)
@@ -137,18 +134,12 @@ class Design:
     """Features and targets in either layout, with one prediction for each entry of ``targets``.
 
     With a shared design the targets are (n, T). In long format they are (n, 1), and ``tasks`` says
-    which row of W predicts each. ``weights`` is None if all targets count alike, and is 0 at a
-    missing one, which is stored as 0. With an intercept, X is the ``given`` one less ``centre``.
+    which row of W predicts each. ``weights`` has the targets' shape, and is 0 at a missing one,
+    which is stored as 0. With an intercept, X is the ``given`` one less ``centre``.
     """
 
     def __init__(
-        self,
-        X: Any,
-        Y: Any,
-        tasks: Any,
-        n_tasks: int | None,
-        intercept: bool,
-        weights: Tensor | None = None,
+        self, X: Any, Y: Any, tasks: Any, n_tasks: Any, intercept: bool, weights: Tensor | None
     ) -> None:
         if _is_per_task(X):
             if tasks is not None:
@@ -165,19 +156,14 @@ class Design:
             )
         self.dtypes, self.intercept = (result_dtype(X), result_dtype(X, Y)), intercept
         X, Y = self.given = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(n, -1)
+        if Y.isinf().any():
+            raise ValueError("Y holds infinity; mark a missing target with NaN.")
+        if (missing := Y.isnan()).all():
+            raise ValueError("Every target in Y is NaN, so there is nothing to fit.")
+        weights = Y.new_ones(n, 1) if weights is None else weights
         #: The number of rows, each counted as often as its weight.
-        self.n = n if weights is None else weights.mean(1).sum().item()
-        self.targets, self.weights = Y, weights
-        if not Y.sum().isfinite():
-            if Y.isinf().any():
-                raise ValueError("Y holds infinity; mark a missing target with NaN.")
-            missing = Y.isnan()
-            if missing.all():
-                raise ValueError("Every target in Y is NaN, so there is nothing to fit.")
-            self.targets, self.weights = (
-                Y.masked_fill(missing, 0),
-                self.weighted((~missing).double()),
-            )
+        self.n = weights.mean(1).sum().item()
+        self.targets, self.weights = Y.nan_to_num(), weights * ~missing
         self.tasks, T = None, Y.shape[1]
         if tasks is not None:
             if T != 1:
@@ -189,9 +175,11 @@ class Design:
                 f"n_tasks is {n_tasks}, but Y has {T} columns and tasks= is not given."
             )
         self.shape = T, d
-        each = self.weighted(torch.ones_like(Y))
-        self.counts = self.total(each)
-        columns = measure(X, each.sum(1), self.tasks, 1 if tasks is None else T, intercept)
+        #: Whether every task has the same rows, with the same weights.
+        self.shared = T == 1 or (tasks is None and weights.shape[1] == 1 and not missing.any())
+        #: Each task's total weight, and its number of targets that have any.
+        self.counts, self.observed = self.total(self.weights), self.total(self.weights.sign())
+        columns = measure(X, self.weights.sum(1), self.tasks, 1 if tasks is None else T, intercept)
         self.X, self.centre, self.blur = columns.X, columns.centre, columns.blur
         self.sizes = columns.squares.sqrt()
         self.scales = columns.variances.sqrt() if intercept else self.sizes
@@ -203,7 +191,8 @@ class Design:
             return Matrix(self.X)
         X, (T, d) = self.X.to_sparse(), self.shape
         rows, columns = X.indices()
-        return Matrix(_coo(rows, columns + d * self.tasks[rows], X.values(), (len(X), T * d)))
+        indices = torch.stack([rows, columns + d * self.tasks[rows]])
+        return Matrix(_coo(indices, X.values(), (len(X), T * d)))
 
     def predict(self, W: Tensor) -> Tensor:
         if self.tasks is None:
@@ -215,10 +204,6 @@ class Design:
     def adjoint(self, Z: Tensor) -> Tensor:
         return self.matrix.adjoint(Z).view(self.shape)
 
-    def weighted(self, Z: Tensor) -> Tensor:
-        """Return Z times the targets' weights, with zeros at the missing ones."""
-        return Z if self.weights is None else Z * self.weights
-
     def total(self, Z: Tensor) -> Tensor:
         """Return each task's sum."""
         if self.tasks is None:
@@ -227,7 +212,7 @@ class Design:
 
     def mean(self, Z: Tensor) -> Tensor:
         """Return each task's mean over its observed targets, or 0 if it has none."""
-        return self.total(self.weighted(Z)) / self.counts.clamp_min(1e-300)
+        return self.total(Z * self.weights) / self.counts.clamp_min(1e-300)
 
     def spread(self, b: Tensor) -> Tensor:
         """Give each prediction its task's entry of b."""

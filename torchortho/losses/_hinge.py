@@ -32,12 +32,7 @@ class Hinge(Datafit):
     smooth, piecewise = False, True
 
     def __init__(
-        self,
-        X: Any,
-        y: Any,
-        parents: Parents,
-        shift: Tensor | None = None,
-        weights: Tensor | None = None,
+        self, X: Any, y: Any, parents: Parents, shift: Tensor | None, weights: Tensor | None
     ) -> None:
         rows, self._above = read_tree(parents)
         X, labels = design_matrix(X), checks.listed("y", y)
@@ -68,7 +63,8 @@ class Hinge(Datafit):
         self._winners, self._rivals = table[..., 0].contiguous(), table[..., 1].contiguous()
         self.thresholds = (self._winners != self._rivals).double()
 
-    def arguments(self) -> dict[str, Any]:
+    @functools.cached_property
+    def arguments(self) -> dict[str, Any]:  # type: ignore[override]
         X = self._matrix.rows
         X = X.to_sparse_coo() if X.is_sparse_csr else X
         return {"X": X, "y": self._labels, "parents": self._above}
@@ -134,4 +130,4 @@ class HierarchicalHinge(Loss):
     """
 
     def __init__(self, X: Any, y: Any, parents: Parents) -> None:
-        self._adopt(Hinge(X, y, parents))
+        self._adopt(Hinge(X, y, parents, shift=None, weights=None))

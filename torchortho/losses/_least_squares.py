@@ -9,7 +9,7 @@ from torch import Tensor
 from torchortho._core.numerics import dot
 from torchortho.losses._data import Design
 from torchortho.losses._linear import Linear, LinearLoss
-from torchortho.losses._spectrum import Spectrum, affordable, decompose, is_shared
+from torchortho.losses._spectrum import Spectrum, affordable, decompose
 
 
 class Squares(Linear):
@@ -20,21 +20,21 @@ class Squares(Linear):
     def __init__(self, design: Design) -> None:
         super().__init__(design)
         self.dtype = design.dtypes[1]
-        self.factored, self.shared = affordable(design), is_shared(design)
+        self.factored, self.shared = affordable(design), design.shared
         means = design.mean(design.targets)
         self._targets = design.targets - design.spread(means)
-        if self.has_intercept:
+        if design.intercept:
             self.level = means
         else:
-            self.variation = self.total(torch.zeros_like(self._targets)).item() or torch.inf
+            self.variation = self.total(0 * self._targets, design.weights).item() or torch.inf
             self._targets = design.targets
 
     @functools.cached_property
-    def spectrum(self) -> Spectrum:
+    def spectrum(self) -> Spectrum:  # type: ignore[override]
         return decompose(self.design, self._targets)
 
-    def total(self, Z: Tensor) -> Tensor:
-        return self.design.weighted((Z - self._targets).square()).sum() / (2 * self.design.n)
+    def total(self, Z: Tensor, weights: Tensor) -> Tensor:
+        return ((Z - self._targets).square() * weights).sum() / (2 * self.design.n)
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
         return self.design.mean(self._targets - Z)
@@ -52,11 +52,11 @@ class Squares(Linear):
             value = dot(residual, residual) / 2 + spectrum.rest
             return value, spectrum.outward(residual * spectrum.sigma)
         design, residual = self.design, self._predict(W) - self._targets
-        slopes = design.weighted(residual)
+        slopes = residual * design.weights
         return dot(slopes, residual) / (2 * design.n), design.adjoint(slopes) / design.n
 
     def _curvatures(self, W: Tensor) -> Tensor:
-        return self.design.weighted(torch.ones_like(self.design.targets)) / self.design.n
+        return self.design.weights / self.design.n
 
     def hessian(self, W: Tensor) -> Callable[[Tensor], Tensor]:
         if not self.factored:

@@ -23,21 +23,16 @@ class Linear(Datafit):
     level: Tensor | float = 0.0
 
     def __init__(self, design: Design) -> None:
-        self.design, self.has_intercept = design, design.intercept
-        self.shape, self.device = design.shape, design.X.device
+        self.design, self.shape, self.device = design, design.shape, design.X.device
         self.scales, self.blur = design.scales, design.blur
+        #: The targets' weights, less those of any task whose best intercept is infinite.
+        self.counted = design.weights
+        (X, Y), layout = design.given, {"tasks": design.tasks, "n_tasks": self.shape[0]}
+        self.arguments = {"X": X, "Y": Y, **layout, "intercept": design.intercept}
 
-    def arguments(self) -> dict[str, Any]:
-        (X, Y), layout = self.design.given, {"tasks": self.design.tasks, "n_tasks": self.shape[0]}
-        return {"X": X, "Y": Y, **layout, "intercept": self.has_intercept}
-
-    def total(self, Z: Tensor) -> Tensor:
-        """Return the loss of the predictions Z, over every observed target."""
+    def total(self, Z: Tensor, weights: Tensor) -> Tensor:
+        """Return the loss of the predictions Z, given each target's weight."""
         raise NotImplementedError
-
-    def _fitted(self, Z: Tensor) -> Tensor:
-        """Return the same, less any task whose best intercept is infinite."""
-        return self.total(Z)
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
         raise NotImplementedError
@@ -52,7 +47,7 @@ class Linear(Datafit):
 
         def product(V: Tensor) -> Tensor:
             change = design.predict(V)
-            if self.has_intercept:
+            if design.intercept:
                 change = change - design.spread(design.total(curvature * change) / totals)
             return design.adjoint(curvature * change)
 
@@ -60,10 +55,10 @@ class Linear(Datafit):
 
     def _predict(self, W: Tensor) -> Tensor:
         Z = self.design.predict(W)
-        return Z + self.design.spread(self._best_intercept(Z)) if self.has_intercept else Z
+        return Z + self.design.spread(self._best_intercept(Z)) if self.design.intercept else Z
 
     def __call__(self, W: Tensor) -> Tensor:
-        return self._fitted(self._predict(W))
+        return self.total(self._predict(W), self.counted)
 
     def _centred(self, W: Tensor, intercept: Tensor) -> Tensor:
         """Turn intercepts for the data as given into those for the centred data."""
@@ -72,20 +67,20 @@ class Linear(Datafit):
     def at(self, W: Tensor, intercept: Tensor | None) -> Tensor:
         """Return the value with these intercepts, in place of the best ones."""
         Z = self.design.predict(W)
-        return self.total(
-            Z if intercept is None else Z + self.design.spread(self._centred(W, intercept))
-        )
+        if intercept is not None:
+            Z = Z + self.design.spread(self._centred(W, intercept))
+        return self.total(Z, self.design.weights)
 
     def as_returned(self, W: Tensor) -> tuple[float, Tensor | None, float]:
-        if not self.has_intercept:
+        if not self.design.intercept:
             return super().as_returned(W)
         design, Z = self.design, self.design.predict(W)
         best, offsets = self._best_intercept(Z), design.centre * W
         intercept = ((best - offsets.sum(1) + self.level) * (design.counts > 0)).to(self.dtype)
         b = self._centred(W, intercept)
         error = (3 * torch.finfo(W.dtype).eps * offsets.abs().sum(1)).copysign(b - best)
-        value, worst = (self._fitted(Z + design.spread(b)).item() for b in (b, b + error))
-        return value, intercept, abs(worst - value)
+        value, worst = (self.total(Z + design.spread(b), self.counted) for b in (b, b + error))
+        return value.item(), intercept, abs(worst - value).item()
 
 
 class LinearLoss(Loss):
@@ -104,19 +99,19 @@ class LinearLoss(Loss):
         intercept: bool = False,
     ) -> None:
         intercept = checks.flag("intercept", intercept)
-        self._adopt(self._datafit_type(Design(X, Y, tasks, n_tasks, intercept)))
+        self._adopt(self._datafit_type(Design(X, Y, tasks, n_tasks, intercept, None)))
 
     def __call__(
         self, W: Tensor | np.ndarray, intercept: Tensor | np.ndarray | None = None
     ) -> Tensor:
         """Return the loss at W and the intercepts, as in ``loss(fit.weight, fit.intercept)``."""
         datafit = self._datafit
+        if intercept is None and datafit.design.intercept:
+            raise TypeError(
+                "This loss has intercept=True, so its value needs the intercepts too, as in "
+                "loss(fit.weight, fit.intercept)."
+            )
         if intercept is None:
-            if datafit.has_intercept:
-                raise TypeError(
-                    "This loss has intercept=True, so its value needs the intercepts too, as in "
-                    "loss(fit.weight, fit.intercept)."
-                )
             return super().__call__(W)
         W = as_weight("W", W)
         b = intercept if isinstance(intercept, Tensor) else as_tensor("intercept", intercept)

@@ -32,28 +32,18 @@ class LogOdds(Linear):
                 "of a multiclass problem its own column."
             )
         self._flips = 1 - 2.0 * (Y > 0).double()
-        positives, negatives = (
-            design.total(design.weighted(side.double())).cpu().numpy() for side in (Y > 0, Y <= 0)
-        )
+        sides = design.weights * (Y > 0), design.weights * (Y <= 0)
+        positives, negatives = (design.total(side).cpu().numpy() for side in sides)
         counts = positives + negatives
         mixed = (positives > 0) & (negatives > 0)
         odds = np.log(positives.clip(1e-300)) - np.log(negatives.clip(1e-300))
         self._odds = np.where(mixed, odds, _CERTAIN * np.sign(positives - negatives))
         self._mixed, self._positives, self._counts = mixed, positives * mixed, counts.clip(1e-300)
-        #: The weight of each label that counts when the intercepts are the best ones.
-        self._weights = design.weighted(torch.ones_like(Y))
-        if self.has_intercept:
-            self._weights = self._weights * design.spread(torch.from_numpy(mixed).to(Y.device))
-        self.reset()
+        if design.intercept:
+            self.counted = design.weights * design.spread(torch.from_numpy(mixed).to(Y.device))
 
-    def reset(self) -> None:
-        self._correction = np.zeros_like(self._odds)
-
-    def total(self, Z: Tensor) -> Tensor:
-        return self.design.weighted(_softplus(self._flips * Z)).sum() / self.design.n
-
-    def _fitted(self, Z: Tensor) -> Tensor:
-        return (_softplus(self._flips * Z) * self._weights).sum() / self.design.n
+    def total(self, Z: Tensor, weights: Tensor) -> Tensor:
+        return (_softplus(self._flips * Z) * weights).sum() / self.design.n
 
     def _best_intercept(self, Z: Tensor) -> Tensor:
         """Match each task's expected count of positives, by Newton steps inside a bracket.
@@ -61,15 +51,14 @@ class LogOdds(Linear):
         The one number for each task is kept on the host, where small steps cost far less.
         """
         design, Z = self.design, Z.detach()
-        guess = self._odds - design.total(Z * self._weights).cpu().numpy() / self._counts
+        b = self._odds - design.total(Z * self.counted).cpu().numpy() / self._counts
         reach = 2 * Z.abs().max().item() + 1
         if not math.isfinite(reach):
             return Z.new_full(self.shape[:1], math.nan)
-        low, high = guess - reach, guess + reach
-        b = guess + self._correction.clip(-reach, reach)
+        low, high = b - reach, b + reach
         for _ in range(100):
             p = (Z + design.spread(torch.from_numpy(b).to(Z.device))).sigmoid_()
-            expected = p * self._weights
+            expected = p * self.counted
             excess = design.total(expected).cpu().numpy() - self._positives
             excess[abs(excess) <= 1e-15 * self._counts] = 0.0
             slope = design.total(expected.addcmul_(expected, p, value=-1)).cpu().numpy()
@@ -79,18 +68,17 @@ class LogOdds(Linear):
                 break
             low, high = np.where(move < 0, before, low), np.where(move > 0, before, high)
             b = np.where((b >= low) & (b <= high) & (size < reach), b, (low + high) / 2)
-        self._correction = b - guess
         return torch.from_numpy(np.where(self._mixed, b, self._odds)).to(Z.device)
 
     def value_and_gradient(self, W: Tensor) -> tuple[float, Tensor]:
         errors, n = self._flips * self._predict(W), self.design.n
-        value = dot(_softplus(errors), self._weights) / n
-        slopes = errors.sigmoid_().mul_(self._flips).mul_(self._weights)
+        value = dot(_softplus(errors), self.counted) / n
+        slopes = errors.sigmoid_().mul_(self._flips).mul_(self.counted)
         return value, self.design.adjoint(slopes) / n
 
     def _curvatures(self, W: Tensor) -> Tensor:
         Z = self._predict(W)
-        return Z.sigmoid() * (-Z).sigmoid() * self._weights / self.design.n
+        return Z.sigmoid() * (-Z).sigmoid() * self.counted / self.design.n
 
 
 class Logistic(LinearLoss):

@@ -30,9 +30,9 @@ class Spectrum(NamedTuple):
         return torch.bmm(W.unsqueeze(1), self.basis.mT)[:, 0]
 
     def outward(self, C: Tensor) -> Tensor:
-        return (
-            C @ self.basis if self.basis.ndim == 2 else torch.bmm(C.unsqueeze(1), self.basis)[:, 0]
-        )
+        if self.basis.ndim == 2:
+            return C @ self.basis
+        return torch.bmm(C.unsqueeze(1), self.basis)[:, 0]
 
     def residual(self, W: Tensor) -> Tensor:
         return self.inward(W).mul_(self.sigma).sub_(self.target)
@@ -43,26 +43,18 @@ class Spectrum(NamedTuple):
         X = W - self.outward(self.residual(W) * self.sigma / curvature)
         # A huge column's tiny weight is lost in that difference; iterative refinement finds it.
         for _ in range(2 * self.graded):
-            X = X - self.outward(
-                (self.residual(X) * self.sigma + self.inward(X - W) / step) / curvature
-            )
+            gradient = self.residual(X) * self.sigma + self.inward(X - W) / step
+            X = X - self.outward(gradient / curvature)
         return X
-
-
-def is_shared(design: Design) -> bool:
-    """Say whether every task has the same rows."""
-    alike = design.weights is None or design.weights.shape[1] == 1
-    return alike and (design.tasks is None or design.shape[0] == 1)
 
 
 def affordable(design: Design) -> bool:
     """Say whether the decomposition costs little beside the iterations that it saves."""
     (T, d), n = design.shape, len(design.X)
-    if is_shared(design):
+    if design.shared:
         rows, rank, stored = n, min(n, d), 0
     else:
-        counts = design.total((design.weighted(torch.ones_like(design.targets)) > 0).double())
-        rows, rank = int(counts.sum()), min(int(counts.max()), d)
+        rows, rank = int(design.observed.sum()), min(int(design.observed.max()), d)
         stored = max(T * rank, rows) * d
     if design.X.is_sparse:
         stored = max(stored, 10 * n * d)
@@ -104,17 +96,14 @@ def _by_svd(X: Tensor, Y: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tens
     return V, sigma, target
 
 
-def _rooted(X: Tensor, weights: Tensor | None, centre: bool) -> Tensor:
+def _rooted(X: Tensor, weights: Tensor, centre: bool) -> Tensor:
     """Return the rows, centred if asked, times √weights."""
-    if weights is None:
-        return X - X.mean(0) if centre else X
-    if centre:
-        X = X - weights.mT @ X / weights.sum(-2, keepdim=True)
-    return X * weights.sqrt()
+    means = weights.mT @ X / weights.sum(-2, keepdim=True) if centre else 0.0
+    return (X - means).mul_(weights.sqrt())
 
 
 def _shared(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
-    X = _rooted(design.X.to_dense(), design.weights, design.intercept)
+    X = _rooted(design.X.to_dense(), design.weights[:, :1], design.intercept)
     lengths = design.sizes * design.counts[0].sqrt()
     # The small side's Gram matrix is several times quicker than the SVD, and as good unless X is
     # ill-conditioned. Centring costs a wide X one rank.
@@ -133,13 +122,13 @@ def _shared(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
 
 
 def _per_task(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
-    X, weights, graded = design.X.to_dense(), design.weighted(torch.ones_like(Y)), False
-    tasks, rows = weights.T.nonzero().T
-    y, weights = Y[rows, tasks], weights[rows, tasks]
+    X, graded = design.X.to_dense(), False
+    tasks, rows = design.weights.T.nonzero().T
+    y, weights = Y[rows, tasks], design.weights[rows, tasks]
     if design.tasks is not None:
         tasks, order = design.tasks[rows].sort(stable=True)
         rows, y, weights = rows[order], y[order], weights[order]
-    (T, d), counts = design.shape, tasks.bincount(minlength=design.shape[0])
+    (T, d), counts = design.shape, design.observed.long()
     starts, rank = counts.cumsum(0) - counts, min(int(counts.max()), d)
     basis, sigma, target = X.new_zeros(T, rank, d), X.new_zeros(T, rank), X.new_zeros(T, rank)
     # Tasks of similar size are padded to one length and decomposed together.
@@ -161,7 +150,7 @@ def decompose(design: Design, Y: Tensor) -> Spectrum:
     """Return the spectrum of the weighted ‖Y − X Wᵀ‖²/(2n), with any intercepts minimised out."""
     if design.intercept:
         Y = Y - design.spread(design.mean(Y))
-    Y = Y if design.weights is None else Y * design.weights.sqrt()
-    basis, sigma, target, graded = (_shared if is_shared(design) else _per_task)(design, Y)
+    Y = Y * design.weights.sqrt()
+    basis, sigma, target, graded = (_shared if design.shared else _per_task)(design, Y)
     rest = max((Y.square().sum() - target.square().sum()).item(), 0.0) / (2 * design.n)
     return Spectrum(basis, sigma / design.n**0.5, target / design.n**0.5, rest, graded)

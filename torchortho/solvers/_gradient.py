@@ -18,9 +18,8 @@ def _default_rate(problem: Problem, metric: Tensor | None = None) -> float:
     at, root = problem.origin, 1.0 if metric is None else metric.sqrt()
     curvature = problem.curvature(at, metric)
     W = at.point - at.gradient / (curvature * root**2)
-    return 1 / (
-        curvature + length(problem.penalty_tangent(W)[1] / root) / (length(W * root) or 1.0)
-    )
+    added = length(problem.penalty_tangent(W)[1] / root) / (length(W * root) or 1.0)
+    return 1 / (curvature + added)
 
 
 def subgradient(kind: Any, problem: Problem, run: Run, W: Tensor, lr: float | None = None) -> None:
@@ -73,9 +72,8 @@ def frank_wolfe(problem: Problem, run: Run, W: Tensor) -> None:
         optimizer.step(line_search=line_search if problem.loss.smooth else None)
         if run.due:
             gap = optimizer.gap() or 0.0
-            run.report(
-                at.point, at.value, at.value - gap if problem.loss.convex else -math.inf, gap
-            )
+            lower = at.value - gap if problem.loss.convex else -math.inf
+            run.report(at.point, at.value, lower, gap)
 
 
 def _whole(problem: Problem, W: Tensor) -> tuple[Tangent, float, Tensor]:
@@ -96,9 +94,8 @@ def _polished(problem: Problem, W: Tensor, tol: float) -> tuple[Tangent, float, 
     for _ in range(3):
         if problem.unsettled(at.point, G, tol) <= tol * abs(objective):
             break
-        trial = _whole(
-            problem, at.point + newton_step(problem, hessian, G, Tensor.clone, root**0.5)
-        )
+        move = newton_step(problem, hessian, G, Tensor.clone, root**0.5)
+        trial = _whole(problem, at.point + move)
         if not trial[1] <= objective + 8 * problem.eps * problem.scale:
             break
         at, objective, G = trial
@@ -114,18 +111,14 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     x = W / unit
     # torch skips any update whose y·s is below 1e-10. This factor lifts the real ones above that.
     gain = 1e12 * rate / size**2
-    latest: list[Any] = [None]
-
-    def current() -> tuple[Tangent, float, Tensor]:
-        point = unit * x
-        if latest[0] is None or not torch.equal(latest[0].point, point):
-            latest[:] = _whole(problem, point)
-        return latest[0], latest[1], latest[2]
+    latest = _whole(problem, unit * x)  # torch asks for the same point more than once.
 
     def closure() -> float:
-        _, objective, gradient = current()
-        x.grad = gain * unit * gradient
-        return gain * objective
+        nonlocal latest
+        if not torch.equal(latest[0].point, unit * x):
+            latest = _whole(problem, unit * x)
+        x.grad = gain * unit * latest[2]
+        return gain * latest[1]
 
     optimizer = torch.optim.LBFGS(
         [x],
@@ -138,7 +131,8 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     )
     least, stale = math.inf, 0
     for _ in run:
-        at, objective, gradient = current()
+        closure()
+        at, objective, gradient = latest
         least, stale = (objective, 0) if objective < least else (least, stale + 1)
         if run.due or stale > 10:
             gain_left = rate * length(gradient / root) ** 2

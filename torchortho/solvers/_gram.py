@@ -10,8 +10,6 @@ from torchortho.penalties._prox import gram_dual as dual
 from torchortho.solvers._problem import Problem, length
 from torchortho.solvers._stopping import Run
 
-_PATIENCE = 40  # Steps that the ascent may take without halving the gap; ten times it if convex.
-
 
 class _Diagonalised:
     """The problem in the eigenbasis of XᵀX."""
@@ -45,14 +43,6 @@ class _Diagonalised:
         self.run.report(W[0] @ self.basis, objective, self.constant + float(bound), residual)
         if self.run.objective == objective:
             self.warm["prox"]["multipliers"] = ascent.point.S[0] / self.alpha
-
-    def report_plainly(self, ascent: dual.Ascent) -> None:
-        """Report the objective as bound + (⟨C, |G|⟩ − ⟨S, G⟩)/2: cheap, if G is well scaled."""
-        S, W, G = ascent.point[:3]
-        lower = self.constant + float(ascent.point.bound[0])
-        gap = (dot(self.quadratic.coupling, G.abs()) - dot(S, G)) / 2
-        self.run.report(W[0] @ self.basis, lower + gap, lower)
-        self.warm["prox"]["multipliers"] = S[0] / self.alpha
 
     def bound_near(self, S: Tensor) -> float:
         """Return the dual value at S, drawn towards its diagonal until it is in the domain."""
@@ -89,21 +79,16 @@ def gram(problem: Problem, run: Run, W: Tensor) -> None:
         return
     S = problem.warm["prox"].get("multipliers")
     ascent = dual.Ascent(reduced.quadratic, None if S is None else problem.alpha * S[None])
+    patience = 400 if problem.convex else 40  # steps that may pass without halving the gap
     least, stale = math.inf, 0
     for age in run:
         if age > 1:
             ascent.step()
-        if problem.convex and not stale and ascent.point.stretch[0] * ascent.stiffness[0] < 10:
-            reduced.report_plainly(ascent)
-        else:
-            reduced.report(ascent, ascent.point.bound[0])
+        reduced.report(ascent, ascent.point.bound[0])
         gap = run.objective - run.lower
         least, stale = (gap, 0) if gap < 0.5 * least else (least, stale + 1)
-        if ascent.jammed(1e12 if problem.convex else 1e3)[0]:
-            break
-        if stale > _PATIENCE * (10 if problem.convex else 1):
+        if ascent.jammed(1e12 if problem.convex else 1e3)[0] or stale > patience:
             break
     if not run.finished:
-        reduced.descend(
-            dual.starting_point(reduced.quadratic, ascent.point.W, given), ascent.point.S
-        )
+        start = dual.starting_point(reduced.quadratic, ascent.point.W, given)
+        reduced.descend(start, ascent.point.S)

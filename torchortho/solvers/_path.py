@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.numerics import dot
-from torchortho.losses._base import Datafit, Loss, datafit_of
+from torchortho.losses._base import Datafit, Loss
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.solvers._lower_bounds import by_newton
@@ -34,9 +34,8 @@ def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
     if conjugate is not None and conjugate.free_mean:
         at = by_newton(problem, at, conjugate.free_part)
         G = at.gradient - conjugate.free_part(at.gradient)
-        at = at._replace(
-            gradient=G if length(G) > 1e-10 * length(problem.origin.gradient) else 0 * G
-        )
+        significant = length(G) > 1e-10 * length(problem.origin.gradient)
+        at = at._replace(gradient=G * significant)
     curvature, G = problem.curvature(at), at.gradient
     if conjugate is not None and conjugate.dual and conjugate.unsquared:
         top, span = conjugate.dual(G).max().item(), 1e-3
@@ -64,20 +63,16 @@ def alpha_grid(
     For a norm the first is the least alpha that gives W = 0. A squared penalty never gives 0, so it
     starts where about a tenth of the fit is left.
 
-    Args:
-        loss: From ``torchortho.losses``.
-        penalty: Any penalty but a constraint.
-        count: How many strengths.
-        ratio: The last over the first. By default it is 1e-3 for a norm and 1e-4 otherwise, or less
-            for the hinge and for an ill-conditioned design.
+    ``loss`` comes from ``torchortho.losses``, and ``penalty`` is not a constraint. ``ratio`` is the
+    last strength over the first. By default it is 1e-3 for a norm and 1e-4 otherwise, or less for
+    the hinge and for an ill-conditioned design.
     """
-    if not isinstance(loss, Loss):
+    if not isinstance(loss, (Loss, Datafit)):
         raise TypeError(f"loss must come from torchortho.losses, such as Custom, but got {loss!r}.")
-    check_terms(loss, penalty, None)
-    count = checks.integer("count", count)
+    datafit, count = check_terms(loss, penalty, None), checks.integer("count", count)
     if ratio is not None and checks.number("ratio", ratio, strict=True) >= 1:
         raise ValueError(f"ratio must be below 1; got {ratio}.")
-    found = ranges(datafit_of(loss), penalty)
+    found = ranges(datafit, penalty)
     top, bottom = found[0][0], found[-1][1]
     return np.geomspace(top, bottom if ratio is None else top * ratio, count).tolist()
 
@@ -92,15 +87,9 @@ def path(
 ) -> list[Solution]:
     """Solve at each of ``alphas``, from the largest down, starting each from the one before.
 
-    Args:
-        loss: As for ``solve``.
-        penalty: As for ``solve``.
-        alphas: The strengths, in any order; by default, those of ``alpha_grid``.
-        init: The start for the largest alpha, as for ``solve``.
-        **options: The other options of ``solve``.
-
-    Returns:
-        A ``Solution`` for each alpha, in the order of ``alphas``.
+    The result is a ``Solution`` for each alpha, in the order of ``alphas``, which by default are
+    those of ``alpha_grid``. ``loss``, ``penalty`` and the other ``options`` are as for ``solve``,
+    and ``init`` is the start for the largest alpha.
 
     >>> from torchortho import TraceNorm, losses
     >>> loss = losses.LeastSquares(torch.eye(2), torch.tensor([[3.0, 0.0], [0.0, 1.0]]))
@@ -108,10 +97,8 @@ def path(
     >>> [int(torch.linalg.matrix_rank(fit.weight)) for fit in fits]
     [2, 1, 0]
     """
-    loss = check_terms(loss, penalty, init)
-    if alphas is None:
-        alphas = alpha_grid(loss, penalty)
-    given = checks.native(alphas)
+    datafit: Any = check_terms(loss, penalty, init)
+    given = alpha_grid(datafit, penalty) if alphas is None else checks.native(alphas)
     if isinstance(given, str) or not isinstance(given, Iterable):
         raise TypeError(
             f"alphas must be a sequence of numbers, but got {alphas!r}; see alpha_grid."
@@ -121,5 +108,5 @@ def path(
         raise ValueError("alphas is empty; give at least one strength, or None for a default grid.")
     solutions = {}
     for alpha in sorted(set(strengths), reverse=True):
-        init = solutions[alpha] = solve(loss, penalty, alpha, init=init, **options)
+        init = solutions[alpha] = solve(datafit, penalty, alpha, init=init, **options)
     return [solutions[alpha] for alpha in strengths]

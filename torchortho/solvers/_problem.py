@@ -57,7 +57,6 @@ class Problem:
         self.warm: dict[str, Any] = {"prox": {}}
         self._last: Tensor | None = None
         self._previous: Tensor | None = None
-        loss.reset()
         # A user's function may be undefined at 0.
         self.origin = self.tangent(torch.zeros_like(start) if loss.least == 0 else start)
         self.scale, self.eps = abs(self.origin.value), torch.finfo(start.dtype).eps
@@ -149,9 +148,8 @@ class Problem:
     @property
     def unit(self) -> float:
         """The largest curvature of a column, in the `metric`. Steps are inverse to it."""
-        return (
-            self.scales.square() / (1 if self.metric is None else self.metric)
-        ).max().item() or 1.0
+        metric = 1 if self.metric is None else self.metric
+        return (self.scales.square() / metric).max().item() or 1.0
 
     def rescale(self, W: Tensor) -> None:
         """Estimate the loss at 0 by a parabola along W, and take that as the scale."""
@@ -164,9 +162,8 @@ class Problem:
         total, rounded = 0.0, W.to(self.loss.dtype)
         for weight, part in parts_of(self.penalty) if self.alpha else ():
             # A constraint holds to the rounding of the data's dtype.
-            total += weight * float(
-                (self._small or part)(rounded if part in self.constraints else W)
-            )
+            point = rounded if part in self.constraints else W
+            total += weight * float((self._small or part)(point))
         return self.alpha * total
 
     def penalty_tangent(self, W: Tensor) -> tuple[float, Tensor]:

@@ -2,7 +2,7 @@
 
 A penalty's operators serve batches, autograd and any scale, in about a hundred torch operations.
 On a small matrix, launching those is most of a solver's time. Here the singular values are shrunk
-in NumPy instead, and extreme scales and steps are left to the penalty. That makes the default
+in NumPy instead, and extreme steps are left to the penalty. That makes the default
 ``MultiTaskRegressor`` fit 3.4 times as fast at 10 × 20 weights, and 1.8 times at 30 × 100 (process
 time on one thread).
 """
@@ -47,14 +47,14 @@ class SmallSpectra:
         usable = is_trace_norm or (family.p == 2 and family.squared)
         return cls(traits.penalty, family, like) if usable else None
 
-    def _split(self, W: Tensor) -> tuple[Tensor, Tensor | None] | None:
-        """Return W on the host and its mean row if that is taken out; None at an extreme scale."""
-        W = W.cpu()
-        size = torch.linalg.vector_norm(W).item()
-        if not 1e-100 < size < 1e100 and W.any():
-            return None
-        mean = W.mean(0) if self.centred else None
-        return (W if mean is None else W - mean), mean
+    def _spectrum(self, W: Tensor) -> tuple[np.ndarray, float]:
+        """Return the singular values after any centring, and the norm of what that took out."""
+        if not math.isfinite((W := W.cpu()).sum()):
+            return np.full(len(self.shares), math.nan), math.nan
+        if not self.centred:
+            return torch.linalg.svdvals(W).numpy(), 0.0
+        mean = W.mean(0)
+        return torch.linalg.svdvals(W - mean).numpy(), len(W) ** 0.5 * math.hypot(*mean.tolist())
 
     def _theta(self, sigma: np.ndarray, step: float) -> np.ndarray:
         """Return θ = clip(β·σ − step, a, b). Σθ is piecewise linear in β, and meets the budget."""
@@ -64,38 +64,27 @@ class SmallSpectra:
         return (np.interp(self.shares.sum(), sums, knots) * z - step).clip(self.a, self.b)
 
     def __call__(self, W: Tensor) -> float:
-        if (parts := self._split(W)) is None:
-            return float(self.penalty(W))
-        sigma, mean = torch.linalg.svdvals(parts[0]).numpy(), parts[1]
+        sigma, mean = self._spectrum(W)
         if not self.squared:
             return float(sigma.sum())
-        square = float(sigma @ (sigma / self._theta(sigma, 0.0)))
-        return (square + (0.0 if mean is None else self.mean_weight * _energy(mean, W))) / 2
+        norm = math.hypot(*sigma / self._theta(sigma, 0.0) ** 0.5, mean * self.mean_weight**0.5)
+        return norm * norm / 2
 
     def dual(self, G: Tensor) -> Tensor:
-        if (parts := self._split(G)) is None:
-            return self.penalty.dual(G)
-        sigma, mean = torch.linalg.svdvals(parts[0]).numpy(), parts[1]
-        square = float(self.shares @ sigma**2)
-        if mean is not None and self.mean_weight:
-            square += _energy(mean, G) / self.mean_weight
-        return G.new_tensor(math.sqrt(square))
+        sigma, mean = self._spectrum(G)
+        mean = mean / self.mean_weight**0.5 if self.mean_weight else 0.0
+        return G.new_tensor(math.hypot(*sigma * self.shares**0.5, mean))
 
     def prox(self, Z: Tensor, step: float) -> Tensor:
         stiff = self.squared and not (step > 0 and self.a + step < _MAX_STEP * (self.b - self.a))
-        if stiff or (parts := self._split(Z)) is None:
+        if stiff or not math.isfinite((W := Z.cpu()).sum()):
             return self.penalty.prox(Z, step)
-        U, values, Vh = torch.linalg.svd(parts[0], full_matrices=False)
-        sigma, mean = values.numpy(), parts[1]
+        mean = W.mean(0) if self.centred else None
+        U, values, Vh = torch.linalg.svd(W if mean is None else W - mean, full_matrices=False)
         if self.squared:
-            theta = self._theta(sigma, step)
-            sigma = sigma * theta / (theta + step)
+            theta = self._theta(values.numpy(), step)
+            sigma = values.numpy() * theta / (theta + step)
         else:
-            sigma = np.maximum(sigma - step, 0.0)
+            sigma = np.maximum(values.numpy() - step, 0.0)
         W = (U * torch.from_numpy(sigma)) @ Vh
         return (W if mean is None else W + mean / (1 + step * self.mean_weight)).to(Z.device)
-
-
-def _energy(mean: Tensor, W: Tensor) -> float:
-    """Return the squared norm of the matrix of W's shape whose rows are all ``mean``."""
-    return len(W) * torch.dot(mean, mean).item()

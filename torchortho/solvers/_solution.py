@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from torchortho._core.storage import Versioned
@@ -60,3 +61,14 @@ class Solution(Versioned):
     pairwise_bound: float | None = field(default=None, repr=False)
     # Multipliers and step sizes for ``init=``. Only ever hints, so any key may be absent.
     _warm: dict[str, Any] = field(default_factory=dict, repr=False)
+
+
+def copied(warm: Any, device: torch.device) -> Any:
+    """Copy a warm start, so that using it leaves its solution as it was."""
+    if isinstance(warm, dict):
+        return {key: copied(value, device) for key, value in warm.items()}
+    return warm.to(device, copy=True) if isinstance(warm, Tensor) else warm
+
+
+def warm_start(solution: Solution, device: torch.device) -> dict[str, Any]:
+    return copied(solution._warm, device)

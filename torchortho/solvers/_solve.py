@@ -18,12 +18,11 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.solvers import _gradient
 from torchortho.solvers._admm import admm
-from torchortho.solvers._fista import fista
 from torchortho.solvers._gram import gram
-from torchortho.solvers._pairwise import check_pairwise, pairwise_bound
-from torchortho.solvers._primal_dual import primal_dual
+from torchortho.solvers._lower_bounds import check_pairwise, pairwise_bound
 from torchortho.solvers._problem import Problem, length
-from torchortho.solvers._solution import ConvergenceWarning, Solution
+from torchortho.solvers._proximal import fista, primal_dual
+from torchortho.solvers._solution import ConvergenceWarning, Solution, copied, warm_start
 from torchortho.solvers._stopping import Run, progress_bar
 from torchortho.solvers._sums import simplified
 
@@ -109,23 +108,23 @@ def check_penalty(penalty: Any) -> None:
         raise ValueError(f'penalty needs reduction="sum", but has {penalty.reduction!r}.')
 
 
-def check_terms(loss: Any, penalty: Any, init: Start) -> Loss:
-    """Return the loss as a `Loss`, once it and the penalty are known to be usable."""
+def check_terms(loss: Any, penalty: Any, init: Start) -> Datafit:
+    """Return what the loss offers, once it and the penalty are known to be usable."""
     if not callable(loss) or isinstance(loss, (type, Penalty)):
         raise TypeError(
             "loss must come from torchortho.losses or be a function of W, as in "
             f"solve(losses.LeastSquares(X, Y), penalty, alpha), but got {_kind(loss)}."
         )
     check_penalty(penalty)
-    if isinstance(loss, Loss):
-        return loss
+    if isinstance(loss, (Loss, Datafit)):  # The estimators pass a Datafit of their own.
+        return datafit_of(loss) if isinstance(loss, Loss) else loss
     if init is None:
         raise ValueError(
             "A loss that is a bare function needs init=, such as torch.zeros(T, d), to give the "
             "weight's shape. Or wrap it in torchortho.losses.Custom."
         )
     W = _weight_of(init)
-    return Custom(loss, W.shape, dtype=W.dtype, device=W.device)
+    return datafit_of(Custom(loss, W.shape, dtype=W.dtype, device=W.device))
 
 
 def starting_weight(loss: Datafit, penalty: Penalty, init: Start) -> Tensor:
@@ -141,13 +140,6 @@ def starting_weight(loss: Datafit, penalty: Penalty, init: Start) -> Tensor:
     if not (traits_of(penalty).pairs == "products" and W.ndim == 2):
         checks.scalar(f"{type(penalty).__name__}.forward", penalty(W), ValueError)
     return W
-
-
-def _copied(warm: Any, device: torch.device) -> Any:
-    """Copy a warm start, so that using it leaves its solution as it was."""
-    if isinstance(warm, dict):
-        return {key: _copied(value, device) for key, value in warm.items()}
-    return warm.to(device, copy=True) if isinstance(warm, Tensor) else warm
 
 
 def _with_restarts(
@@ -186,9 +178,6 @@ def solve(
 ) -> Solution:
     """Minimise ``loss(W) + alpha·penalty(W)``, or the loss with ``penalty.norm(W) ≤ radius``.
 
-    A built-in loss with a convex built-in penalty runs until its duality gap proves the answer. A
-    non-convex problem gets a gap where one can be proved, and otherwise a stationary point.
-
     Args:
         loss: From ``torchortho.losses``, or a differentiable function of W together with ``init``.
         penalty: Any ``Penalty`` with ``reduction="sum"``.
@@ -208,16 +197,13 @@ def solve(
             diagonal is the sum of the rest of each row, as with ``gamma="convex"``.
         progress: Show a progress bar once the run has taken two seconds, in a terminal or notebook.
 
-    Returns:
-        The best weight found, with its objective and gap.
-
     >>> from torchortho import TraceNorm, losses
     >>> loss = losses.LeastSquares(torch.eye(2), torch.tensor([[3.0, 0.0], [0.0, 0.5]]))
     >>> fit = solve(loss, TraceNorm(), alpha=0.5)
     >>> fit.converged, round(fit.objective, 4), int(torch.linalg.matrix_rank(fit.weight))
     (True, 1.3125, 1)
     """
-    datafit = datafit_of(check_terms(loss, penalty, init))
+    datafit = check_terms(loss, penalty, init)
     if radius is not None and traits_of(penalty).parts:
         raise ValueError("A sum takes no radius; add constraints.Ball(norm, radius) to it instead.")
     if traits_of(penalty).is_constraint:
@@ -259,7 +245,7 @@ def solve(
         if pairwise is not None:
             check_pairwise(problem)
         if isinstance(init, Solution) and init.solver == solver:
-            problem.resume(_copied(init._warm, W.device))
+            problem.resume(warm_start(init, W.device))
         with progress_bar(max_iter, progress) as bar:
             # Rounding will use up some of the tolerance, above all that of float32 weights.
             run = Run(problem, tol * (0.99 if datafit.dtype == W.dtype else 0.5), max_iter, bar)
@@ -288,7 +274,7 @@ def solve(
             solver=solver,
             alpha=alpha,
             radius=radius,
-            _warm=_copied(problem.warm | {"unit": problem.unit}, W.device),
+            _warm=copied(problem.warm | {"unit": problem.unit}, W.device),
             pairwise_bound=None if pairwise is None else pairwise_bound(problem, W, pairwise),
         )
         kinked = not converged and solver in ("fista", "lbfgs") and problem.at_kink(W)
@@ -310,10 +296,9 @@ def _complaint(solution: Solution, run: Run, tol: float, kinked: bool) -> str:
             "and targets that lie far from 0."
         )
     elif run.age >= run.max_iter:
+        slow = solution.solver.endswith(("gradient", "rda"))
         remedy = "Raise max_iter or tol, or go on from here with init="
-        remedy += (
-            ", or try solver='auto'." if solution.solver.endswith(("gradient", "rda")) else "."
-        )
+        remedy += ", or try solver='auto'." if slow else "."
     elif run.finished:
         remedy = "The objective became non-finite; lower lr, or rescale the data."
     else:

@@ -111,9 +111,8 @@ class Run:
         if self.proved or stationary:
             self.finished = True
             # A start that ends above an earlier one says nothing about the point that is kept.
-            self.converged |= (
-                self._least <= self.objective + self.allowance(objective) or self.proved
-            )
+            as_low = self._least <= self.objective + self.allowance(objective)
+            self.converged |= as_low or self.proved
         self.finished |= not math.isfinite(objective)
         gap = abs(self.objective - self.lower) if self.lower > -math.inf else None
         seconds = time.perf_counter() - self.started
@@ -135,9 +134,8 @@ class Run:
         problem, loss = self.problem, self.problem.loss
         if loss.scales is not None:
             hidden = loss.blur and loss.blur * problem.far(W)
-            doubt += math.sqrt(2 * abs(objective)) * (
-                4 * problem.eps * length(loss.scales * W) + hidden
-            )
+            cancelled = 4 * problem.eps * length(loss.scales * W)
+            doubt += math.sqrt(2 * abs(objective)) * (cancelled + hidden)
         rounding = 16 * problem.eps * max(problem.scale, abs(objective))
         gap = abs(objective - self.lower) + rounding + doubt
         # An optimum near 0 can only be met to rounding. The allowance for that is capped, or

@@ -56,9 +56,6 @@ class _WithPenalty(Datafit):
         self.scales, self.blur, self.variation = loss.scales, loss.blur, loss.variation
         self.convex = loss.convex and penalty.is_convex(loss.shape[-2:][0])
 
-    def reset(self) -> None:
-        self.loss.reset()
-
     def __call__(self, W: Tensor) -> Tensor:
         return self.loss.value(W) + self.penalty(W)
 

@@ -25,7 +25,8 @@ def with_values(entries: csr_array, values: np.ndarray) -> csr_array:
 
 def where(entries: csr_array, mask: np.ndarray) -> csr_array:
     """A matrix that has only the entries at which ``mask`` is set."""
-    return averaged(*(a[mask] for a in (*entries.tocoo().coords, entries.data)), entries.shape)
+    rows, columns = entries.tocoo().coords
+    return averaged(rows[mask], columns[mask], entries.data[mask], entries.shape)
 
 
 def counts(entries: csr_array) -> tuple[np.ndarray, np.ndarray]:

@@ -8,40 +8,71 @@ is α/(α + a) times a k-support problem for L, of strength (α + a)/(b − a): 
 import math
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
+from sklearn.utils import check_random_state
 
+from torchortho._core import checks
 from torchortho.estimators._completion.entries import counts, sides, with_values
 from torchortho.estimators._completion.linalg import inner
 from torchortho.estimators._completion.problem import Factors, Form, Reduced, Shrinkage
 from torchortho.estimators._completion.solver import minimise
+from torchortho.estimators._settings import check_device, own_penalty
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import Family
+from torchortho.penalties._spectral import SpectralKSupportNorm
+from torchortho.penalties._traits import Family, traits_of
 
 
-@dataclass(frozen=True)
+def _family(penalty: Penalty) -> Family:
+    traits = traits_of(penalty)
+    if traits.family is None or traits.item_axes != 2 or traits.family.mean_weight is not None:
+        raise TypeError(
+            "penalty must be a TraceNorm, SpectralKSupportNorm or SpectralBoxNorm, a Spectral of a "
+            f"KSupportNorm or BoxNorm, or a list of those, with its own forward; got {penalty!r}."
+        )
+    return traits.family
+
+
 class Options:
-    """An estimator's checked parameters, with None for "auto". The defaults suit the imputer."""
+    """An estimator's checked parameters, with None for "auto", for a matrix of ``shape``."""
 
-    penalties: list[Penalty]
-    reserve: bool  # whether the second penalty is k = 1, tried only if one direction dominates
-    alpha: float | None
-    max_rank: int | None
-    search_rank: bool  # whether a max_rank of None stands for "auto", and not for no limit
-    tol: float
-    max_iter: int
-    fraction: float
-    random: np.random.RandomState
-    device: torch.device
-    precise: bool = False  # whether to use float64 at any tol
-    radius: float | None = None
-    biases: bool = False
-    bias_alpha: float | None = None
-    threshold: float | None = 0.0
-    clip: bool = False
-    metric: str = "rmse"
+    def __init__(self, model: Any, shape: tuple[int, int]) -> None:
+        # The imputer lacks the parameters that are read with a default.
+        radius, ridge = getattr(model, "radius", None), getattr(model, "bias_alpha", "auto")
+        self.radius = None if radius is None else checks.number("radius", radius, strict=True)
+        self.biases = checks.flag("biases", getattr(model, "biases", False))
+        self.bias_alpha = checks.auto_or_number("bias_alpha", ridge, strict=True)
+        self.threshold = checks.auto_or_number("threshold", getattr(model, "threshold", 0.0))
+        self.clip = checks.flag("clip", getattr(model, "clip", False))
+        self.metric = checks.choice("metric", getattr(model, "metric", "rmse"), ("rmse", "mae"))
+        self.alpha = checks.auto_or_number("alpha", model.alpha, strict=True)
+        if self.radius and self.alpha:
+            raise ValueError("Give alpha to penalise or radius to constrain, but got both.")
+        self.search_rank = model.max_rank == "auto"
+        unlimited = self.search_rank or model.max_rank is None
+        self.max_rank = None if unlimited else checks.integer("max_rank", model.max_rank)
+        self.tol = checks.number("tol", model.tol)
+        self.max_iter = checks.integer("max_iter", model.max_iter)
+        self.fraction = checks.number("validation_fraction", model.validation_fraction, strict=True)
+        if self.fraction >= 1:
+            raise ValueError(f"validation_fraction must be below 1; got {self.fraction:g}.")
+        self.random = check_random_state(model.random_state)
+        self.device = check_device(model.device)
+
+        listed = model.penalty if isinstance(model.penalty, (list, tuple)) else [model.penalty]
+        if not listed:
+            raise ValueError("penalty is an empty list; give at least one penalty, or None.")
+        self.penalties = [own_penalty(item) for item in listed]
+        #: Whether a second penalty, k = 1, is to be tried if one direction dominates.
+        self.reserve = model.penalty is None and not (self.alpha or self.radius)
+        if model.penalty is None and min(shape) <= 2:  # k = 2 would be a ridge, and predict 0.
+            self.penalties = [SpectralKSupportNorm(1, squared=True)]
+        elif self.reserve:
+            self.penalties.append(SpectralKSupportNorm(1, squared=True))
+        self.families = [_family(penalty) for penalty in self.penalties]
 
 
 @dataclass(frozen=True)
@@ -77,17 +108,17 @@ class Observations:
     """Observed entries on a device, centred and scaled so that float32 suffices in any unit."""
 
     def __init__(
-        self, entries: csr_array, options: Options, like: "Observations | None" = None
+        self, entries: csr_array, options: Options, scale: float = 0.0, precise: bool = False
     ) -> None:
-        """Take the scale of ``like``, if given, so that its fits can warm-start these."""
+        """Given the ``scale`` of other observations, their fits can warm-start these."""
         self.entries, self.options = entries, options
         self.range = float(entries.data.min()), float(entries.data.max())
         self.baseline = float(np.clip(entries.data.mean(), *self.range))
         self.mean = self.baseline if options.biases else 0.0
         values = entries.data - self.mean
-        self.scale: float = like.scale if like else float(np.abs(values).max()) or 1.0
+        self.scale = scale or float(np.abs(values).max()) or 1.0
         values /= self.scale
-        dtype = torch.float64 if options.precise or options.tol < 1e-4 else torch.float32
+        dtype = torch.float64 if precise or options.tol < 1e-4 else torch.float32
         self.sides = sides(entries, torch.as_tensor(values, dtype=dtype, device=options.device))
         rows, columns = (count / entries.nnz for count in counts(entries))
         #: The loss's curvature along the best observed rows and columns: if all are alike, the
@@ -118,7 +149,7 @@ class Observations:
         resolved = 4 * fit.rounding < self.options.tol * fit.objective
         if resolved or self.sides[0].values.dtype == torch.float64:
             return fit
-        precise = Observations(self.entries, replace(self.options, precise=True), self)
+        precise = Observations(self.entries, self.options, self.scale, precise=True)
         return precise.fit(setting, replace(fit, factors=fit.factors.double()))
 
     def fit(self, setting: Setting, start: Fit | None = None, *, rough: bool = False) -> Fit:
@@ -141,9 +172,8 @@ class Observations:
             n_iter += fit.n_iter
             if fit.converged or not fit.norm or fit.n_iter == self.options.max_iter:
                 break
-            excess = math.log(
-                alpha * fit.norm / strength if form == "plain" else strength / fit.norm
-            )
+            ratio = alpha * fit.norm / strength if form == "plain" else strength / fit.norm
+            excess = math.log(ratio)
             if before is not None:
                 slope = min(max((excess - before[0]) / before[1], slope / 4, 1e-3), 1.0)
             move = min(max(-excess / slope, -2.0), 2.0)

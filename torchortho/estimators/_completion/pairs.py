@@ -26,9 +26,7 @@ def read_pairs(name: str, X: Any, fitted: list[Any] | None = None) -> Pairs:
         raise ValueError(f"{name} has the columns {fitted[::-1]}; use fit's order, {fitted}.")
     if scipy.sparse.issparse(X) or (isinstance(X, torch.Tensor) and X.layout != torch.strided):
         return _read_sparse(name, X)
-    advice = (
-        f"{name} must hold (row id, column id) pairs, with shape (n, 2), or be a sparse matrix."
-    )
+    advice = f"{name} must hold (row id, column id) pairs, of shape (n, 2), or be a sparse matrix."
     if hasattr(X, "nlevels"):  # a pandas index
         X = X.to_frame(index=False)
     if hasattr(X, "shape"):
@@ -72,9 +70,10 @@ def column_names(X: Any) -> list[Any] | None:
     return None if names is None else list(names)
 
 
-def read_values(names: tuple[str, str], pairs: Pairs, y: Any) -> np.ndarray:
-    """The pairs' values as finite floats: ``y``, or what the sparse matrix stores."""
-    X_name, name = names
+def read_entries(X: Any, y: Any, fitted: Any = None, suffix: str = "") -> tuple[Pairs, np.ndarray]:
+    """The pairs, and their values as finite floats: ``y``, or what a sparse matrix stores."""
+    X_name, name = f"X{suffix}", f"y{suffix}"
+    pairs = read_pairs(X_name, X, fitted)
     if pairs.values is not None:
         if y is not None:
             raise ValueError(f"A sparse {X_name} holds its own values, so {name} must be None.")
@@ -93,4 +92,4 @@ def read_values(names: tuple[str, str], pairs: Pairs, y: Any) -> np.ndarray:
             f"{name} has {len(bad)} non-finite value(s) (NaN or infinity), the first at position "
             f"{bad[0]}; leave out the entries that were not observed."
         )
-    return values.reshape(count)
+    return pairs, values.reshape(count)

@@ -11,8 +11,9 @@ import torch
 from scipy.sparse import csr_array
 
 from torchortho.estimators._completion.cut import Triplets, cut, remainder_bound
+from torchortho.estimators._completion.entries import where
 from torchortho.estimators._completion.observations import Fit, Observations, Setting
-from torchortho.estimators._completion.problem import Shrinkage
+from torchortho.estimators._completion.problem import Form, Shrinkage
 from torchortho.penalties._traits import Family
 
 _RATIO = 2.0  # between neighbouring strengths on a path
@@ -215,3 +216,30 @@ def stated_strength(fit: Fit) -> float:
     if setting.form == "squared" and not setting.family.squared and fit.norm:
         return setting.strength * fit.norm
     return setting.strength
+
+
+def validated(data: Observations, validation: csr_array | None) -> tuple[Trial, list[Any]]:
+    """Choose the "auto" settings on ``validation``, or else on random entries, and fit."""
+    options, entries = data.options, data.entries
+    strength = options.radius or options.alpha
+    forms: list[Form] = ["ball", "ball"] if options.radius else ["plain", "squared"]
+    shared = strength or 1.0, options.bias_alpha, options.max_rank
+    settings = [Setting(family, forms[family.squared], *shared) for family in options.families]
+    settled = strength and len(settings) == 1 and options.threshold is not None
+    if settled or (validation is None and entries.nnz < 2):
+        return Trial(0, data.final_fit(settings[0]), options.threshold or 0.0, np.nan), []
+
+    training = data
+    if validation is None:
+        count = min(max(round(options.fraction * entries.nnz), 1), entries.nnz - 1)
+        held = options.random.permutation(entries.nnz) < count
+        training = Observations(where(entries, ~held), options, data.scale)
+        validation = where(entries, held)
+    search = Search(training, validation)
+    best = search.best_setting(settings) if strength else search.best_path(settings)
+    start, setting = best.fit, best.fit.setting
+    if setting.form == "squared" and not setting.family.squared:
+        if training is not data:
+            start = data.fit(setting, start, rough=True)
+        setting = replace(setting, form="plain", strength=stated_strength(start))
+    return replace(best, fit=data.final_fit(setting, start)), search.records
