@@ -20,12 +20,7 @@ class Subgradient(PenalizedOptimizer):
     t counts each parameter's steps from 1. The iterates only hover near zeros, low rank or
     orthogonality: ``ProxSGD`` reaches them.
 
-    Args:
-        params: Parameters or groups of them, as for any optimizer of torch.
-        lr: The length of the first step, per unit of gradient.
-        penalty: Any penalty that has a gradient, or None for an unpenalised group.
-        alpha: The penalty's strength.
-        layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
+    The arguments are as in ``ProxSGD``, but the penalty needs a gradient in place of a prox.
     """
 
     def __init__(

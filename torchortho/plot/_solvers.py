@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks
-from torchortho.plot._figure import axes
+from torchortho.plot._figure import new_axes
 from torchortho.solvers import Solution
+
+Fits = Solution | Sequence[Solution] | Mapping[str, Solution]
 
 
 def _solutions(fits: Any) -> list[Solution]:
@@ -22,12 +24,7 @@ def _solutions(fits: Any) -> list[Solution]:
     return list(fits)
 
 
-def convergence(
-    fits: Solution | Sequence[Solution] | Mapping[str, Solution],
-    *,
-    x: str = "iteration",
-    ax: Any = None,
-) -> Any:
+def convergence(fits: Fits, *, x: str = "iteration", ax: Any = None) -> Any:
     """Draw each run's excess objective (solid) and proved gap (dashed), and return the axes.
 
     The excess is measured from the least objective among the runs with the same alpha or radius.
@@ -40,7 +37,7 @@ def convergence(
     checks.choice("x", x, ("iteration", "seconds"))
     runs = _solutions(list(fits.values()) if isinstance(fits, Mapping) else fits)
     labels = list(fits) if isinstance(fits, Mapping) else [fit.solver for fit in runs]
-    ax, drawn = axes(ax), False
+    ax, drawn = ax or new_axes()[0], False
     for label, fit in zip(labels, runs, strict=True):
         peers = [run for run in runs if (run.alpha, run.radius) == (fit.alpha, fit.radius)]
         best = min(run.history[-1].objective for run in peers)
@@ -91,7 +88,7 @@ def path(fits: Sequence[Solution], show: str = "singular values", *, ax: Any = N
     curves = torch.stack([view(W) for W in weights])
     if curves.shape[1] > _MAX_LINES:
         curves = curves[:, curves.abs().amax(0).topk(_MAX_LINES).indices]
-    ax = axes(ax)
+    ax = ax or new_axes()[0]
     if curves.numel():
         ax.plot(strengths, curves.numpy(), linewidth=1, marker="." if len(runs) == 1 else None)
     if strengths[0] > 0:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,22 +15,10 @@ from torchortho._core.numerics import nonzero, peak
 from torchortho._linalg.rank import numerical_rank
 from torchortho._model.kinds import derives_from
 from torchortho._model.select import all_weights
-from torchortho.plot._figure import axes
+from torchortho.plot._figure import new_axes
 from torchortho.solvers import Solution
 from torchortho.training._regularizer import Regularizer, run_of
 from torchortho.training._report import item_name
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
-class Fitted(Protocol):
-    """A linear model of scikit-learn's kind."""
-
-    coef_: np.ndarray
-
-
-Source = Tensor | np.ndarray | nn.Module | Regularizer | Solution | Mapping[str, Any] | Fitted
 
 _MOST_PANELS, _MOST_LABELS = 64, 10
 #: An image has at most this many cells a side. Beyond that, a cell stands for a block of entries.
@@ -47,10 +35,12 @@ class _Panel(NamedTuple):
     condensed: Callable[[], Tensor]
     #: For an update W − W₀, the noise that the rounding of W leaves in it.
     rounding: Callable[[], Tensor | None] = lambda: None
+    #: The matrix's place in the batch that those return.
+    item: tuple[int, ...] = ()
 
 
 def gram(
-    source: Source, *, layout: LayoutName = None, normalize: bool = True, ax: Any = None
+    source: object, *, layout: LayoutName = None, normalize: bool = True, ax: Any = None
 ) -> Any:
     """Draw the cosines between the rows, or their products W Wᵀ if not ``normalize``.
 
@@ -64,24 +54,20 @@ def gram(
         layout: For a tensor, its layout as in ``as_matrix``, by default a batch.
             For a layer, a layout in place of its own, ``"columns"`` or ``"blocks:n"``.
         normalize: Draw cosines. A zero row is orthogonal to all.
-        ax: Matplotlib axes, one for each matrix; by default those of a new figure.
-
-    Returns:
-        The axes, or for several matrices a flat array of them.
+        ax: Matplotlib axes, one for each matrix; by default those of a new figure. They are
+            returned, as a flat array if there are several.
     """
     normalize = checks.flag("normalize", normalize)
 
-    def draw(ax: "Axes", panel: _Panel) -> None:
-        rows = _exact(panel.name, panel.condensed())
+    def draw(ax: Any, panel: _Panel) -> None:
+        rows = _exact(panel.name, panel.condensed()[panel.item])
         if normalize:
             rows = rows / peak(rows, 1)
             rows = rows / nonzero(rows.norm(dim=-1, keepdim=True))
-        count = len(rows)
-        block = math.ceil(count / _CELLS)
-        strips = (_blocks(strip @ rows.mT, block) for strip in rows.split(block))
-        cells = torch.cat([s.gather(-1, s.abs().argmax(-1, keepdim=True))[..., 0] for s in strips])
+        count, block = len(rows), _block(rows.shape)[0]
+        cells = torch.cat([_extremes(strip @ rows.mT, block) for strip in rows.split(block)])
         limit = 1.0 if normalize else float(nonzero(cells.abs().max()))
-        image = _image(ax, cells, (count, count), (block, block), "RdBu_r", (-limit, limit))
+        image = _image(ax, cells, (count, count), cmap="RdBu_r", clim=(-limit, limit))
         ax.figure.colorbar(image, ax=ax, shrink=0.8, label="cosine" if normalize else "product")
         ax.set(xlabel="row", ylabel="row", aspect="equal")
 
@@ -90,25 +76,24 @@ def gram(
 
 @torch.no_grad()
 def spectrum(
-    source: Source, *, layout: LayoutName = None, log: bool = False, ax: Any = None
+    source: object, *, layout: LayoutName = None, log: bool = False, ax: Any = None
 ) -> Any:
     """Draw each matrix's singular values as a curve, labelled with its rank, and return the axes.
 
-    Args:
-        source: As for ``gram``. The rank is the one that a regularizer's report gives.
-        layout: As for ``gram``.
-        log: Use a logarithmic axis, with a floor far below the rounding of the weight's dtype.
-        ax: Matplotlib axes for all the curves; by default those of a new figure.
+    ``source`` and ``layout`` are as for ``gram``, and all the curves share ``ax``. The rank is the
+    one that a regularizer's report gives. ``log`` makes the axis logarithmic, with a floor far
+    below the rounding of the weight's dtype.
     """
     log, curves = checks.flag("log", log), []
     for panel in _limited(_panels(source, layout)):
-        rows, count = panel.condensed(), min(panel.shape)
+        rows, count = panel.condensed()[panel.item], min(panel.shape[-2:])
         sigma = torch.linalg.svdvals(_exact(panel.name, rows))[:count]
-        found = numerical_rank(sigma, rows.shape, rows.dtype, noise=panel.rounding())
+        noise = None if (noises := panel.rounding()) is None else noises[panel.item]
+        found = numerical_rank(sigma, rows.shape, rows.dtype, noise=noise)
         rank = f"rank {int(found)} of {count}"
         floor = sigma[0] * torch.finfo(rows.dtype).eps / count if log else 0.0
         curves.append((sigma.clamp_min(floor), f"{_title(panel.name)}: {rank}".removeprefix(": ")))
-    ax = axes(ax)
+    ax = ax or new_axes()[0]
     for sigma, label in curves:
         style = ".-" if len(sigma) <= 64 else "-"
         ax.plot(range(1, len(sigma) + 1), sigma.numpy(), style, label=label)
@@ -124,7 +109,7 @@ def spectrum(
     return ax
 
 
-def support(source: Source, *, layout: LayoutName = None, tol: float = 0.0, ax: Any = None) -> Any:
+def support(source: object, *, layout: LayoutName = None, tol: float = 0.0, ax: Any = None) -> Any:
     """Draw in black the entries whose magnitude is above ``tol`` times the largest.
 
     The other arguments and the result are as for ``gram``. Along a side longer than 256, a cell
@@ -132,42 +117,35 @@ def support(source: Source, *, layout: LayoutName = None, tol: float = 0.0, ax: 
     """
     tol = checks.number("tol", tol)
 
-    def draw(ax: "Axes", panel: _Panel) -> None:
-        sizes = _exact(panel.name, panel.rows()).abs()
+    def draw(ax: Any, panel: _Panel) -> None:
+        sizes = _exact(panel.name, panel.rows()[panel.item]).abs()
         used = (sizes > tol * sizes.max()).float()
-        block = math.ceil(used.shape[0] / _CELLS), math.ceil(used.shape[1] / _CELLS)
-        cells = nn.functional.avg_pool2d(used[None], block, ceil_mode=True)[0]
-        _image(ax, cells, used.shape, block, "Greys", (0, 1))
+        cells = nn.functional.avg_pool2d(used[None], _block(used.shape), ceil_mode=True)[0]
+        _image(ax, cells, used.shape, cmap="Greys", clim=(0, 1))
         ax.set(xlabel=f"column ({1 - float(used.mean()):.1%} zeros)", ylabel="row")
 
     return _figure(source, layout, ax, draw)
 
 
-def _blocks(strip: Tensor, block: int) -> Tensor:
-    """Return ``(1, blocks, entries)``: the entries of each square block of a strip of rows."""
-    padded = nn.functional.pad(strip, (0, -strip.shape[1] % block))
-    return padded.mT.reshape(1, -1, block * len(strip))
+def _block(shape: tuple[int, ...]) -> list[int]:
+    """Return the sides of the block that a cell stands for."""
+    return [math.ceil(side / _CELLS) for side in shape]
 
 
-def _image(
-    ax: "Axes",
-    cells: Tensor,
-    shape: tuple[int, ...],
-    block: tuple[int, int],
-    colours: str,
-    limits: tuple[float, float],
-) -> Any:
+def _extremes(strip: Tensor, block: int) -> Tensor:
+    """Return, as a row, the entry of largest magnitude in each square block of a strip of rows."""
+    sizes, window = strip.abs()[None], (len(strip), block)
+    _, places = nn.functional.max_pool2d(sizes, window, ceil_mode=True, return_indices=True)
+    return strip.take(places[0])
+
+
+def _image(ax: Any, cells: Tensor, shape: tuple[int, ...], **colours: Any) -> Any:
     """Show cells that each cover a block, on axes that count the matrix's own rows and columns."""
-    height, width = (size * side - 0.5 for size, side in zip(cells.shape, block, strict=True))
-    image = ax.imshow(
-        cells.numpy(),
-        colours,
-        clim=limits,
-        extent=(-0.5, width, height, -0.5),
-        aspect="auto",
-        # Where the cells outnumber the pixels, picking the nearest would drop some.
-        interpolation="nearest" if max(cells.shape) <= _CELLS // 2 else "antialiased",
-    )
+    height, width = np.multiply(cells.shape, _block(shape)) - 0.5
+    # Where the cells outnumber the pixels, picking the nearest would drop some.
+    blend = "nearest" if max(cells.shape) <= _CELLS // 2 else "antialiased"
+    extent = -0.5, width, height, -0.5
+    image = ax.imshow(cells.numpy(), extent=extent, aspect="auto", interpolation=blend, **colours)
     ax.set(xlim=(-0.5, shape[1] - 0.5), ylim=(shape[0] - 0.5, -0.5))
     ax.locator_params(integer=True, min_n_ticks=1)
     return image
@@ -177,21 +155,6 @@ def _exact(name: str, rows: Tensor) -> Tensor:
     if rows.is_meta or not rows.isfinite().all():
         raise ValueError(f"{name or 'The matrix'} must hold finite values to be drawn.")
     return rows.detach().cpu().double()
-
-
-def _split(whole: _Panel) -> list[_Panel]:
-    """Give each item of a batch a panel of its own."""
-
-    def item(index: tuple[int, ...]) -> _Panel:
-        return _Panel(
-            item_name(whole.name, index),
-            whole.shape[-2:],
-            lambda: whole.rows()[index],
-            lambda: whole.condensed()[index],
-            lambda: None if (noise := whole.rounding()) is None else noise[index],
-        )
-
-    return [item(index) for index in np.ndindex(*whole.shape[:-2])]
 
 
 def _panels(source: object, layout: LayoutName) -> list[_Panel]:
@@ -205,10 +168,8 @@ def _panels(source: object, layout: LayoutName) -> list[_Panel]:
     if isinstance(source, Regularizer):
         if layout is not None:
             raise ValueError("A Regularizer has its own layouts; pass layout= to it instead.")
-        found = [
-            _Panel(t.name, t.shape, t.matrix, t.condensed, t.rounding)
-            for t in run_of(source).selection.current()
-        ]
+        terms = run_of(source).selection.current()
+        found = [_Panel(t.name, t.shape, t.matrix, t.condensed, t.rounding) for t in terms]
     elif isinstance(source, nn.Module):
         if derives_from(source, "BaseTunerLayer", "peft"):
             raise ValueError(
@@ -227,7 +188,8 @@ def _panels(source: object, layout: LayoutName) -> list[_Panel]:
             "source must be a tensor, an array, a layer, a Regularizer, a Solution, a fitted "
             f"linear estimator or a dict of those, but got {type(source).__name__}."
         )
-    return [panel for whole in found for panel in _split(whole)]
+    items = [(whole, item) for whole in found for item in np.ndindex(*whole.shape[:-2])]
+    return [whole._replace(name=item_name(whole.name, item), item=item) for whole, item in items]
 
 
 def _title(name: str) -> str:
@@ -243,28 +205,16 @@ def _limited(panels: list[_Panel]) -> list[_Panel]:
     return panels
 
 
-def _grid(count: int) -> list["Axes"]:
-    """Return the axes of a new figure."""
-    figure = axes().figure
-    if count == 1:
-        return figure.axes
-    columns = count if count <= 3 else math.ceil(count**0.5)
-    lines = math.ceil(count / columns)
-    figure.clear()
-    figure.set_size_inches(4.4 * columns, 3.6 * lines)
-    return [figure.add_subplot(lines, columns, index + 1) for index in range(count)]
-
-
 @torch.no_grad()
 def _figure(
-    source: Source, layout: LayoutName, ax: Any, draw: Callable[["Axes", _Panel], None]
+    source: object, layout: LayoutName, ax: Any, draw: Callable[[Any, _Panel], None]
 ) -> Any:
     panels = _limited(_panels(source, layout))
     if ax is not None and np.size(ax) != len(panels):
         raise ValueError(
             f"Got {len(panels)} matrices and {np.size(ax)} axes; pass one for each, or no ax."
         )
-    grid = np.ravel(np.array(_grid(len(panels)) if ax is None else ax, dtype=object))
+    grid = np.ravel(np.array(new_axes(len(panels)) if ax is None else ax, dtype=object))
     for one, panel in zip(grid, panels, strict=True):
         draw(one, panel)
         if panel.name:
