@@ -14,7 +14,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import not_differentiable
 from torchortho._core.numerics import NOISE, full_precision, widest, working
-from torchortho._linalg import Decomposition, spectral_shrink
+from torchortho._linalg.decomposition import Decomposition, spectral_shrink
 from torchortho._linalg.rows import lengths, rescaled
 from torchortho.penalties._base import Penalty, WarmStart
 from torchortho.penalties._builtin import Builtin

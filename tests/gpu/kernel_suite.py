@@ -253,7 +253,6 @@ def test_float64_is_refused():
 def auto(monkeypatch):
     """Have "auto" try the kernels at any size, with no form yet tried. Yield their launches."""
     shrink(monkeypatch, panel=64)
-    monkeypatch.setattr(to._kernels.tiles, "defers", lambda *_: False)
     monkeypatch.setattr(trial, "_passed", set())
     monkeypatch.setattr(trial, "_failed", set())
     monkeypatch.setattr(to._kernels, "_suits_kernels", trial.passes)

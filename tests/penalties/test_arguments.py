@@ -136,7 +136,10 @@ def test_a_subclass_with_other_arguments_can_be_printed():
 
 @pytest.mark.parametrize(
     "penalty",
-    [to.Orthogonality(), NORM, to.GroupLasso(), to.KSupportNorm(2), to.functional.trace_norm],
+    [
+        *(to.Orthogonality(), NORM, to.GroupLasso(), to.KSupportNorm(2), to.Coherence()),
+        *(to.functional.trace_norm, to.functional.coherence),
+    ],
 )
 @pytest.mark.parametrize(
     "layer", [torch.nn.Conv2d(2, 4, (1, 3)), torch.nn.Conv3d(2, 4, 1)], ids=repr

@@ -75,7 +75,7 @@ class _Recipe:
         inputs, kept = saved[: len(self.needs)], saved[len(self.needs) + self.constants :]
         if self.pullback is not None:
             return self.pullback(upstream, *kept)
-        return [_scaled(g, upstream, x) for g, x in zip(kept, inputs, strict=True)]
+        return [_scaled(g, upstream, x) for g, x in zip(kept, inputs, strict=False)]
 
     def plain(self, *tensors: Any) -> Sequence[Tensor]:
         if isinstance(self.twin, str):
@@ -99,10 +99,10 @@ def differentiate(
 ) -> Any:
     """Evaluate ``rule`` on inputs of one batch shape, and give the result its derivatives.
 
-    With no ``pullback`` the rule returns one value per item and then each input's gradient. It
-    runs with autocast off and never sees a ``vmap`` wrapper, so it may work in place. ``twin`` may
-    be a message that says why there is none. With several ``results`` a tuple is returned, and all
-    but the first must have a gradient of zero.
+    With no ``pullback`` the rule returns one value per item, each input's gradient, and anything
+    else that the twin needs. It runs with autocast off and never sees a ``vmap`` wrapper, so it may
+    work in place. ``twin`` may be a message that says why there is none. With several ``results`` a
+    tuple is returned, and all but the first must have a gradient of zero.
     """
     if in_forward_mode() and not isinstance(twin, str):
         # torch would silently drop an outer tangent that passed through a custom `jvp`.
@@ -267,52 +267,40 @@ def second_order_only(x: Tensor) -> Tensor:
     return _truncated(x, 2)
 
 
-class _Refuse(torch.autograd.Function):
+class _Guard(torch.autograd.Function):
+    """A copy of ``x`` whose derivative raises, or with ``once`` its second derivative."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(result: Tensor, message: str, *inputs: Tensor) -> Tensor:
-        return result.clone()
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.message = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, *_: Tensor) -> None:
-        raise NotImplementedError(ctx.message)
-
-
-class _FirstOrder(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: Tensor) -> Tensor:
+    def forward(x: Tensor, once: bool, message: str, *inputs: Tensor) -> Tensor:
         return x.clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        x, ctx.once, ctx.message = inputs[:3]
+        if ctx.once:
+            ctx.save_for_backward(x)
+            ctx.save_for_forward(x)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return not_differentiable(gradient, _OPERATOR_ORDER, *ctx.saved_tensors)
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        if not ctx.once:
+            raise NotImplementedError(ctx.message)
+        return not_differentiable(gradient, ctx.message, *ctx.saved_tensors), None, None
 
 
-class _RefuseEitherMode(_Refuse):
-    """`_Refuse` in forward mode. It is a class apart, as the compiler rejects any ``jvp``."""
+class _GuardEitherMode(_Guard):
+    """`_Guard` in forward mode too. It is a class apart, as the compiler rejects any ``jvp``."""
 
-    jvp = staticmethod(_Refuse.backward)
-
-
-class _FirstOrderEitherMode(_FirstOrder):
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+    def jvp(ctx: Any, tangent: Tensor, *_: object) -> Tensor:
+        if not ctx.once:
+            raise NotImplementedError(ctx.message)
         # torch hides the outer tangents here, and with them the derivative that must raise.
         with forward_ad._set_fwd_grad_enabled(True):
             primal = forward_ad.unpack_dual(ctx.saved_tensors[0]).primal
-            return not_differentiable(tangent, _OPERATOR_ORDER, primal)
+            return not_differentiable(tangent, ctx.message, primal)
 
 
 def tracked(*tensors: Tensor) -> bool:
@@ -329,18 +317,14 @@ def tracked(*tensors: Tensor) -> bool:
 
 def not_differentiable(result: Tensor, message: str, *inputs: Tensor) -> Tensor:
     """Return ``result``, such that differentiating it with respect to ``inputs`` raises."""
-    refuse = _RefuseEitherMode if in_forward_mode() else _Refuse
-    return refuse.apply(result, message, *inputs) if tracked(result, *inputs) else result
+    guard = _GuardEitherMode if in_forward_mode() else _Guard
+    return guard.apply(result, False, message, *inputs) if tracked(result, *inputs) else result
 
 
 def first_order(x: Tensor) -> Tensor:
     """Return ``x`` for a computation whose graph is right for first derivatives alone."""
-    guard = _FirstOrderEitherMode if in_forward_mode() else _FirstOrder
-    return guard.apply(x) if tracked(x) else x
-
-
-def _same(x: Tensor) -> Tensor:
-    return x
+    guard = _GuardEitherMode if in_forward_mode() else _Guard
+    return guard.apply(x, True, _OPERATOR_ORDER) if tracked(x) else x
 
 
 def vjp(
@@ -363,7 +347,8 @@ def vjp(
         found = torch.func.vjp(used, *given)[1](weights)
     else:
         keep = torch.is_grad_enabled()
-        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
+        no_hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        with torch.enable_grad(), no_hooks:
             # An alias of its own keeps the gradient of one input from passing through another.
             given = [x.view_as(x) if x.requires_grad else x.clone().requires_grad_() for x in given]
             live = [(y, u) for y, u in zip(used(*given), weights, strict=True) if y.requires_grad]
@@ -377,22 +362,13 @@ def vjp(
     return [x if x is None else next(gradients) for x in inputs]
 
 
-def constant_vjp(
-    function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return ``function(x)`` and ``upstream`` times its Jacobian, both as constants."""
+def constant_vjp(function: Callable[[Tensor], Tensor], x: Tensor, upstream: Tensor) -> Tensor:
+    """Return ``upstream`` times the Jacobian of ``function`` at ``x``, as a constant."""
     if in_forward_mode() and forward_ad._is_fwd_grad_enabled():
         with forward_ad._set_fwd_grad_enabled(False):  # `function` may hold a tangent of its own.
             return constant_vjp(function, x, upstream)
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        value, pullback = torch.func.vjp(function, x)[:2]
-        return value.detach(), pullback(upstream, create_graph=False)[0].detach()
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, _same):
-        leaf = x.detach().requires_grad_()
-        value = function(leaf)
-    if not value.requires_grad:
-        return value, torch.zeros_like(x)
-    return value.detach(), torch.autograd.grad(value, leaf, upstream, materialize_grads=True)[0]
+    with torch.no_grad():
+        return vjp(lambda x: [function(x)], [x.detach()], [upstream])[0].detach()
 
 
 def value_and_gradient(

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from torchortho._core.numerics import accumulator, full_precision, is_plain
+from torchortho._core.numerics import accumulator, full_precision, is_plain, working
 from torchortho._core.products import has_mixed_products
-from torchortho._kernels import halves, squares, tiles, tuning
+from torchortho._kernels import squares, tiles, tuning, walk
 from torchortho._kernels.pairs import Pairs, Results
 
 BACKENDS = ("auto", "torch", "triton")
@@ -54,9 +54,12 @@ def _in_torch(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Re
             return squares.pair_penalty(inputs, pairs, needs)
         return tiles.cosines(squares.pair_penalty, inputs, pairs, needs)
     narrow = has_mixed_products(W.dtype, W.device)
-    if narrow and (pairs.normalize or not tiles.is_single(inputs)):
-        return tiles.in_chunks(halves.pair_penalty, inputs, pairs, needs)
-    return tiles.pair_penalty(inputs, pairs, needs)
+    if not narrow:
+        inputs = [working(x) for x in inputs]
+    # A single tile takes cosines from unit rows, which a half type would round.
+    single = tiles.is_single(inputs) and not (narrow and pairs.normalize)
+    route = tiles.pair_penalty if single else walk.pair_penalty
+    return tiles.in_chunks(route, inputs, pairs, needs)
 
 
 def _takes_small_side(inputs: list[Tensor], pairs: Pairs) -> bool:

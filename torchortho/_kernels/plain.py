@@ -34,8 +34,6 @@ def values(inputs: list[Tensor], pairs: Pairs) -> Tensor:
         return terms.sum((-2, -1))
     K = pairs.matrix
     if K is None:
-        K = torch.full(diagonal.shape, pairs.within, dtype=G.dtype, device=G.device)
-        if pairs.labels is not None:
-            K = K.masked_fill(pairs.labels[:, None] != pairs.labels, pairs.between)
-        K = K.masked_fill(diagonal, pairs.gamma)
+        ones = torch.ones(diagonal.shape, dtype=G.dtype, device=G.device)
+        K = tiles.weigh(ones, pairs, slice(None), slice(None), diagonal=True)
     return (terms * (K.masked_fill(diagonal, 0) if pairs.normalize else K)).sum((-2, -1)) / 2

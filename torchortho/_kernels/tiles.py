@@ -1,16 +1,13 @@
-"""Penalties on pairs of rows in plain torch, from tiles of the Gram matrix.
+"""Penalties on pairs of rows in plain torch, where one tile holds the whole Gram matrix.
 
-Each tile of the upper triangle gives its share of the value and of two row blocks of the gradient.
-That is 1.5 full matrix products where autograd does 3, and no T × T array.
+The other routes share its helpers.
 """
-
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from torchortho._core.numerics import NOISE, accumulator, peak
-from torchortho._core.products import add_rounded_product, has_mixed_products, product, wide_product
+from torchortho._core.products import add_rounded_product, product, wide_product
 from torchortho._kernels.pairs import Pairs, Results, Route
 
 
@@ -19,39 +16,16 @@ def tile_side(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 4096
 
 
-def defers(W: Tensor, pairs: Pairs, backend: str) -> bool:
-    """Say whether to keep only `slopes`, and leave S W to the backward pass.
-
-    With a few long rows on a CPU, S is the smaller, and scaling it spares a pass over W. Up to a
-    tile and a half, the passes that tiling adds also cost more than the products that it saves.
-    """
-    return (
-        backend != "triton"
-        and W.is_cpu
-        and W.dtype == accumulator(W.dtype)
-        and W.shape[-2] <= min(W.shape[-1], 1.5 * tile_side(W.device))
-        and not pairs.normalize
-    )
-
-
 def is_single(inputs: list[Tensor]) -> bool:
     """Say whether one tile holds an item's whole Gram matrix."""
     return max(inputs[0].shape[1], inputs[-1].shape[1]) <= tile_side(inputs[0].device)
 
 
-def tiles_of(inputs: list[Tensor]) -> Iterator[tuple[slice, slice]]:
-    """Yield the rows and columns of each tile; for one input, of those in the upper triangle."""
-    side = tile_side(inputs[0].device)
-    for top in range(0, inputs[0].shape[1], side):
-        for left in range(top if len(inputs) == 1 else 0, inputs[-1].shape[1], side):
-            yield slice(top, top + side), slice(left, left + side)
-
-
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
     if pairs.normalize:
-        return cosines(_products, inputs, pairs, needs)
-    return _products(inputs, pairs, needs)
+        return cosines(_single_tile, inputs, pairs, needs)
+    return _single_tile(inputs, pairs, needs)
 
 
 def cosines(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
@@ -77,13 +51,6 @@ def through_unit_rows(gradient: Tensor, units: Tensor, lengths: Tensor) -> None:
     gradient.addcmul_(units, along, value=-1).div_(lengths)
 
 
-def _products(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    W = inputs[0]
-    if W.dtype != accumulator(W.dtype) and not has_mixed_products(W.dtype, W.device):
-        inputs = [x.float() for x in inputs]
-    return in_chunks(_single_tile if is_single(inputs) else _walk, inputs, pairs, needs)
-
-
 def in_chunks(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Run ``route`` on as many items at a time as make four full tiles."""
     W, V, side = inputs[0], inputs[-1], tile_side(inputs[0].device)
@@ -104,17 +71,14 @@ def in_chunks(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[boo
     return value, *gradients
 
 
-def slopes(inputs: list[Tensor], pairs: Pairs, rows: slice = slice(None)) -> tuple[Tensor, Tensor]:
-    """Return the value of rows that fit one tile, and the S that makes their gradient S V.
-
-    V is the last input, and ``rows`` is the inputs' place in K.
-    """
+def slopes(inputs: list[Tensor], pairs: Pairs) -> tuple[Tensor, Tensor]:
+    """Return the value, and the S that makes the gradient S V, where V is the last input."""
     W, V, cross = inputs[0], inputs[-1], len(inputs) == 2
     # The product takes in the ½ before the sum, or with power=2 the 2 that the slopes have.
     factor = 2.0 if pairs.power == 2 else 1.0 if cross else 0.5
     G = wide_product(W, V.mT, factor)
     if pairs.power == 1 and cross:
-        S = _denoise((G * reciprocal_lengths(W)).mul_(reciprocal_lengths(V).mT)).sign_()
+        S = signs((G * reciprocal_lengths(W)).mul_(reciprocal_lengths(V).mT))
     elif pairs.power == 1:
         squares = G.diagonal(0, 1, 2).unsqueeze(2)
         if pairs.target:
@@ -129,16 +93,14 @@ def slopes(inputs: list[Tensor], pairs: Pairs, rows: slice = slice(None)) -> tup
         if pairs.target:
             G.diagonal(0, 1, 2).sub_(factor * pairs.target)
         S = G.clone()
-    weigh(S, pairs, rows, rows, diagonal=not cross)
+    weigh(S, pairs, slice(None), slice(None), diagonal=not cross)
     if pairs.power == 1:
         return G.mul_(S).sum((1, 2)), S
     return G.mul_(0.25 if cross else 0.125).mul_(S).sum((1, 2)), S
 
 
-def _single_tile(
-    inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...], rows: slice = slice(None)
-) -> Results:
-    value, S = slopes(inputs, pairs, rows)
+def _single_tile(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+    value, S = slopes(inputs, pairs)
     if len(inputs) == 2:
         W, V = inputs
         return value, _times(S, V) if needs[0] else None, _times(S.mT, W) if needs[1] else None
@@ -149,52 +111,6 @@ def _times(S: Tensor, V: Tensor) -> Tensor:
     if S.dtype == V.dtype:
         return product(S, V)
     return add_rounded_product(S.new_empty(*S.shape[:2], V.shape[2]), S, V, 0.0)
-
-
-def _walk(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    """Handle more rows than fit one tile.
-
-    Off the diagonal a tile is touched as little as can be. It is made from unit rows, so that
-    one threshold serves all of it, and its value is read off the finished gradient, since
-    ⟨W, ∇f⟩ = n·f for a function of degree n.
-    """
-    W, V, cross = inputs[0], inputs[-1], len(inputs) == 2
-    signs = pairs.power == 1
-    scales = [reciprocal_lengths(x) for x in inputs] if signs else []
-    factors = [x * scale for x, scale in zip(inputs, scales, strict=True)] if signs else inputs
-    gradients = [torch.zeros_like(x) if n else None for x, n in zip(inputs, needs, strict=True)]
-    of_rows, of_columns = gradients[0], gradients[-1]
-    # One total for each band of rows, since a result kept for every tile would pin the heap
-    # between the tiles that have been freed, and a single total would lose digits.
-    side, diagonal = tile_side(W.device), []
-    shares = W.new_zeros(-(-W.shape[1] // side), W.shape[0])
-    for rows, columns in tiles_of(inputs):
-        if rows == columns and not cross:
-            diagonal.append(rows)
-            continue
-        S = torch.bmm(factors[0][:, rows], factors[-1][:, columns].mT)
-        if not any(needs):
-            S = _denoise(S).abs_() if signs else S.square_()
-            if signs:
-                S.div_(scales[0][:, rows]).div_(scales[-1][:, columns].mT)
-            shares[rows.start // side].add_(weigh(S, pairs, rows, columns).sum((1, 2)))
-            continue
-        S = weigh(_denoise(S).sign_() if signs else S, pairs, rows, columns)
-        if of_rows is not None:
-            of_rows[:, rows].baddbmm_(S, V[:, columns], alpha=pairs.power)
-        if of_columns is not None:
-            of_columns[:, columns].baddbmm_(S.mT, W[:, rows], alpha=pairs.power)
-    del factors
-    for x, gradient in zip(inputs, gradients, strict=True):
-        if gradient is not None:
-            shares[0] = (x * gradient).sum((1, 2)) / (pairs.power * (1 if cross else 2))
-            break
-    for rows in diagonal:
-        share, slope = _single_tile([W[:, rows]], pairs, needs, rows)
-        shares[rows.start // side].add_(share)
-        if of_rows is not None and slope is not None:
-            of_rows[:, rows].add_(slope)
-    return shares.sum(0), *gradients
 
 
 def reciprocal_lengths(x: Tensor) -> Tensor:
@@ -210,9 +126,9 @@ def reciprocal_lengths(x: Tensor) -> Tensor:
     return lengths.clamp(limits.tiny**0.5, limits.max**0.5).reciprocal_()
 
 
-def _denoise(cosines: Tensor) -> Tensor:
-    """Zero, in place, the cosines that are only rounding error."""
-    return torch.hardshrink(cosines, NOISE * torch.finfo(cosines.dtype).eps, out=cosines)
+def signs(cosines: Tensor) -> Tensor:
+    """Turn cosines into their signs, in place, with 0 for those that are only rounding error."""
+    return torch.hardshrink(cosines, NOISE * torch.finfo(cosines.dtype).eps, out=cosines).sign_()
 
 
 def weigh(S: Tensor, pairs: Pairs, rows: slice, columns: slice, diagonal: bool = False) -> Tensor:

@@ -84,7 +84,7 @@ def divided_differences(
     """
     count = sigma.shape[-1]
     probe = torch.linspace(1, 2, count, dtype=sigma.dtype, device=sigma.device).expand_as(sigma)
-    values, response = constant_vjp(function, sigma, probe)
+    values, response = function(sigma).detach(), constant_vjp(function, sigma, probe)
     if live is not None:
         values, response = values.where(live, 0.0), response.where(live | response.isfinite(), 0.0)
 

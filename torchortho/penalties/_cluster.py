@@ -10,7 +10,8 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.autograd import tracked
 from torchortho._core.numerics import NOISE, accumulator, nonzero, widen
-from torchortho._linalg import exact_method, of_singular_values, spectral_direction, spectral_shrink
+from torchortho._linalg import exact_method
+from torchortho._linalg.decomposition import of_singular_values, spectral_direction, spectral_shrink
 from torchortho._linalg.rows import lengths
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
 from torchortho.penalties._builtin import arguments, on_unit_scale

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point
-from torchortho._core.numerics import NOISE, accumulator, nonzero, power, power_of_two_below, widen
+from torchortho._core.numerics import NOISE, accumulator, nonzero, power, power_of_two_below
 from torchortho._core.products import wide_product
 from torchortho.penalties._base import reduce
-from torchortho.penalties._builtin import Builtin
+from torchortho.penalties._builtin import Builtin, arguments
 
 #: The side of a tile for one matrix. A CPU's stays in its cache, and a GPU's takes 256 MiB.
 _CPU_SIDE, _DEVICE_SIDE = 1024, 8192
@@ -146,10 +146,6 @@ def _rule(options: _Options, needs: tuple[bool], W: Tensor) -> tuple[Tensor | No
     return values.reshape(*batch, T).sum(-1), gradient, index.reshape(*batch, T, count)
 
 
-def _pullback(upstream: Tensor, gradient: Tensor, _: Tensor) -> tuple[Tensor]:
-    return (gradient * widen(upstream, 2),)
-
-
 def _twin(options: _Options, W: Tensor, _: Tensor, index: Tensor) -> list[Tensor]:
     rows = (W / power_of_two_below(W, 1)).to(accumulator(W.dtype))
     units = rows * power(rows.square().sum(-1, keepdim=True), -0.5)
@@ -165,7 +161,7 @@ def _twin(options: _Options, W: Tensor, _: Tensor, index: Tensor) -> list[Tensor
 def _values(W: Tensor, neighbors: int, power: float, signed: bool, average: bool) -> Tensor:
     options, T = _Options(neighbors, power, signed, average), W.shape[-2]
     rule, twin = functools.partial(_rule, options), functools.partial(_twin, options)
-    values = differentiate(rule, W, twin=twin, pullback=_pullback)
+    values = differentiate(rule, W, twin=twin)
     return values / max(1, T * min(neighbors, T - 1)) if average else values
 
 
@@ -180,7 +176,7 @@ def coherence(
 ) -> Tensor:
     """Return ``Coherence(neighbors, ...)(W)`` for rows ``(..., T, d)``."""
     options = _check(neighbors, power, signed, average)
-    return reduce(_values(checks.weights("W", W, 2), *options), reduction)
+    return reduce(_values(checks.penalised("W", W, 2), *options), reduction)
 
 
 class Coherence(Builtin):
@@ -201,12 +197,6 @@ class Coherence(Builtin):
     tensor(0.7200)
     """
 
-    neighbors: int
-    power: float
-    signed: bool
-    average: bool
-    _options: _Options
-
     def __init__(
         self,
         neighbors: int = 1,
@@ -216,9 +206,7 @@ class Coherence(Builtin):
         average: bool = False,
         reduction: str = "sum",
     ) -> None:
-        super().__init__(
-            neighbors=neighbors, power=power, signed=signed, average=average, reduction=reduction
-        )
+        super().__init__(**arguments(locals()))
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         return {"_options": _check(**settings)}

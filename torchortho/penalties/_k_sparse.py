@@ -6,12 +6,11 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks
-from torchortho._core.numerics import NOISE, accumulator, nonzero
-from torchortho._linalg import of_singular_values
+from torchortho._core.numerics import NOISE, accumulator
+from torchortho._linalg.decomposition import of_singular_values
 from torchortho.penalties._base import WarmStart, reduce
-from torchortho.penalties._box import box_theta
+from torchortho.penalties._box import shrink_box
 from torchortho.penalties._builtin import Builtin, on_unit_scale
-from torchortho.penalties._prox.sorted_threshold import Ranked
 from torchortho.penalties._spectral import NamedSpectral, check_method
 from torchortho.penalties._traits import Traits
 
@@ -35,15 +34,10 @@ def _values(w: Tensor, k: int) -> Tensor:
 
 def _prox(z: Tensor, step: Tensor, k: int) -> Tensor:
     """Below a step of 1, ½‖·‖²_(k)'s prox at z/(1 − step); from there, the k largest entries."""
-    step = step.unsqueeze(-1)
-    convex = step < 1
-    theta = box_theta(
-        Ranked(z.abs(), k, host_sort=True), step / (1 - step).where(convex, 1.0), 0, 1
-    )
-    total = theta + step * (1 - theta)
-    shares = torch.where(total == 0, 1.0, theta / nonzero(total))
+    rest = (1 - step).where(step < 1, 1.0)
+    shrunk = shrink_box(z, step / rest, "squared", 0, 1, k) / rest.unsqueeze(-1)
     largest = torch.zeros_like(z).scatter(-1, z.abs().topk(min(k, z.shape[-1])).indices, 1.0)
-    return z * torch.where(convex, shares, largest)
+    return torch.where(step.unsqueeze(-1) < 1, shrunk, z * largest)
 
 
 def _low_ranks(W: Tensor, k: int, method: str) -> Tensor:

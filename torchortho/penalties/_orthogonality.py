@@ -9,9 +9,9 @@ from torch import Tensor
 
 from torchortho._core import checks, numerics
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
-from torchortho._core.numerics import accumulator, full_precision, widen
+from torchortho._core.numerics import accumulator
 from torchortho._coupling import Form
-from torchortho._kernels import BACKENDS, pair_penalty, plain, tiles
+from torchortho._kernels import BACKENDS, pair_penalty, plain
 from torchortho._kernels.pairs import Pairs
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import arguments, check_warm_start
@@ -68,17 +68,6 @@ def _by_blocks(
     return value, gradient
 
 
-def _slopes(pairs: Pairs, _: tuple[bool], W: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    value, S = tiles.slopes([W.reshape(-1, *W.shape[-2:])], pairs)
-    return value.reshape(W.shape[:-2]), S.reshape(*W.shape[:-1], W.shape[-2]), W.detach()
-
-
-def _product(upstream: Tensor, S: Tensor, W: Tensor) -> tuple[Tensor]:
-    with full_precision(W.device):
-        S = S * (widen(upstream, 2) if upstream.ndim else upstream)
-        return (S @ W if W.stride(-1) == 1 else (W.mT @ S.mT).mT,)
-
-
 @entry_point
 def _fixed_values(
     W: Tensor, terms: tuple[Any, ...], form: tuple[int, bool, float], backend: str
@@ -87,11 +76,6 @@ def _fixed_values(
 
     def twin(W: Tensor, labels: Any, matrix: Any, *_: Tensor) -> list[Tensor]:
         return [plain.values([W], Pairs(*form, gamma, within, between, labels, matrix))]
-
-    uniform = Pairs(*form, gamma)
-    if labels is None and matrix is None and tiles.defers(W, uniform, backend):
-        slopes = functools.partial(_slopes, uniform)
-        return differentiate(slopes, W, pullback=_product, twin=lambda W, *_: twin(W, None, None))
 
     def rule(needs: tuple[bool], W: Tensor, labels: Any, matrix: Any, *blocks: Tensor) -> Any:
         pairs = Pairs(*form, gamma, within, between, labels, matrix)

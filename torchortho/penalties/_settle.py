@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import NOISE, full_precision, working
-from torchortho._linalg import Decomposition, exact_method, spectral_shrink
+from torchortho._linalg import Decomposition, exact_method
 from torchortho._linalg.anderson import Anderson
+from torchortho._linalg.decomposition import spectral_shrink
 from torchortho._linalg.rank import numerical_rank
 from torchortho._linalg.rows import lengths
 from torchortho.penalties._base import Penalty

@@ -9,14 +9,9 @@ from torch import Tensor
 
 from torchortho._core import checks
 from torchortho._core.autograd import tracked
-from torchortho._linalg import (
-    POLAR_METHODS,
-    Symmetric,
-    of_singular_values,
-    spectral_direction,
-    spectral_shrink,
-    support_norm_of,
-)
+from torchortho._linalg.curvature import Symmetric
+from torchortho._linalg.decomposition import of_singular_values, spectral_direction, spectral_shrink
+from torchortho._linalg.polar import stand_in_spectrum
 from torchortho._linalg.rows import lengths
 from torchortho.penalties._base import Penalty, reduce
 from torchortho.penalties._box import BoxNorm, box_norm
@@ -26,6 +21,8 @@ from torchortho.penalties._lifted import Lifted, base_values, check_base, each
 from torchortho.penalties._norm import Goal, Norm
 from torchortho.penalties._traits import Traits, VectorProx, parts_of, traits_of
 
+#: The approximate methods, which serve the values of the (k, p)-support norms.
+POLAR_METHODS = ("polar", "polar-fast")
 METHODS = ("auto", "svd", "gram", *POLAR_METHODS)
 
 #: The k and p of a (k, p)-support norm, or None for any other penalty.
@@ -51,12 +48,13 @@ def _support(base: Penalty) -> Support:
 
 def _lifted(f: Symmetric, W: Tensor, method: str, support: Support = None) -> Tensor:
     """Return f of the singular values. The polar methods need the k and p behind f."""
-    if support is None:
-        return of_singular_values(f, W, method)
-    (k, p), side = support, min(W.shape[-2:])
-    if method in POLAR_METHODS and k > 1 and (side == 1 or (k >= side and p == 2)):
-        return f(lengths(W.flatten(-2)).unsqueeze(-1))
-    return support_norm_of(f, W, method, k)
+    if support is not None and method in POLAR_METHODS:
+        (k, p), side = support, min(W.shape[-2:])
+        if k > 1 and (side == 1 or (k >= side and p == 2)):
+            return f(lengths(W.flatten(-2)).unsqueeze(-1))
+        if k == 1 or 2 * k <= side:
+            return f(stand_in_spectrum(W, k, method == "polar-fast"))
+    return of_singular_values(f, W, method)
 
 
 def _support_values(support: tuple[float, float], squared: bool, sigma: Tensor) -> Tensor:

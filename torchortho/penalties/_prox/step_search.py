@@ -89,7 +89,7 @@ def follow(
 
     s = _root(residual, torch.where(trivial, 0.0, straighten(level).clamp(-40, 40)))
     if tracked(z, amount):
-        slope = constant_vjp(lambda s: measure(path(s)), s, torch.ones_like(s))[1]
+        slope = constant_vjp(lambda s: measure(path(s)), s, torch.ones_like(s))
         path = trace(z)
         miss = measure(path(s)) - wanted
         s = s - (miss - miss.detach()) / torch.where(direction * slope > 0, slope, torch.inf)
