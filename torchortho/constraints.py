@@ -40,12 +40,6 @@ class Constraint(Builtin):
 
     Keep each constructor argument in an attribute of the same name, as for any ``Penalty``, and
     define ``is_convex`` if the set is convex.
-
-    >>> class Clipped(Constraint):
-    ...     def nearest(self, W):
-    ...         return W.clamp(-1, 1)
-    >>> Clipped().prox(torch.tensor([[3.0, 0.5]]))
-    tensor([[1.0000, 0.5000]])
     """
 
     def nearest(self, W: Tensor) -> Tensor:

@@ -27,16 +27,13 @@ def on_host(values: Any) -> Any:
 def as_array(values: Any) -> np.ndarray:
     """Return a dense array, without turning a mixed list's numbers into strings, or rounding it."""
     array = np.asarray(on_host(values))
-    if array.dtype.kind in "US" and isinstance(values, (list, tuple)):
+    if not isinstance(values, (list, tuple)):
+        return array
+    if array.dtype.kind in "US":
         mixed = np.array(values, dtype=object)
         return array if all(isinstance(v, (str, bytes)) for v in mixed.flat) else mixed
-    if (
-        array.dtype.kind == "f"
-        and isinstance(values, (list, tuple))
-        and (abs(array) >= 2**53).any()
-    ):
-        return np.array(values, dtype=object)
-    return array
+    rounded = array.dtype.kind == "f" and (abs(array) >= 2**53).any()
+    return np.array(values, dtype=object) if rounded else array
 
 
 def missing(values: np.ndarray) -> np.ndarray:

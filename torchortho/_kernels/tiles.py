@@ -57,18 +57,9 @@ def in_chunks(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[boo
     items = 4 * side * side // (min(W.shape[1], side) * min(V.shape[1], side))
     if W.shape[0] <= items:
         return route(inputs, pairs, needs)
-    value = W.new_empty(W.shape[0], dtype=accumulator(W.dtype))
-    gradients = [
-        torch.empty_like(x, dtype=value.dtype) if need else None
-        for x, need in zip(inputs, needs, strict=True)
-    ]
-    for start in range(0, W.shape[0], items):
-        chunk = slice(start, start + items)
-        results = route([x[chunk] for x in inputs], pairs, needs)
-        for whole, part in zip([value, *gradients], results, strict=True):
-            if whole is not None and part is not None:
-                whole[chunk] = part
-    return value, *gradients
+    chunks = zip(*[x.split(items) for x in inputs], strict=True)
+    results = zip(*[route(list(chunk), pairs, needs) for chunk in chunks], strict=True)
+    return tuple(None if parts[0] is None else torch.cat(parts) for parts in results)
 
 
 def slopes(inputs: list[Tensor], pairs: Pairs) -> tuple[Tensor, Tensor]:

@@ -6,26 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from torchortho._core import numerics
 from torchortho._core.autograd import differentiate, entry_point, first_order, tracked
-from torchortho._core.numerics import (
-    NOISE,
-    accumulator,
-    certainly,
-    full_precision,
-    is_plain,
-    nonzero,
-    peak,
-    widest,
-)
-from torchortho._linalg.curvature import (
-    TIE,
-    UNDER_COMPILE,
-    Change,
-    Symmetric,
-    divided_differences,
-    expansion,
-    unless_compiling,
-)
+from torchortho._core.numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
+from torchortho._linalg import curvature
+from torchortho._linalg.curvature import TIE, Change, Symmetric, divided_differences
 from torchortho._linalg.methods import exact_method, in_parts, svd_driver
 
 #: A float64 Gram matrix resolves singular values down to about this share of the largest.
@@ -116,7 +101,7 @@ def _compose(values: Tensor, left: Tensor, right: Tensor, implicit: bool) -> Ten
     return _times(_times(scaled, left.mT) if implicit else scaled, right)
 
 
-def _singular_values_rule(method: str, needs: tuple[bool], W: Tensor) -> tuple[Tensor, ...]:
+def _rule(method: str, needs: tuple[bool], W: Tensor) -> tuple[Tensor, ...]:
     """Return σ, and a zero through which the twin adds the second derivative's other terms.
 
     Kept for later are the unrounded σ, the gradient's ``divisors``, and its two factors.
@@ -133,20 +118,20 @@ def _singular_values_rule(method: str, needs: tuple[bool], W: Tensor) -> tuple[T
     if not W.is_cpu and W.dtype != torch.float64:
         return *results, sigma, divisors, parts.left, parts.right
     top = nonzero(sigma[..., :1])
-    if W.is_cpu and is_plain(top) and certainly(top.log().abs() < 20):
+    if W.is_cpu and numerics.is_plain(top) and numerics.certainly(top.log().abs() < 20):
         return *results, sigma, divisors, parts.left.to(dtype), W.detach().to(dtype)
     # Relative to σ₁, so that no reciprocal leaves the range of the type.
     return *results, sigma, divisors / top, parts.left.to(dtype), W / top.unsqueeze(-1).to(dtype)
 
 
-def _singular_values_pullback(
+def _pullback(
     gram: bool, upstream: Tensor, _: Tensor, divisors: Tensor, left: Tensor, right: Tensor
 ) -> tuple[Tensor]:
     with full_precision(upstream.device):
         return (_compose(upstream / divisors, left, right, gram),)
 
 
-def _singular_values_twin(
+def _twin(
     f: Symmetric, gram: bool, W: Tensor, sigma: Tensor, divisors: Tensor, *factors: Tensor
 ) -> tuple[Tensor, Tensor]:
     # These must be the gradient's own vectors, since at a tie another call could choose others.
@@ -157,25 +142,22 @@ def _singular_values_twin(
     rows, columns = (left * live.unsqueeze(-2)).mT @ change, change @ Vh.mT
     squares = rows.square().sum(-1) + columns.square().sum(-2)
     seen = Change(rows @ Vh.mT, squares, change.square().sum((-2, -1)))
-    return expansion(f, sigma.to(wide) * live, seen)
+    return curvature.expansion(f, sigma.to(wide) * live, seen)
 
 
 @entry_point
 def _singular_values(W: Tensor, method: str, f: Symmetric | None) -> tuple[Tensor, Tensor]:
     method = exact_method(method, W)
     gram = method == "gram"
-    return differentiate(
-        functools.partial(_singular_values_rule, method),
-        W if W.shape[-2] <= W.shape[-1] else W.mT,
-        pullback=functools.partial(_singular_values_pullback, gram),
-        twin=UNDER_COMPILE if f is None else functools.partial(_singular_values_twin, f, gram),
-        results=2,
-    )
+    twin = curvature.UNDER_COMPILE if f is None else functools.partial(_twin, f, gram)
+    rule, pullback = functools.partial(_rule, method), functools.partial(_pullback, gram)
+    wide = W if W.shape[-2] <= W.shape[-1] else W.mT
+    return differentiate(rule, wide, pullback=pullback, twin=twin, results=2)
 
 
 def of_singular_values(f: Symmetric, W: Tensor, method: str) -> Tensor:
     """Return f of the descending singular values. Those within the noise of 0 get no gradient."""
-    sigma, zero = _singular_values(W, method, unless_compiling(f))
+    sigma, zero = _singular_values(W, method, curvature.unless_compiling(f))
     return f(sigma) + zero
 
 

@@ -15,13 +15,8 @@ from torch import Tensor
 
 from torchortho._core.autograd import differentiate, entry_point
 from torchortho._core.numerics import NOISE, accumulator, full_precision, nonzero, peak, widest
-from torchortho._linalg.curvature import (
-    UNDER_COMPILE,
-    Change,
-    Symmetric,
-    expansion,
-    unless_compiling,
-)
+from torchortho._linalg import curvature
+from torchortho._linalg.curvature import Change, Symmetric
 from torchortho._linalg.decomposition import Decomposition
 from torchortho._linalg.methods import in_parts
 
@@ -81,16 +76,16 @@ def _twin(
     rows, columns = Uh @ P @ Q, P @ (Q @ Vh.mT)
     squares = rows.square().sum(-1) + columns.square().sum(-2)
     total = ((P.mT @ P) * (Q @ Q.mT)).sum((-2, -1))
-    return expansion(f, sigma, Change(rows @ Vh.mT, squares, total))
+    return curvature.expansion(f, sigma, Change(rows @ Vh.mT, squares, total))
 
 
 @entry_point
 def _singular_values(B: Tensor, A: Tensor, f: Symmetric | None) -> tuple[Tensor, Tensor]:
-    twin = UNDER_COMPILE if f is None else functools.partial(_twin, f)
+    twin = curvature.UNDER_COMPILE if f is None else functools.partial(_twin, f)
     return differentiate(_rule, B, A, pullback=_pullback, twin=twin, results=2)
 
 
 def of_product(f: Symmetric, B: Tensor, A: Tensor) -> Tensor:
     """Return f of the min(m, r, n) leading singular values of B A, for factors of one dtype."""
-    sigma, zero = _singular_values(B, A, unless_compiling(f))
+    sigma, zero = _singular_values(B, A, curvature.unless_compiling(f))
     return f(sigma) + zero

@@ -102,7 +102,6 @@ class AtomicNorm(Norm):
     Args:
         weights: Two positive numbers, by which the rows are scaled first.
         squared: Give half the square of the norm.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> AtomicNorm()(torch.tensor([[3.0, 0.0], [0.0, 4.0]]))
     tensor(5.)

@@ -114,7 +114,6 @@ class BoxNorm(Norm):
         b: Above ``a``. The light ridge is 1/b.
         k: Any real number from 1; above d it acts as d.
         squared: Give half the square of the norm.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> round(BoxNorm(0.5, 2.0, 1)(torch.tensor([4.0, 0.0, 0.0])).item() ** 2, 4)
     8.0

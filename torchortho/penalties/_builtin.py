@@ -54,6 +54,7 @@ class Builtin(Versioned, Penalty):
     def _configure(self, **changes: Any) -> None:
         settings = {n: changes.pop(n) if n in changes else getattr(self, n) for n in self._settings}
         checks.choice("reduction", settings.get("reduction", "sum"), REDUCTIONS)
+        checks.flag("squared", settings.get("squared", False))
         derived = self._derive(**{k: v for k, v in settings.items() if k != "reduction"}) or {}
         # New registries, since a shallow copy of the penalty shares the old ones.
         parameters = {k: v for k, v in self._parameters.items() if k not in settings}

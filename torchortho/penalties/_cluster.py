@@ -79,7 +79,6 @@ class ClusterNorm(Norm):
         mean_weight: The ridge on the mean row.
         squared: Give half the square of the norm.
         method: ``"auto"``, ``"svd"`` or ``"gram"``, as for ``Spectral``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> ClusterNorm(0.1, 1.0, 2)(torch.tensor([[1.0, 2.0], [1.0, 2.0]]))
     tensor(0.)

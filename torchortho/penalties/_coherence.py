@@ -191,7 +191,6 @@ class Coherence(Builtin):
         power: Any number from 1.
         signed: Count positive cosines only, so that opposite rows cost nothing.
         average: Divide by T·neighbors.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> Coherence()(torch.tensor([[1.0, 0.0, 0.0], [-3.0, 4.0, 0.0], [0.0, 0.0, 1.0]]))
     tensor(0.7200)

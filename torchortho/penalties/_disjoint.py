@@ -10,18 +10,11 @@ from torchortho._core import checks
 from torchortho._core.autograd import differentiate, entry_point, not_differentiable
 from torchortho._core.numerics import accumulator, widen
 from torchortho._coupling import DeviceCoupling, Form
+from torchortho.penalties import _coupled
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import check_warm_start, on_unit_scale
 from torchortho.penalties._conjugates import Conjugate, OfDisjointSupport
-from torchortho.penalties._coupled import (
-    Coupled,
-    Given,
-    check_coupling,
-    couple,
-    resolve,
-    root_of,
-    under_coupling,
-)
+from torchortho.penalties._coupled import Coupled, Given, check_coupling, couple, root_of
 from torchortho.penalties._norm import signed_by
 from torchortho.penalties._prox.disjoint import closed_prox, iterative_prox
 from torchortho.penalties._prox.sorted_threshold import magnitudes
@@ -89,7 +82,7 @@ def _fixed_values(W: Tensor, terms: tuple[Any, ...]) -> Tensor:
 
 
 def _values(W: Tensor, given: Given) -> Tensor:
-    return under_coupling(
+    return _coupled.under_coupling(
         W, given, 1.0, _fixed_values, lambda W, K: _plain(W, DeviceCoupling(matrix=K))
     )
 
@@ -136,7 +129,6 @@ class DisjointSupport(Coupled):
         K: A symmetric, non-negative T × T matrix, or a coupling from ``torchortho.couplings``.
         gamma: In place of ``K``: the diagonal of a coupling that is 1 elsewhere. ``"convex"`` is 1.
             A tensor, here or as ``K``, gets a gradient if it requires one.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> DisjointSupport(gamma=0)(torch.tensor([[1.0, 0.0, 2.0], [0.0, 5.0, -3.0]]))
     tensor(6.)
@@ -151,7 +143,7 @@ class DisjointSupport(Coupled):
         return {"_checked_coupling": check_coupling(**settings)}
 
     def _coupling(self, T: int) -> Form:
-        return resolve(self._given, T, 1.0)
+        return _coupled.resolve(self._given, T, 1.0)
 
     def _values(self, W: Tensor) -> Tensor:
         return _values(W, self._given)

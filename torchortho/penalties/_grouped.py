@@ -34,7 +34,6 @@ class Grouped(Lifted):
     Args:
         base: ``KSupportNorm(k)`` for about k live rows; ``KSparse(k)`` or ``constraints.Sparse(k)``
             for at most k; or any penalty on vectors that grows with its entries' magnitudes.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> from torchortho import KSparse
     >>> Grouped(KSparse(1)).prox(torch.tensor([[3.0, 4.0], [1.0, 1.0]]), 1.0)
@@ -82,7 +81,6 @@ class GroupLasso(Grouped):
 
     Args:
         squared: Give half the square of the norm.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> GroupLasso()(torch.tensor([[3.0, 4.0], [0.0, 1.0]]))
     tensor(6.)

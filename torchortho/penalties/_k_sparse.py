@@ -66,7 +66,6 @@ class KSparse(Builtin):
 
     Args:
         k: A whole number from 1.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> KSparse(2)(torch.tensor([10.0, 1.0, 1.0]))
     tensor(1.)
@@ -105,7 +104,6 @@ class LowRank(NamedSpectral):
     Args:
         k: A whole number from 1.
         method: ``"auto"``, ``"svd"`` or ``"gram"``, as for ``Spectral``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> LowRank(1)(torch.tensor([[3.0, 0.0], [0.0, 0.5]]))
     tensor(1.5000)

@@ -11,14 +11,7 @@ from torchortho._core.autograd import differentiate, entry_point, tracked
 from torchortho._core.numerics import accumulator, nonzero, power, working
 from torchortho.penalties._base import reduce
 from torchortho.penalties._box import shrink_box
-from torchortho.penalties._norm import (
-    Goal,
-    Norm,
-    at_any_scale,
-    differentiable,
-    signed_by,
-    variational_square,
-)
+from torchortho.penalties._norm import Goal, Norm, differentiable, signed_by, variational_square
 from torchortho.penalties._prox.k_support import capped_path, power_path, shrink_l1, survivors
 from torchortho.penalties._prox.sorted_threshold import largest
 from torchortho.penalties._prox.step_search import follow
@@ -135,7 +128,6 @@ class KSupportNorm(Norm):
         k: Any real number from 1. At 1 the norm is ℓ₁, and from d upwards it is ``ℓ_p``.
         p: From 1, which gives ℓ₁, up to ``float("inf")``. The k-support norm has 2.
         squared: Give half the square of the norm.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> round(KSupportNorm(2, squared=True)(torch.tensor([10.0, 1.0, 1.0])).item(), 3)
     52.0
@@ -191,7 +183,7 @@ class KSupportNorm(Norm):
         p = math.inf if p > _FLAT_P else p
         limit = k_support_norms(W.detach(), k, p) if goal == "ball" else None
         if goal == "norm":
-            limit = at_any_scale(lambda u: _dual_formula(u, k, p), W.detach())[0]
+            limit = _dual_formula(W.detach(), k, p)[0]
         if p == math.inf:
             return follow(lambda z: capped_path(z, k), W, amount, goal, limit)
         return follow(lambda z: power_path(z, k, p), W, amount, goal, limit)

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -85,11 +85,6 @@ def variational_square(w: Tensor, theta: Tensor, free: Tensor, p: float = 2.0) -
 
 class Norm(Builtin):
     """A norm ‖·‖ as a penalty, or ½‖·‖² if ``squared``."""
-
-    def _configure(self, **changes: Any) -> None:
-        if "squared" in changes:
-            checks.flag("squared", changes["squared"])
-        super()._configure(**changes)
 
     def _norm(self, W: Tensor) -> Tensor:
         raise NotImplementedError

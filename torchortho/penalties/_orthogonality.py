@@ -13,17 +13,11 @@ from torchortho._core.numerics import accumulator
 from torchortho._coupling import Form
 from torchortho._kernels import BACKENDS, pair_penalty, plain
 from torchortho._kernels.pairs import Pairs
+from torchortho.penalties import _coupled
 from torchortho.penalties._base import WarmStart, reduce
 from torchortho.penalties._builtin import arguments, check_warm_start
 from torchortho.penalties._conjugates import Conjugate, OfOrthogonality, OfSquaredProducts
-from torchortho.penalties._coupled import (
-    Coupled,
-    Given,
-    check_coupling,
-    resolve,
-    root_of,
-    under_coupling,
-)
+from torchortho.penalties._coupled import Coupled, Given, check_coupling, root_of
 from torchortho.penalties._prox.multipliers import OrthogonalRows
 from torchortho.penalties._prox.orthogonality import orthogonality_prox
 from torchortho.penalties._traits import Traits
@@ -103,7 +97,7 @@ def _pair_count(T: int) -> int:
 def _own(W: Tensor, given: Given, options: Options) -> Tensor:
     T, form, (average, backend) = W.shape[-2], options[:3], options[3:]
     fixed = functools.partial(_fixed_values, form=form, backend=backend)
-    values = under_coupling(
+    values = _coupled.under_coupling(
         W, given, T - 1.0, fixed, lambda W, K: plain.values([W], Pairs(*form, matrix=K))
     )
     return values / _pair_count(T) if average else values
@@ -200,9 +194,7 @@ class Orthogonality(Coupled):
     includes weight decay; ``gamma=0`` leaves the rows' lengths alone.
 
     The defaults give ``½Ω_K²`` of Vervier et al. (2014), whose kinks make rows exactly orthogonal.
-    A product within 32 rounding errors of zero counts as zero. Value and gradient together cost 1.5
-    matrix products, and form no T × T array. ``norm``, ``prox`` and ``gamma="convex"`` need
-    ``power=1``, no ``target`` and no ``normalize``.
+    ``norm``, ``prox`` and ``gamma="convex"`` need ``power=1``, no ``target`` and no ``normalize``.
 
     Args:
         K: A symmetric, non-negative T × T matrix, or a coupling from ``torchortho.couplings``.
@@ -216,7 +208,6 @@ class Orthogonality(Coupled):
         squared: If False, give the root of twice the value, whose gradient is 0 where it is 0. With
             ``power=2, target=1`` that is ``‖W Wᵀ − I‖_F``. It has no prox.
         backend: ``"torch"``; ``"triton"``, for CUDA; or ``"auto"``, which picks by device and size.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> W = torch.tensor([[1.0, 0.0], [-1.0, 0.0]])
     >>> Orthogonality(gamma=0)(W)
@@ -250,12 +241,12 @@ class Orthogonality(Coupled):
         return super().extra_repr().replace(", squared=True", "")
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
-        checks.flag("squared", settings.pop("squared"))
+        del settings["squared"]
         given = check_coupling(settings.pop("K"), settings.pop("gamma"))
         return {"_checked_coupling": given, "_options": _check_options(given, **settings)}
 
     def _coupling(self, T: int) -> Form:
-        return resolve(self._given, T, T - 1.0)
+        return _coupled.resolve(self._given, T, T - 1.0)
 
     def _factor(self, T: int) -> float:
         return 1 / _pair_count(T) if self.average else 1.0

@@ -24,9 +24,7 @@ class AtomicDualSDP(nn.Module):
     """The dual of ``AtomicNorm`` as a semidefinite program, in a cvxpylayers layer.
 
     It is ``Ω*(X) = max ⟨X, Y⟩`` over the atoms Y: two orthogonal rows with ``‖Y‖_F = 1`` (Vervier
-    et al., 2014, Theorem 3). A QR decomposition reduces each ``(2, d)`` item to 2 × 2, and a 6 × 6
-    program (their equation 11) gives the maximising atom. X is ``(..., 2, d)`` on any device, and
-    results come back to that device, but the programs are solved one by one on the host.
+    et al., 2014, Theorem 3). X is ``(..., 2, d)`` on any device, but is solved on the host.
     ``AtomicNorm.dual`` is the same function in closed form, and is the one to train with.
 
     The gradient is the atom, and 0 at X = 0. A non-finite item gives NaN for that item alone.

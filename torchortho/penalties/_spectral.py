@@ -142,7 +142,6 @@ class Spectral(Lifted):
         base: ``KSupportNorm``, ``BoxNorm``, or a ``Penalty`` of your own that ignores the order and
             the signs of its entries. Its ``squared`` applies.
         method: One of those above.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> Spectral(KSupportNorm(1))(torch.eye(2, dtype=torch.bfloat16))
     tensor(2.)
@@ -214,7 +213,6 @@ class SpectralKSupportNorm(NamedSpectral):
         p: From 1 up to ``float("inf")``, as for ``KSupportNorm``.
         squared: Give half the square of the norm.
         method: How the singular values are found, as for ``Spectral``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> round(SpectralKSupportNorm(2, squared=True)(torch.diag(torch.tensor([10.0, 1, 1]))).item())
     52
@@ -241,7 +239,6 @@ class SpectralBoxNorm(NamedSpectral):
         k: Any real number from 1.
         squared: Give half the square of the norm.
         method: ``"auto"``, ``"svd"`` or ``"gram"``, as for ``Spectral``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
     """
 
     _base_class = BoxNorm
@@ -265,7 +262,6 @@ class TraceNorm(NamedSpectral):
     Args:
         squared: Give half the square of the norm.
         method: How the singular values are found, as for ``Spectral``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> TraceNorm().prox(torch.diag(torch.tensor([2.0, 0.25])), 0.5).diagonal()
     tensor([1.5000, 0.0000])
@@ -285,7 +281,6 @@ class OperatorNorm(NamedSpectral):
     Args:
         squared: Give half the square of the norm.
         method: How the singular values are found, as for ``Spectral``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the batch.
 
     >>> OperatorNorm()(torch.diag(torch.tensor([2.0, 0.25])))
     tensor(2.)

@@ -14,14 +14,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho.penalties._base import (
-    OPERATORS,
-    Penalty,
-    WarmStart,
-    definer,
-    inherited_error,
-    matches_forward,
-)
+from torchortho.penalties import _base
+from torchortho.penalties._base import Penalty, WarmStart, definer, matches_forward
 from torchortho.penalties._conjugates import Conjugate, of_users_norm
 from torchortho.penalties._prox.multipliers import Multipliers
 
@@ -122,7 +116,7 @@ class Traits(NamedTuple):
     def operator(self, name: str) -> Callable[..., Any]:
         """Return a method of the penalty, unless it was written for another ``forward``."""
         if not matches_forward(self.penalty, name):
-            raise inherited_error(self.penalty, name)
+            raise _base.inherited_error(self.penalty, name)
         return getattr(self.penalty, name)
 
     def is_convex(self, T: int) -> bool:
@@ -171,7 +165,7 @@ def _find_traits(penalty: Penalty) -> Traits:
             penalty, missing=("is_convex",), is_constraint=True, distance=stated.distance
         )
     builtin, missing = [], []
-    for name in OPERATORS:
+    for name in _base.OPERATORS:
         ours = _is_ours(penalty, name)
         ruled_out = ours and name in stated.missing
         if definer(penalty, name) is Penalty or ruled_out or not matches_forward(penalty, name):

@@ -7,14 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchortho.penalties._prox.gram_dual import (
-    VANISHED,
-    Ascent,
-    Quadratic,
-    descend,
-    orthogonalised,
-    starting_point,
-)
+from torchortho.penalties._prox import gram_dual
+from torchortho.penalties._prox.gram_dual import VANISHED, Ascent, Quadratic, orthogonalised
 
 _MAX_EVALUATIONS = 2000
 _TRACKING_EVALUATIONS = 4  # For a call that starts from the last one's solution.
@@ -117,7 +111,7 @@ def _minimise(
     for i in unsolved.nonzero()[0]:
         item = slice(i, i + 1)
         one = problem.select(item)
-        start = W[item] if tracking[i] else starting_point(one, W[item])
+        start = W[item] if tracking[i] else gram_dual.starting_point(one, W[item])
         allowed = budget if tracking[i] else _MAX_EVALUATIONS
         W[item], S[item] = _descend(one, start, S[item], tol, allowed)
     return W, S
@@ -139,8 +133,6 @@ def _ascend(problem: Quadratic, S: Tensor | None, tol: float) -> tuple[Tensor, T
         # An ill-conditioned system has a floor of rounding error above tol.
         solved = (residual <= tol) | ((stale > 20) & (residual <= 1e-11))
         done = solved | ascent.jammed(condition) | (count >= _MAX_EVALUATIONS)
-        if done.all() and len(index) == len(W):
-            return ascent.primal(max(tol, VANISHED)), ascent.point.S, ~solved
         if done.any():
             W[index[done]] = ascent.primal(max(tol, VANISHED))[done]
             S[index[done]], unsolved[index[done]] = ascent.point.S[done], ~solved[done]
@@ -159,7 +151,7 @@ def _descend(
     vanished = max(tol, VANISHED)
     lengths = torch.linalg.vector_norm(problem.linear, dim=-1)
     allowed = vanished * lengths + 1e-14 * lengths.max()
-    for count, (ascent, gradient) in enumerate(descend(problem, start, S), 1):
+    for count, (ascent, gradient) in enumerate(gram_dual.descend(problem, start, S), 1):
         still = (torch.linalg.vector_norm(gradient, dim=-1) <= allowed).all()
         if count >= budget or (still and ascent.residual(vanished)[0] <= max(tol, 1e-13)):
             break
