@@ -154,10 +154,7 @@ class MatrixCompletion(RegressorMixin, Completer):
             known = (i >= 0) & (j >= 0)  # W cannot predict the others.
             validation = averaged(i[known], j[known], values[known], shape)
             if not validation.nnz:
-                raise ValueError(
-                    "No pair in X_val has both its ids in X; check that the two use the same kind "
-                    "of id."
-                )
+                raise ValueError("No pair in X_val has both its ids in X; use the same kind of id.")
         elif y_val is not None:
             raise ValueError("Got y_val without X_val; give both, or neither.")
 

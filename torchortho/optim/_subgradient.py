@@ -20,7 +20,8 @@ class Subgradient(PenalizedOptimizer):
     t counts each parameter's steps from 1. The iterates only hover near zeros, low rank or
     orthogonality: ``ProxSGD`` reaches them.
 
-    The arguments are as in ``ProxSGD``, but the penalty needs a gradient in place of a prox.
+    ``params``, ``alpha`` and ``layout`` are as in ``ProxSGD``. ``penalty`` is any that has a
+    gradient, or None for an unpenalised group, and ``lr`` is the length of the first step.
     """
 
     def __init__(

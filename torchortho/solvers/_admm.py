@@ -4,6 +4,7 @@ It runs as the Douglas–Rachford iteration on V = W + U/ρ, where U is the pena
 (Eckstein and Bertsekas, 1992), with Anderson acceleration.
 """
 
+import functools
 import math
 
 import torch
@@ -17,27 +18,18 @@ from torchortho.solvers._stopping import Run
 _MEMORY = 10  # steps that Anderson's extrapolation mixes
 _RELAXATION = 1.5  # 1 is plain ADMM, and any value below 2 converges
 _REVIEW = 12  # steps between reviews of ρ, after those at steps 2, 4 and 8
-_MAX_WIDTH = 1000  # for `_FreeMean`, which inverts a d × d matrix
+_MAX_WIDTH = 1000  # for `_mean_inverse`, which inverts a d × d matrix
 
 
-class _FreeMean:
-    """Shifts every row alike, to where the loss's prox leaves the mean row alone.
+def _mean_inverse(spectrum: Spectrum, T: int, rho: float) -> Tensor:
+    """Return the map from the sum of the loss's prox's moves to the shift that cancels it.
 
-    The cluster norm ignores the mean, which plain ADMM would then move only at the pace of the
-    design's weakest direction.
+    The cluster norm ignores the mean row, which plain ADMM would then move only at the pace of the
+    design's weakest direction. So all rows are shifted alike, to where that prox leaves it alone.
     """
-
-    def __init__(self, spectrum: Spectrum) -> None:
-        self.spectrum, self.rho = spectrum, math.nan
-
-    def shift(self, V: Tensor, rho: float) -> Tensor:
-        spectrum = self.spectrum
-        if rho != self.rho:
-            weights = spectrum.sigma / (spectrum.sigma.square() + rho).sqrt()
-            rows = (weights.unsqueeze(-1) * spectrum.basis).flatten(0, 1)
-            total = rows.T @ rows * (len(V) / len(weights))
-            self.rho, self.inverse = rho, torch.linalg.pinv(total, hermitian=True)
-        return self.inverse @ (spectrum.prox(V, 1 / rho) - V).sum(0)
+    weights = spectrum.sigma / (spectrum.sigma.square() + rho).sqrt()
+    rows = (weights.unsqueeze(-1) * spectrum.basis).flatten(0, 1)
+    return torch.linalg.pinv(rows.T @ rows * (T / len(weights)), hermitian=True)
 
 
 def admm(problem: Problem, run: Run, W: Tensor) -> None:
@@ -53,7 +45,7 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
     rho = warm.get("rho", squares.log().mean().exp().item())
     V = W + warm["subgradient"] / rho if "subgradient" in warm else spectrum.prox(W, 1 / rho)
     free = problem.conjugate is not None and problem.conjugate.free_mean
-    mean = _FreeMean(spectrum) if free and W.shape[1] <= _MAX_WIDTH else None
+    inverse = functools.lru_cache(1)(functools.partial(_mean_inverse, spectrum, len(W)))
     anderson, safe, least, review = Anderson(W, _MEMORY), None, math.inf, 2
     anchor = W, W
 
@@ -62,8 +54,8 @@ def admm(problem: Problem, run: Run, W: Tensor) -> None:
 
     for age in run:
         W = problem.prox(V, 1 / rho, rough=not run.due)
-        if mean is not None:
-            shift = mean.shift(2 * W - V, rho)
+        if free and W.shape[1] <= _MAX_WIDTH:
+            shift = inverse(rho) @ (spectrum.prox(2 * W - V, 1 / rho) - (2 * W - V)).sum(0)
             V, W = V + shift, W + shift
         X = spectrum.prox(2 * W - V, 1 / rho)
         U, residual = rho * (V - W), X - W

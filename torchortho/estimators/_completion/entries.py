@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from torchortho.losses._data import quiet_sparse
 
@@ -66,14 +67,8 @@ class Side:
 
     def times(self, values: Tensor | None, dense: Tensor) -> Tensor:
         """M @ dense, where M holds ``values`` (or 1) at the entries, and 0 elsewhere."""
-        return torch.nn.functional.embedding_bag(
-            self.columns,
-            dense.contiguous(),
-            self.offsets,
-            mode="sum",
-            per_sample_weights=values,
-            include_last_offset=True,
-        )
+        starts, dense = self.offsets[:-1], dense.contiguous()
+        return embedding_bag(self.columns, dense, starts, mode="sum", per_sample_weights=values)
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of left @ rightᵀ."""
