@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import torchortho
 from benchmarks import _handwritten as by_hand
 from benchmarks._command import Floors, command
-from benchmarks._harness import Idle, describe, median_seconds, race, table
+from benchmarks._harness import Idle, describe, median_seconds, peak_bytes, race, table
 
 ALPHA = 1e-3
 
@@ -54,6 +54,8 @@ PROXES = [
     (torchortho.Orthogonality(gamma=0), 1.0),
     (torchortho.constraints.Orthonormal(), 1.0),
     (torchortho.TraceNorm(), ALPHA),
+    (torchortho.constraints.Rank(32), 1.0),
+    (torchortho.constraints.Rank(keep=0.5), 1.0),
 ]
 
 
@@ -84,8 +86,11 @@ def update(
     gradients: list[list[Tensor]],
     penalty: torchortho.Penalty | None = None,
     alpha: float = 0.0,
-) -> Callable[[], None]:
-    """Return AdamW's step on a copy of the model, with any prox, taking the gradients in turn."""
+) -> tuple[Callable[[], None], int]:
+    """Return AdamW's step on a copy of the model, which takes the gradients in turn.
+
+    The second result is the number of bytes that any prox keeps between steps.
+    """
     model, turns = copy.deepcopy(model), itertools.cycle(gradients)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     if penalty is not None:
@@ -99,7 +104,8 @@ def update(
 
     for _ in range(3):  # The first steps take a random start to the structure.
         step()
-    return step
+    kept = [] if penalty is None else [own.values() for _, own in reg.state_dict()["state"]]
+    return step, sum(x.nbytes for own in kept for x in own)
 
 
 def measure(
@@ -127,10 +133,14 @@ def measure(
             optimizer.zero_grad()
             model(**{k: v.to(device) for k, v in MODELS[name](quick)[1].items()}).loss.backward()
             gradients.append([parameter.grad for parameter in model.parameters()])
-        alone = median_seconds(update(model, gradients), **timing)
+        plain = update(model, gradients)[0]
+        alone, peak = median_seconds(plain, **timing), peak_bytes(plain, device)
         for penalty, alpha in PROXES:
-            added = median_seconds(update(model, gradients, penalty, alpha), **timing) - alone
-            rows.append(row | {"penalty": repr(penalty), 'mode="prox"': cost(added)})
+            run, kept = update(model, gradients, penalty, alpha)
+            added = cost(median_seconds(run, **timing) - alone)
+            extra = kept + peak_bytes(run, device) - peak
+            sizes = {"state": f"{kept / 2**20:.0f} MiB", "at the peak": f"{extra / 2**20:.0f} MiB"}
+            rows.append(row | {"penalty": repr(penalty), 'mode="prox"': added} | sizes)
         return rows
     for penalty in PENALTIES:
         times = race(contestants(model, penalty), **timing)

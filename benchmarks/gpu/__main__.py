@@ -27,7 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu implies --quick")
     add("--tune", action="store_true", help="sweep the kernels' settings instead")
     add("--only", default="", help="run the cases whose name holds this")
-    add("--headline", action="store_true", help="run only 16384 × 768 and the whole models")
+    add("--headline", action="store_true", help="run only the first, most telling races")
     add("--no-compile", action="store_true", help="skip the compiled baseline")
     add("--minutes", type=float, default=7.5, help="start nothing, and end everything, after this")
     add("--output", type=Path, help="default: gpu-results.json, or gpu-tuning.json")

@@ -8,7 +8,7 @@ from benchmarks.gpu import checks, models, races, tune
 from benchmarks.gpu.problems import Case, Machine
 
 #: The sources of the cases that a run takes first, so that even a short one measures them.
-HEADLINE = (races.headline, models.cases)
+HEADLINE = (models.spectral_steps, races.headline, models.cases)
 
 
 class Phase(NamedTuple):

@@ -10,6 +10,7 @@ _ATTACH = {("attach", "vs eager"): 2}
 
 #: Bounds by case, and then by the contestant and the column of its results.
 LEAST = {
+    "a warm step of Rank(keep=0.5), 4096 × 4096": {("Adam under Rank", "vs exact"): 20},
     "products, 16384 × 768, bfloat16": {
         ("triton", "vs eager"): 3,
         ("triton", "vs compiled"): 1.5,
@@ -22,6 +23,7 @@ LEAST = {
     "attach, squared products on ResNet-50, tf32": _ATTACH,
 }
 MOST = {
+    "GPT-2 124M under Rank(keep=0.5), 16,384 tokens": {("Rank", "share of the step"): 0.05},
     "cosines, 65536 × 2304, bfloat16": {("triton", "extra GiB"): 4},
     "a step of GPT-2 124M on 16,384 tokens": {
         ("orthogonality by gradient", "share of the step"): 0.03,

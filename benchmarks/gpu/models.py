@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -17,12 +18,18 @@ from benchmarks.gpu.problems import Case, Machine, distance
 from benchmarks.gpu.races import best, busiest_kernels
 
 ALPHA = 1e-3
-#: Each way to regularise GPT-2: the penalty, the mode and alpha.
-WAYS = {
-    "orthogonality by gradient": (to.Orthogonality(gamma=0), "grad", ALPHA),
-    "orthogonality by prox": (to.Orthogonality(gamma=0), "prox", 1.0),
-    "Orthonormal": (to.constraints.Orthonormal(), "prox", 1.0),
-    "trace norm by polar-fast": (to.TraceNorm(method="polar-fast"), "decoupled", ALPHA),
+HALF_RANK = to.constraints.Rank(keep=0.5)
+#: Each way to regularise GPT-2: the penalty, the mode, alpha and ``every``.
+Ways = dict[str, tuple[to.Penalty, str, float, int]]
+LOW_RANK: Ways = {
+    "Rank": (HALF_RANK, "prox", 1.0, 1),
+    "Rank, every=10": (HALF_RANK, "prox", 1.0, 10),
+}
+OTHERS: Ways = {
+    "orthogonality by gradient": (to.Orthogonality(gamma=0), "grad", ALPHA, 1),
+    "orthogonality by prox": (to.Orthogonality(gamma=0), "prox", 1.0, 1),
+    "Orthonormal": (to.constraints.Orthonormal(), "prox", 1.0, 1),
+    "trace norm by polar-fast": (to.TraceNorm(method="polar-fast"), "decoupled", ALPHA, 1),
 }
 
 
@@ -84,7 +91,37 @@ def resnet(machine: Machine) -> dict[str, Any]:
         return _against_loop(reg, weights, lambda: sum(map(formula, weights)), machine)
 
 
-def gpt2(machine: Machine) -> dict[str, Any]:
+def warm_rank(machine: Machine) -> dict[str, Any]:
+    """Race a warm step of Adam under ``Rank`` against one exact projection."""
+    side = 64 if machine.quick else 4096
+    plain, held = (nn.Linear(side, side, False, machine.device) for _ in "ab")
+    optimizers = [torch.optim.Adam(x.parameters(), 1e-4, fused=True) for x in (plain, held)]
+    reg = to.Regularizer(held, HALF_RANK)
+    reg.attach(optimizers[1], "prox")
+    gradients = itertools.cycle(torch.randn(8, side, side, device=machine.device))
+
+    def step(layer: nn.Linear, optimizer: torch.optim.Optimizer) -> None:
+        layer.weight.grad = next(gradients).clone()
+        optimizer.step()
+
+    runs = {
+        "Adam": partial(step, plain, optimizers[0]),
+        "Adam under Rank": partial(step, held, optimizers[1]),
+        "Rank.prox": lambda: HALF_RANK.prox(plain.weight.detach()),
+    }
+    for _ in range(20):
+        runs["Adam under Rank"]()
+    times = best(runs, machine)
+    contestants = {name: {"ms": 1e3 * time} for name, time in times.items()}
+    contestants["Adam under Rank"]["vs exact"] = times["Rank.prox"] / times["Adam under Rank"]
+    return {
+        "contestants": contestants,
+        "busiest kernels, ms": {} if machine.quick else busiest_kernels(runs["Adam under Rank"]),
+        "right": reg.report()[0]["rank"] == side // 4,
+    }
+
+
+def gpt2(ways: Ways, machine: Machine) -> dict[str, Any]:
     """Time whole steps: bfloat16 autocast, TF32 allowed, fused AdamW, and fresh random tokens."""
     import transformers
 
@@ -99,10 +136,10 @@ def gpt2(machine: Machine) -> dict[str, Any]:
     def trainer(name: str) -> Callable[[], None]:
         model = copy.deepcopy(original)
         optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=True)
-        if name in WAYS:
-            penalty, mode, alpha = WAYS[name]
+        if name in ways:
+            penalty, mode, alpha, every = ways[name]
             regularizers[name] = to.Regularizer(model, penalty, alpha=alpha, layout="wide")
-            regularizers[name].attach(optimizer, mode)
+            regularizers[name].attach(optimizer, mode, every=every)
 
         def train() -> None:
             shape = (2, 16) if machine.quick else (16, 1024)
@@ -113,37 +150,53 @@ def gpt2(machine: Machine) -> dict[str, Any]:
             loss.backward()
             optimizer.step()
 
-        for _ in range(2 if machine.quick else 70):  # The first steps orthogonalise a random start.
-            train()
-        return train
+        def cycle() -> None:
+            for _ in range(steps):
+                train()
 
+        for _ in range(1 if machine.quick else 70 // steps):  # The first steps are not warm.
+            cycle()
+        return cycle
+
+    steps = max(every for *_, every in ways.values())
     with problems.precision("tf32"):
-        runs = {name: trainer(name) for name in ["no penalty", *WAYS]}
+        runs = {name: trainer(name) for name in ["no penalty", *ways]}
         times = best(runs, machine)
-        kernels = {} if machine.quick else busiest_kernels(runs["orthogonality by prox"], 40)
-    contestants = {name: {"ms": 1e3 * time} for name, time in times.items()}
-    for name in WAYS:
+        proxes = [name for name, (_, mode, *_) in ways.items() if mode == "prox"]
+        kernels = {} if machine.quick else busiest_kernels(runs[proxes[0]], 40)
+    contestants = {name: {"ms": 1e3 * time / steps} for name, time in times.items()}
+    for name in ways:
         contestants[name]["share of the step"] = 1 - times["no penalty"] / times[name]
-    cosines = {
-        name: max(row["max_cosine"] for row in regularizers[name].report())
-        for name in ("orthogonality by prox", "Orthonormal")
-    }
-    return {
-        "contestants": contestants,
-        "largest cosine": cosines,
-        "busiest kernels, ms": kernels,
-        # A quick run is too short to reach the structure.
-        "right": max(cosines.values()) < (1 if machine.quick else 1e-4),
-    }
+
+    def has_structure(reg: to.Regularizer) -> bool:
+        if reg.penalty is HALF_RANK:
+            return bool(reg() == 0)
+        # A quick run is too short to make the rows orthogonal.
+        return machine.quick or max(row["max_cosine"] for row in reg.report()) < 1e-4
+
+    with torch.no_grad():
+        right = all(has_structure(regularizers[name]) for name in proxes)
+    return {"contestants": contestants, "busiest kernels, ms": kernels, "right": right}
+
+
+def _usable(found: dict[str, Callable[[Machine], Any]], machine: Machine) -> dict[str, Case]:
+    """Return the cases, or none without the packages whose models they take."""
+    if not all(map(importlib.util.find_spec, ["transformers", "peft"])):
+        return {}
+    return {name: partial(case, machine) for name, case in found.items()}
+
+
+def spectral_steps(machine: Machine) -> dict[str, Case]:
+    whole = {"GPT-2 124M under Rank(keep=0.5), 16,384 tokens": partial(gpt2, LOW_RANK)}
+    one = {"a warm step of Rank(keep=0.5), 4096 × 4096": partial(warm_rank, machine)}
+    return one | _usable(whole, machine)
 
 
 def cases(machine: Machine) -> dict[str, Case]:
-    """Return the cases, or none without the packages whose models they take."""
     found = {
         "attach, 224 adapters of 8 against 56 × 4096, bfloat16": adapters,
         "attach, 28 routers of 64 × 2560, bfloat16": routers,
         "attach, squared products on ResNet-50, tf32": resnet,
-        "a step of GPT-2 124M on 16,384 tokens": gpt2,
+        "a step of GPT-2 124M on 16,384 tokens": partial(gpt2, OTHERS),
     }
-    usable = all(map(importlib.util.find_spec, ["transformers", "peft"]))
-    return {name: partial(case, machine) for name, case in found.items() if usable}
+    return _usable(found, machine)

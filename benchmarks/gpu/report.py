@@ -11,6 +11,7 @@ _RACE_COLUMNS = {
     "vs eager": "{:.2f}×",
     "vs compiled": "{:.2f}×",
     "vs svdvals": "{:.2f}×",
+    "vs exact": "{:.2f}×",
     "share of the step": "{:.1%}",
     "ms as a graph": "{:.4g}",
     "extra GiB": "{:.2f}",

@@ -24,9 +24,10 @@ RUNS = [
     ("operators", ["modopt", "lripy"], {"| modopt": 1, "| lripy": 1}),
     ("penalties --no-compile", [], {"| disjoint supports": 2}),
     ("solvers", ["cvxpy"], {"cvxpy with SCS": 1, "| growth": 1, "proved global": 1}),
+    ("spectral", ["torchao"], {"| torchao": 2, "| TraceNorm": 2}),
     ("structure", ["geotorch", "torchao"], {"geotorch": 5}),
     ("training --rounds 1", ["transformers"], {"×": 4}),
-    ("training --rounds 1 --mode prox", ["transformers"], {"%": 6}),
+    ("training --rounds 1 --mode prox", ["transformers"], {"%": 10}),
 ]
 
 

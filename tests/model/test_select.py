@@ -10,7 +10,7 @@ import torchortho
 from tests.stand_in import Recorder
 from tests.training.common import Ridge, network
 from torchortho import Orthogonality, Regularizer, TraceNorm
-from torchortho.training import _terms
+from torchortho._core import stacks
 
 PENALTY = Orthogonality(gamma=0)
 
@@ -283,7 +283,7 @@ def test_like_weights_form_batches_of_bounded_size(monkeypatch):
     penalty, shapes = TraceNorm(), []
     expected = sum(penalty(layer.weight) for layer in model)
     penalty.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
-    monkeypatch.setattr(_terms, "_CPU_ENTRIES", 64)
+    monkeypatch.setattr(stacks, "_CPU_ENTRIES", 64)
     torch.testing.assert_close(Regularizer(model, penalty)(), expected)
     assert shapes == [(4, 4, 4), (2, 4, 4), (4, 4), (20, 4)]
 

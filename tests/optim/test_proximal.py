@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from torchortho import DisjointSupport, KSupportNorm, Orthogonality, Penalty, TraceNorm, optim
+from torchortho._core.lockstep import together
 from torchortho._prox_step.state import ProxState
 from torchortho._prox_step.step import ProxStep
 from torchortho.penalties._traits import traits_of
@@ -100,7 +101,7 @@ def carried_step(penalty, W, gradient, state, rate=0.05):
     step.start(state, W, 0.3, rate)
     gradient = gradient + 0.3 * state.subgradient
     state.origin, state.gradient_length = W.clone(), step.length(gradient)
-    return step.close(state, (W - rate * gradient).to(W.dtype), 0.3, rate)
+    return together([step.close(state, (W - rate * gradient).to(W.dtype), 0.3, rate)])[0]
 
 
 @pytest.mark.parametrize("penalty", [TraceNorm(), Orthogonality(gamma=0), DisjointSupport()])

@@ -70,7 +70,8 @@ class Layout:
     def rows(self, weight: Tensor) -> Tensor:
         """Return a stored weight as ``(..., T, d)``."""
         self._check_shape(tuple(weight.shape))
-        rows = weight
+        # A penalty refuses a bare parameter of four axes, which may be a convolution's.
+        rows = weight[:] if weight.ndim >= 4 else weight
         if self.name in _CONVOLUTIONS:
             rows = rows.unflatten(0, (self.groups, -1))
             rows = (rows if self.name == "conv" else rows.transpose(1, 2)).flatten(2)

@@ -107,3 +107,13 @@ def fixed_noise(shape: Sequence[int], like: Tensor) -> Tensor:
 def dot(A: Tensor, B: Tensor) -> float:
     """Return ⟨A, B⟩."""
     return torch.dot(A.reshape(-1), B.reshape(-1)).item()
+
+
+def irregular(count: int, like: Tensor) -> Tensor:
+    """Return numbers in [−1, 1] with no pattern, made on the device and with no generator."""
+    return torch.arange(1, count + 1, dtype=like.dtype, device=like.device).square_().sin_()
+
+
+def select(mask: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
+    """Return ``new.where(mask, old)``, skipping the slow pass where a look at the mask is free."""
+    return new if certainly_on_cpu(mask) else new.where(mask, old)

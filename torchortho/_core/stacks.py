@@ -1,9 +1,30 @@
 """Matrices of one shape as one tensor, and back."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+
+_CPU_ENTRIES = 2**20
+
+
+def batch_entries(device: torch.device) -> int:
+    """Return the most entries to stack into one batch. A larger weight goes alone, with no copy.
+
+    A processor gains from batching only while the calls cost more than the copy. A GPU's batch,
+    with its temporaries, takes a few percent of its memory; but all ranks must form the same ones.
+    """
+    is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if device.type == "cuda" and not is_distributed:
+        return _memory(device) // 1024
+    return _CPU_ENTRIES if device.type == "cpu" else 2**25
+
+
+@functools.cache
+def _memory(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).total_memory
 
 
 def stack(matrices: Sequence[Tensor]) -> Tensor:

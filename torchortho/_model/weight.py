@@ -183,7 +183,8 @@ class Weight:
 
     def gradient_rows(self) -> Tensor:
         """Return the rows of the gradient, for a weight that is a parameter itself."""
-        gradient: Any = self.parameters()[0].grad
+        parameter = self.parameters()[0]
+        gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         return self.as_rows(gradient.to_dense() if gradient.is_sparse else gradient)
 
     def as_stored(self, rows: Tensor) -> Tensor:

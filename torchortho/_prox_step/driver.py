@@ -1,19 +1,24 @@
 """The order in which `ProxStep` is applied around the steps of an optimizer.
 
-    start, pull and open    before the optimizer's update
-    advance                 after it
-    finish                  when training ends
+    start, pull, observe    before the optimizer's update
+    relax, close            after it
 
 ``attach`` and the proximal optimizers differ only in where the rows and the state are kept, which
 each describes by a `Target`.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchortho._core.lockstep import Task, together
+from torchortho._core.numerics import full_precision, working
+from torchortho._core.products import tf32_off
+from torchortho._core.stacks import batch_entries
 from torchortho._core.warn import warn_caller
 from torchortho._prox_step.state import ProxState
 from torchortho._prox_step.step import ProxStep
@@ -33,6 +38,7 @@ class Target:
     """Rows on which one `ProxStep` acts: a weight, or a stack of weights of one shape."""
 
     step: ProxStep
+    device: torch.device
     #: The state as it is held, which under FSDP2 is in shards.
     state: ProxState
     #: Each weight's name for messages, by something that identifies the weight.
@@ -46,8 +52,8 @@ class Target:
     def rows(self) -> Tensor:
         raise NotImplementedError
 
-    def gradient(self) -> Tensor:
-        """Return the rows' gradient, once the pull has been added to it."""
+    def gradient_length(self, scale: float) -> Tensor:
+        """Return the length of each item's gradient as it now stands, divided by ``scale``."""
         raise NotImplementedError
 
     def write(self, rows: Tensor) -> None:
@@ -55,6 +61,9 @@ class Target:
 
     def whole_state(self) -> ProxState:
         return self.state
+
+    def read(self) -> Inputs:
+        return self.whole_state(), self.rows()
 
     def keep(self, state: ProxState) -> None:
         """Hold a state, of which any part may be whole."""
@@ -74,30 +83,42 @@ class Driver:
         if all(target.step.is_started(target.state) for target in targets):
             return
 
-        def start(target: Target, state: ProxState, rows: Tensor) -> tuple[ProxState, Tensor]:
-            target.step.start(state, rows, target.alpha, target.lr)
-            return state, target.step.length(rows)
+        def start(index: int, inputs: Inputs) -> tuple[ProxState, Tensor]:
+            target = targets[index]
+            target.step.start(*inputs, target.alpha, target.lr)
+            return inputs[0], target.step.length(inputs[1])
 
-        for target, (state, size) in _each(targets, start, divide):
-            target.keep(state)
-            self._see(target, size)
+        divide = divide or (lambda read, do: ((i, do(i, read(i))) for i in range(len(targets))))
+        looks = []
+        for index, (state, size) in divide(lambda index: targets[index].read(), start):
+            targets[index].keep(state)
+            looks.append(self._look(targets[index], size))
+        together(looks)
 
-    def pull(self, target: Target, *, spring: bool = True) -> Tensor:
-        """Return what joins the gradient, to be multiplied by alpha: U, and any spring's force."""
+    def pull(self, target: Target, scale: float = 1.0, *, spring: bool = True) -> Tensor:
+        """Return what joins the gradient, to be multiplied by alpha: U, and any spring's force.
+
+        ``scale`` is the factor that the gradients carry, as under loss scaling.
+        """
         state = target.whole_state()
         assert state.subgradient is not None
+        if state.origin is None and target.step.shortens:
+            target.step.shorten(state, target.gradient_length(scale), target.alpha)
+            target.keep(state)
         if not spring or state.spring is None or state.origin is None:
             return state.subgradient
-        return torch.addcmul(state.subgradient, state.spring, target.rows() - state.origin)
+        return torch.addcmul(state.subgradient, state.spring, _away(target.rows(), state.origin))
 
-    def open(self, target: Target, scale: float = 1.0) -> None:
-        """Begin a cycle unless one is open, given the factor that the gradients carry."""
-        if target.state.origin is None:
-            length, rows = target.step.length(target.gradient()), target.rows()
-            # A stack of several weights is a copy already.
-            target.state.origin = rows if len(target.names) > 1 else rows.clone()
-            target.state.gradient_length = length if scale == 1 else length / scale
-            target.keep(target.state)
+    def observe(self, target: Target, scale: float = 1.0) -> None:
+        """Begin a cycle unless one is open, and note the gradient with the pull added to it."""
+        state, length = target.state, target.gradient_length(scale)
+        if state.origin is None or state.gradient_length is None:
+            rows = target.rows()  # A stack of several weights is a copy already.
+            state.origin = rows if len(target.names) > 1 else rows.clone()
+            state.gradient_length = length
+            target.keep(state)
+        else:  # A rare row of an embedding may have its only gradient late in the cycle.
+            state.gradient_length = state.gradient_length.maximum(length)
 
     def relax(self, target: Target) -> None:
         """Apply the spring by an implicit step of plain SGD, which is stable at any stiffness."""
@@ -105,8 +126,8 @@ class Driver:
             state = target.whole_state()
             assert state.spring is not None and state.origin is not None
             pull = state.spring * (target.lr * target.alpha)
-            rows, origin = target.rows().to(pull.dtype), state.origin.to(pull.dtype)
-            target.write(rows.lerp(origin, pull / (1 + pull)))
+            rows = working(target.rows())
+            target.write(torch.addcmul(rows, _away(rows, state.origin), -pull / (1 + pull)))
 
     def close(
         self,
@@ -119,29 +140,48 @@ class Driver:
         """End every target's cycle with a prox. The keywords are those of `ProxStep.close`."""
         self._closes += 1
 
-        def close(target: Target, state: ProxState, rows: Tensor) -> tuple[ProxState, Any]:
+        def close(target: Target, state: ProxState, rows: Tensor) -> Task[Any]:
             step, alpha, lr = target.step, target.alpha, target.lr
             if final and not step.is_pending(state, rows, coarse=target.is_update):
                 return state, None
             step.start(state, rows, alpha, lr)
-            return state, step.close(state, rows, alpha, lr, slack=slack, final=final)
+            return state, (yield from step.close(state, rows, alpha, lr, slack=slack, final=final))
 
-        for target, (state, rows) in _each(targets, close, divide):
+        def store(target: Target, state: ProxState, rows: Tensor | None) -> None:
             if rows is not None:
                 target.write(rows)
                 if target.is_update:  # Adding W₀ has rounded the rows, which needs no further prox.
                     state.size = target.step.length(target.rows())
             target.keep(state)
-            size = state.size
-            if size is not None and (final or size.is_cpu or self._closes % _LOOK_EVERY == 0):
-                self._see(target, size, final)
 
-    def _see(self, target: Target, sizes: Tensor, final: bool = False) -> None:
+        def whole_task(target: Target) -> Task[None]:
+            store(target, *(yield from close(target, *target.read())))
+
+        with ExitStack() as precise:
+            precise.enter_context(tf32_off())
+            for device in {target.device for target in targets}:
+                precise.enter_context(full_precision(device))
+            if divide is not None:
+                for index, result in divide(
+                    lambda index: targets[index].read(),
+                    lambda index, inputs: together([close(targets[index], *inputs)])[0],
+                ):
+                    store(targets[index], *result)
+            # A GPU's last results are looked at now and then, during a wait that comes anyway.
+            late = targets if self._closes % _LOOK_EVERY == 0 else []
+            looks = [self._look(one, one.state.size) for one in late if one.device.type != "cpu"]
+            for group in _groups([] if divide else targets):
+                together([*looks, *map(whole_task, group)])
+                looks = []
+        now = [one for one in targets if final or one.device.type == "cpu"]
+        together([*looks, *[self._look(one, one.state.size, final) for one in now]])
+
+    def _look(self, target: Target, sizes: Tensor | None, final: bool = False) -> Task[None]:
         """Warn of a weight that has become zero. One that began so has until training ends."""
         # An update may well be zero, and a single number may be passing through it.
-        if sizes.is_meta or target.is_update or max(target.step.shape) == 1:
+        if sizes is None or sizes.is_meta or target.is_update or max(target.step.shape) == 1:
             return
-        alive = sizes.reshape(len(target.names), -1).any(1).tolist()
+        alive = yield sizes.reshape(len(target.names), -1).any(1)
         for (key, name), is_alive in zip(target.names.items(), alive, strict=True):
             if is_alive:
                 self._alive.add(key)
@@ -154,17 +194,22 @@ class Driver:
                 )
 
 
-def _each(
-    targets: Sequence[Target],
-    compute: Callable[[Target, ProxState, Tensor], Any],
-    divide: Divide | None,
-) -> Iterable[tuple[Target, Any]]:
-    """Yield each target with what ``compute`` makes of its state and its rows."""
+def _groups(targets: Sequence[Target]) -> Iterator[list[Target]]:
+    """Yield the targets that wait for a GPU together, as many as there is memory for.
 
-    def read(index: int) -> Inputs:
-        return targets[index].whole_state(), targets[index].rows()
+    On a CPU there is no wait, and each goes alone so that it stays in the cache.
+    """
+    group: list[Target] = []
+    entries = 0
+    for target in targets:
+        group.append(target)
+        entries += math.prod(target.step.shape)
+        if target.device.type == "cpu" or entries >= 2 * batch_entries(target.device):
+            yield group
+            group, entries = [], 0
+    yield group
 
-    if divide is None:
-        return ((one, compute(one, *read(index))) for index, one in enumerate(targets))
-    results = divide(read, lambda index, inputs: compute(targets[index], *inputs))
-    return ((targets[index], result) for index, result in results)
+
+def _away(rows: Tensor, origin: Tensor) -> Tensor:
+    """Return rows − origin. If a run was rolled back after a NaN, the origin may still hold it."""
+    return (rows - origin).nan_to_num_(0.0, 0.0, 0.0)

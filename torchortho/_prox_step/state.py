@@ -31,8 +31,10 @@ class ProxState:
     remainder: Tensor | None = None
 
     # These have one number for each batch item, and keep the item's axes.
-    #: The length of the gradient, U included, at the start of the open cycle.
+    #: The greatest length of the gradient, U included, in the open cycle.
     gradient_length: Tensor | None = None
+    #: The greatest recent length of the loss's own gradient, divided by alpha.
+    peak: Tensor | None = None
     #: The running means whose ratio is the rate h.
     mean_step: Tensor | None = None
     mean_gradient: Tensor | None = None

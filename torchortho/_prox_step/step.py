@@ -6,7 +6,7 @@ alpha·penalty, joins the gradient in each of the optimizer's steps. After a cyc
     Z = prox(W + sU, s·alpha),    U ← U + (W − Z)/max(s, h),    W ← Z.
 
 At a fixed point ∇loss + U = 0, whatever the preconditioner. The rate h is the distance that a cycle
-covers over the length of its first gradient; s = h is plain proximal gradient.
+covers over the length of its longest gradient; s = h is plain proximal gradient.
 
 - Across a kink of the penalty, U is a running mean of −∇loss over s/h cycles. So s is a window
   times h, which holds zeros and rank against gradient noise. The window grows from 1, as the mean
@@ -16,7 +16,8 @@ covers over the length of its first gradient; s = h is plain proximal gradient.
 - In a cycle of several steps, W can stray far from a non-convex structure where the loss is flat.
   The caller adds alpha·spring·(W − origin) to the gradient, which makes the method ADMM.
 
-For orthogonal and orthonormal rows U is M W, and the state holds M; see ``_prox.multipliers``.
+For orthogonal and orthonormal rows U is M W, and the state holds M; see ``_prox.multipliers``. A
+spectral prox is taken from a tracked basis; see ``subspace``.
 
 The methods take rows ``(..., T, d)`` and a `ProxState`, which belongs to the caller. Batch items
 are independent. ``driver`` calls them in the right order.
@@ -30,13 +31,16 @@ import torch
 from torch import Tensor
 
 from torchortho._core.autograd import value_and_gradient
-from torchortho._core.numerics import accumulator, certainly_on_cpu, full_precision, working
+from torchortho._core.lockstep import Task
+from torchortho._core.numerics import accumulator, certainly_on_cpu, full_precision, select, working
 from torchortho._prox_step.state import ProxState
+from torchortho._prox_step.subspace import is_worth_tracking, tracked_prox
 from torchortho.penalties._prox.multipliers import curvature_of, times
 from torchortho.penalties._traits import Traits
 
 _WINDOW = 100.0  # The most cycles that U averages over; for cycles of n steps, this over √n.
 _NEWEST = 0.1  # The newest cycle's weight in the two running means whose ratio is the rate.
+_PEAK_DECAY = 0.99  # What is left, after one step, of the peak of the loss's gradient.
 _REACH = 0.1  # sU is at most about this share of W's length.
 _NON_CONVEX_REACH = 0.2  # The same if not convex. At 0.3, Rank can swap directions for ever.
 
@@ -70,6 +74,13 @@ class ProxStep:
         self.axes = tuple(range(-len(self.item), 0))
         self.constrains = self.traits.is_constraint
         self.multipliers = self.traits.multipliers and self.traits.multipliers(self.item)
+        self.vector_prox = traits.vector_prox and traits.vector_prox(self.item)
+        self.has_builtin_prox = "prox" in traits.builtin_operators
+        #: Whether U needs `shorten`: under a constraint, or a penalty that vanishes on a sparse or
+        #: low-rank set. With a shorter U, the prox of any other could wipe W out on a flat loss.
+        self.shortens = not (self.multipliers or traits.pairs) and bool(
+            self.constrains or traits.critical_step
+        )
 
     @functools.cached_property
     def _convex(self) -> bool:
@@ -121,7 +132,19 @@ class ProxStep:
         if M is not None:
             state.warm_start["multipliers"] = M.reshape(rows.shape[:-2] + M.shape[1:])
 
-    @torch.no_grad()
+    def shorten(self, state: ProxState, loss_gradient: Tensor, alpha: float) -> None:
+        """Keep U within twice the recent `length` of the loss's gradient, as a cycle begins.
+
+        At a fixed point the two are equally long. A far longer U tells only how far W began from
+        the structure, and it would swell Adam's second moment for thousands of steps.
+        """
+        assert state.subgradient is not None
+        decayed = _or(state.peak, 0.0) * _PEAK_DECAY**self.every
+        state.peak = (loss_gradient / alpha).nan_to_num_(0.0, 0.0).clamp_min_(decayed)
+        share = (2 * state.peak / self.length(state.subgradient)).nan_to_num_(1.0)
+        if not certainly_on_cpu(share >= 1):
+            state.subgradient.mul_(share.clamp_max_(1))
+
     def close(
         self,
         state: ProxState,
@@ -131,7 +154,7 @@ class ProxStep:
         *,
         slack: float = 0.0,
         final: bool = False,
-    ) -> Tensor:
+    ) -> Task[Tensor]:
         """End the cycle, and return the rows that replace these, which are left as they were.
 
         An item that the optimizer made non-finite keeps its value and its state, and so does one
@@ -141,9 +164,10 @@ class ProxStep:
             slack: For a constraint, the share of its first distance that an item may keep.
             final: Settle the structure to rounding. There need be no open cycle.
         """
-        W = working(rows)
-        stepped, origin = state.origin is not None, W if state.origin is None else state.origin
-        move, state.origin = W - origin, None
+        W, stepped = working(rows), state.origin is not None
+        # The origin's memory holds the move, and later each other temporary of the rows' size.
+        move = W.clone() if state.origin is None else state.origin.to(W.dtype)
+        move, state.origin = torch.sub(W, move, out=move), None
         if state.remainder is not None:
             W = W + state.remainder
         cycle = self._measure(state, move, alpha, lr, final)
@@ -153,24 +177,27 @@ class ProxStep:
             cycle = cycle._replace(plain=0 * cycle.plain)
         if final and state.first_distance is not None:
             state.first_distance.zero_()
-        with full_precision(W.device):
-            if self.multipliers and not slack:
-                result = self._by_multipliers(state, W, move, cycle, final)
-            else:
-                result = self._by_prox(state, W, origin, cycle, slack)
+        if self.multipliers and not slack:
+            result = yield from self._by_multipliers(state, W, move, cycle, final)
+        else:
+            result = yield from self._by_prox(state, W, move, cycle, slack, final)
         applied = cycle.finite if self.constrains else cycle.usable
         rounded = result.to(rows.dtype)
         if rounded.dtype != result.dtype:
-            state.remainder = _select(applied, result - rounded, _or(state.remainder, 0.0))
+            state.remainder = select(applied, result - rounded, _or(state.remainder, 0.0))
         else:  # One from a half-precision run has now been added, and must not be added again.
             state.remainder = None
-        rounded = _select(applied, rounded, rows)
+        rounded = select(applied, rounded, rows)
         state.size = self.length(rounded).where(applied, _or(state.size, -1.0))
-        if final or not (slack or self.multipliers):
+        if final or not (slack or self.multipliers or self.tracks(rows)):
             state.unsettled = None
         elif state.unsettled is None:
             state.unsettled = torch.ones_like(cycle.moved)
         return rounded
+
+    def tracks(self, rows: Tensor) -> bool:
+        """Say whether a step takes the prox from a tracked basis."""
+        return self.vector_prox is not None and is_worth_tracking(rows)
 
     def is_pending(self, state: ProxState, rows: Tensor, *, coarse: bool = False) -> bool:
         """Say whether the rows may have changed since a prox that left them exact.
@@ -208,52 +235,68 @@ class ProxStep:
         return _Cycle(moved, rate.mul_(alpha), lr * alpha, window, finite, usable, 2 * moved)
 
     def _by_prox(
-        self, state: ProxState, W: Tensor, origin: Tensor, cycle: _Cycle, slack: float
-    ) -> Tensor:
+        self, state: ProxState, W: Tensor, move: Tensor, cycle: _Cycle, slack: float, final: bool
+    ) -> Task[Tensor]:
         assert state.subgradient is not None
-        subgradient, size = state.subgradient, self.length(W)
-        force = self.length(subgradient)
-        if self._convex:
-            # At an optimum of 0, a share of W's length vanishes and would leave W hovering. The
-            # distance covered in a window lets it land, after which there is nothing to slow.
-            reach = torch.addcmul(size, cycle.moved, cycle.window).div_(self.length(origin).sign_())
-            reach, least = reach.mul_(_REACH), cycle.plain
+        size, force = self.length(W), self.length(state.subgradient)
+        step = self._step_for(state, size, force, cycle)
+        shifted = torch.addcmul(W, step, state.subgradient, out=move)
+        if self.vector_prox and self.tracks(W) and not final:
+            applied, warm = cycle.finite if self.constrains else cycle.usable, state.warm_start
+            result = yield from tracked_prox(self.vector_prox, shifted, step, applied, warm)
         else:
-            reach, least = _NON_CONVEX_REACH * size, cycle.single
-        limit = longest = reach.div_(force)
-        if self._safe_step:
-            # A longer step than is safe snaps W to the structure, which only a large alpha may.
-            limit = limit.fmin(cycle.plain).clamp_min_(self._safe_step)
-            # Adam shrinks entries that compete for one place alike, and a short prox never picks
-            # a winner. So the step grows as far as the rate exceeds SGD's, up to five times.
-            faster = (cycle.plain / (self.every * cycle.single)).nan_to_num_(1.0).clamp_(1, 5)
-            longest = limit.maximum(self._safe_step * faster)
-        step = (cycle.plain * cycle.window).fmin(longest).maximum(least)
-        if self.every > 1 and not self._convex:
-            state.spring = limit.maximum(least).reciprocal_().nan_to_num_(0.0, 0.0)
-        shifted = torch.addcmul(W, step, subgradient)
-        result = self._prox(state, shifted, step, cycle.usable)
+            result = self._exact_prox(state, shifted, step, cycle.usable)
         if slack:
             result = self._loosened(state, shifted, result, slack)
-        change = W - result
+        # A user's prox may have returned its input, whose memory is then in use.
+        change = torch.sub(W, result, out=move if self.has_builtin_prox else None)
         changed = self.length(change)
         # At a minute alpha the change is rounding noise, which a later, larger alpha would magnify.
         resolved = torch.addcmul(changed, step, force) > 8 * torch.finfo(W.dtype).eps * size
         gain = _gain(cycle, changed, step.maximum(cycle.plain)).mul_(resolved)
-        subgradient.addcmul_(change.nan_to_num_(0.0, 0.0, 0.0), gain)
+        if self.constrains and self.every > 1:
+            # Over several steps, gradient noise makes the rate look lower than it is. U would then
+            # overshoot, and hold back the directions that the loss is about to favour.
+            gain.div_(2)
+        if not certainly_on_cpu(changed < torch.inf):
+            change.nan_to_num_(0.0, 0.0, 0.0)
+        state.subgradient.addcmul_(change, gain)
         return result
 
-    def _prox(self, state: ProxState, rows: Tensor, step: Tensor, usable: Tensor) -> Tensor:
+    def _step_for(self, state: ProxState, size: Tensor, force: Tensor, cycle: _Cycle) -> Tensor:
+        """Return s·alpha, given the lengths of W and of U/alpha, and set the spring."""
+        if self._convex:
+            # At an optimum of 0, a share of W's length vanishes and would leave W hovering. The
+            # distance covered in a window lets it land, after which there is nothing to slow.
+            reach = torch.addcmul(size, cycle.moved, cycle.window)
+            reach = reach if state.size is None else reach.div_(state.size != 0)
+            reach, least = reach.mul_(_REACH), cycle.plain
+        else:
+            reach, least = _NON_CONVEX_REACH * size, cycle.single
+        longest = reach / force
+        if self.every > 1 and not self._convex:
+            stretch = longest.clamp_min(self._safe_step).maximum(least)
+            state.spring = stretch.reciprocal_().nan_to_num_(0.0, 0.0)
+        if safe := self._safe_step:
+            # A longer step than is safe snaps W to the structure. Only a large alpha may do that:
+            # one that makes the plain step long, or that outweighs the loss's gradient by far.
+            outweighs = (reach / (10 * safe * _or(state.peak, torch.inf))).square_()
+            longest = longest.fmin(cycle.plain.fmax(safe * outweighs))
+            # Adam shrinks entries that compete for one place alike, and a short prox never picks
+            # a winner. So the step grows as far as the rate exceeds SGD's, up to five times.
+            faster = (cycle.plain / (self.every * cycle.single)).nan_to_num_(1.0).clamp_(1, 5)
+            longest = longest.maximum(safe * faster)
+        return (cycle.plain * cycle.window).fmin(longest).maximum(least)
+
+    def _exact_prox(self, state: ProxState, rows: Tensor, step: Tensor, usable: Tensor) -> Tensor:
         """Return the prox, and keep its warm start for the items that are ``usable``."""
         batch = rows.shape[: -len(self.item)]
         warm = {
             key: value.clone() if isinstance(value, Tensor) else value
             for key, value in state.warm_start.items()
         }
-        if (
-            "prox" not in self.traits.builtin_operators
-        ):  # A user's prox may refuse NaN, or a step of 0.
-            rows, step = _select(usable, rows, 0.0), step.where(usable, 1.0)
+        if not self.has_builtin_prox:  # A user's prox may refuse NaN, or a step of 0.
+            rows, step = select(usable, rows, 0.0), step.where(usable, 1.0)
         result = self.traits.prox(rows, step.reshape(batch), warm)
         for key, new in warm.items():
             old: Any = state.warm_start.get(key)
@@ -275,13 +318,8 @@ class ProxStep:
         return rows.mT if self.multipliers and self.multipliers.transposed else rows
 
     def _by_multipliers(
-        self,
-        state: ProxState,
-        W: Tensor,
-        move: Tensor,
-        cycle: _Cycle,
-        final: bool,
-    ) -> Tensor:
+        self, state: ProxState, W: Tensor, move: Tensor, cycle: _Cycle, final: bool
+    ) -> Task[Tensor]:
         assert self.multipliers and state.subgradient is not None
         M = state.warm_start["multipliers"] = (
             state.warm_start["multipliers"].to(W.dtype).contiguous()
@@ -299,11 +337,13 @@ class ProxStep:
         if self.every > 1:
             state.spring = curvature.minimum(cycle.single.reciprocal())
         flat, step = self._flat(torch.addcmul(W, move, share - 1, out=move)), step * share
-        flat, correction, changed = self.multipliers.restore(flat, M, step.reshape(-1, 1, 1), final)
+        flat, correction, changed = yield from self.multipliers.restore(
+            flat, M, step.reshape(-1, 1, 1), final
+        )
         gain = _gain(cycle, changed.view_as(step), step)
         M.addcmul_(correction.nan_to_num_(0.0, 0.0, 0.0), gain.reshape(-1, 1, 1))
         result, renewed = (self._flat(x).reshape(W.shape) for x in (flat, times(M, flat)))
-        torch.where(cycle.usable, renewed, state.subgradient, out=state.subgradient)
+        state.subgradient = select(cycle.usable, renewed, state.subgradient)
         return result
 
 
@@ -315,11 +355,6 @@ def _gain(cycle: _Cycle, changed: Tensor, step: Tensor) -> Tensor:
     """
     share = (cycle.explained / changed).clamp_max_(1)
     return share.mul_(cycle.usable).div_(step).nan_to_num_(0.0, 0.0)
-
-
-def _select(mask: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
-    """Return ``new.where(mask, old)``, skipping the slow pass where a look at the mask is free."""
-    return new if certainly_on_cpu(mask) else new.where(mask, old)
 
 
 def _or(field: Tensor | None, default: Any) -> Any:

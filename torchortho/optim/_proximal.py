@@ -11,6 +11,7 @@ from torch.optim.sgd import sgd
 
 from torchortho._core import checks
 from torchortho._core.layouts import Layout, LayoutName, as_matrix
+from torchortho._core.numerics import certainly
 from torchortho._prox_step.checks import check_prox
 from torchortho._prox_step.driver import Driver, Target
 from torchortho._prox_step.state import ProxState, Shape, prox_shapes
@@ -20,9 +21,10 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 
 _PROX = "prox."  # Marks the entries of a parameter's state that belong to its `ProxStep`.
-# Entries that only let `finish` skip a needless prox. They stay out of the saved state, since
-# distributed checkpointing would demand them of format 1's states too.
-_UNSAVED = (_PROX + "size", _PROX + "unsettled")
+# Distributed checkpointing demands of a checkpoint every key and shape that a new optimizer has. So
+# the entries that earlier formats lack, or whose shape varies, are saved as one tuple, and only
+# once the parameter has moved. Without them a run resumes towards the same optimum.
+_PACKED = ("size", "unsettled", "peak", "warm_start.basis")
 
 
 class _Parameter(Target):
@@ -35,14 +37,15 @@ class _Parameter(Target):
         self.lr = lr.to(weight.device).reshape(()) if isinstance(lr, Tensor) else lr
         self.state = ProxState.of(state, _PROX)
         self.names = {param: f"a parameter of shape {tuple(param.shape)}"}
-        self.pulled: Tensor | None = None
+        self.device = weight.device
+        self.gradient: Tensor | None = None
 
     def rows(self) -> Tensor:
         return self.layout.rows(self.weight)
 
-    def gradient(self) -> Tensor:
-        assert self.pulled is not None
-        return self.layout.rows(self.pulled)
+    def gradient_length(self, scale: float) -> Tensor:
+        assert self.gradient is not None
+        return self.step.length(self.layout.rows(self.gradient))
 
     def write(self, rows: Tensor) -> None:
         self.weight.copy_(self.layout.stored(rows, self.weight.shape))
@@ -101,11 +104,12 @@ class _Proximal(PenalizedOptimizer):
         """Open a cycle, and take torch's step on the gradient with the subgradient added."""
         target = _Parameter(group, param, self._master(param), self.state[param])
         self._driver.start([target])
+        target.gradient = self._gradient(param)
         pull = target.layout.stored(self._driver.pull(target), param.shape)
-        target.pulled = self._gradient(param).add(pull, alpha=target.alpha)
-        self._driver.open(target)
-        self._update(group, [target.weight], [target.pulled], [self.state[param]])
-        target.pulled = None
+        target.gradient = target.gradient.add(pull, alpha=target.alpha)
+        self._driver.observe(target)
+        self._update(group, [target.weight], [target.gradient], [self.state[param]])
+        target.gradient = None
         return target
 
     def _close(self, targets: list[_Parameter], final: bool = False) -> None:
@@ -117,16 +121,18 @@ class _Proximal(PenalizedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
-        for index, own in saved["state"].items():
-            saved["state"][index] = {key: x for key, x in own.items() if key not in _UNSAVED}
-        return saved
+        return {**saved, "state": {index: _packed(own) for index, own in saved["state"].items()}}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        state = {index: _unpacked(own) for index, own in state_dict["state"].items()}
+        super().load_state_dict({**state_dict, "state": state})
 
     @torch.inference_mode(False)  # The state must stay fit for the steps that may follow.
     @torch.no_grad()
     def finish(self) -> None:
         """Make the structure exact to rounding. Training may go on; a second call changes nothing.
 
-        A step leaves orthogonal and orthonormal rows within about 1e-6, and all else exact.
+        A step leaves orthogonal rows within about 1e-6, and a spectral bound within 1%.
         """
         targets = []
         for group, _ in self._begin(None)[1]:
@@ -134,11 +140,25 @@ class _Proximal(PenalizedOptimizer):
                 started = _PROX + "subgradient" in self.state.get(param, {})
                 if started or (_constrains(group["penalty"]) and param.requires_grad):
                     target = _Parameter(group, param, self._master(param), self.state[param])
-                    if started and target.state.size is None and not target.step.multipliers:
-                        # The state was loaded, and the step that left it made W exact.
-                        target.state.size = target.step.length(target.rows())
                     targets += [target] if target.alpha else []
         self._close(targets, final=True)
+
+
+def _packed(state: dict[str, Any]) -> dict[str, Any]:
+    state = dict(state)
+    for prefix in [key.removesuffix("size") for key in state if key.endswith(".size")]:
+        pack = tuple(state.pop(prefix + key, None) for key in _PACKED)
+        if not certainly(state[prefix + "window"] == 0):
+            state[prefix + "packed"] = pack
+    return state
+
+
+def _unpacked(state: dict[str, Any]) -> dict[str, Any]:
+    state = dict(state)
+    for prefix in [key.removesuffix("packed") for key in state if key.endswith(".packed")]:
+        pack = zip(_PACKED, state.pop(prefix + "packed"), strict=True)
+        state |= {prefix + key: value for key, value in pack if value is not None}
+    return state
 
 
 def _constrains(penalty: object) -> bool:

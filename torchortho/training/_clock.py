@@ -16,6 +16,8 @@ class Clock:
 
     def __init__(self, alpha: Alpha) -> None:
         self.steps = self.ramp = 0
+        #: The count at the first attached step, from which the ramp runs; None until then.
+        self.ramp_start: int | None = None
         #: Whether the count is what a trainer's callback left, rather than one that the user set.
         self.left_by_trainer = False
         #: The counts at which the run was saved, by the signature that its weights had then.
@@ -64,7 +66,8 @@ class Clock:
 
     def progress(self, steps: int) -> float:
         """Return how far the ramp has come, from 0 to 1, in the step that follows ``steps``."""
-        return min(1.0, (steps + 1) / self.ramp) if self.ramp else 1.0
+        start = self.steps if self.ramp_start is None else self.ramp_start
+        return min(1.0, max(1, steps + 1 - start) / self.ramp) if self.ramp else 1.0
 
     def _publish(self, alpha: float | Tensor) -> None:
         """Keep a scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile.

@@ -156,7 +156,7 @@ class Regularizer:
                 ``"decoupled"`` takes `W −= lr·alpha·∇penalty` after the step, as AdamW decays.
             every: Compute the penalty on every n-th step only, with n times the strength. In
                 ``"prox"`` mode the objective stays the same; call ``finish`` after the last step.
-            ramp: Over the regularizer's first n steps, raise alpha evenly from 0, or draw the
+            ramp: Over the first n attached steps, raise alpha evenly from 0, or draw the
                 weights gradually into a constraint's set.
             process_group: A group whose ranks hold equal weights, as under DDP, and will divide
                 the matrices between them. DTensor weights are divided without it.

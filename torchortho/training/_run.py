@@ -51,6 +51,8 @@ class Run:
         self.mode: Attached = Proximal(penalty, selection, clock, Options())
         self._optimizers: list[weakref.ref[Optimizer]] = []
         self._scheduled: Scheduled | None = None
+        # The mode and the ramp of the last attachment. With any other, the ramp starts again.
+        self._ramped: tuple[type, int] | None = None
         self.set_alpha(clock.alpha)
 
     def set_alpha(self, alpha: Alpha) -> None:
@@ -76,6 +78,9 @@ class Run:
         mode.check(inner)
         if name == "prox":
             warn_of_averages(optimizer)
+        if self._ramped not in (None, (kind, options.ramp)):
+            self.clock.ramp_start = None
+        self._ramped = kind, options.ramp
         mode.load(self.mode.saved())
         self.mode.load({})
         if self._scheduled is not None:
@@ -124,10 +129,12 @@ class Run:
         if not self.is_attached():
             self.mode = Proximal(self.penalty, self.selection, self.clock, self.mode.options)
         self.mode.load(saved)
+        self._ramped = None
 
     def restart(self, steps: int) -> None:
         """Go to this count, with no state."""
         self.clock.set_steps(steps)
+        self.clock.ramp_start = self.clock.ramp_start if steps else None
         self.mode.load({})
 
     def within(self, rebuilt: nn.Module) -> None:

@@ -14,6 +14,8 @@ from torchortho.training._reference import split_references, with_references
 from torchortho.training._run import Run
 from torchortho.training._terms import Term
 
+# The name, among those of the weights, under which a ramp that began in mid-run is saved.
+_CLOCK = "(clock)"
 _KEYS = {"alpha", "steps", "shapes", "state"}
 
 
@@ -21,6 +23,8 @@ def save(run: Run) -> dict[str, Any]:
     terms, clock = run.selection.current(), run.clock
     alpha = clock.alpha if isinstance(clock.alpha, float) else None
     state = with_references(terms, _copied(run.mode.saved()))
+    if clock.ramp and clock.ramp_start:
+        state[_CLOCK] = {"ramp_start": clock.ramp_start}
     saved = {"alpha": alpha, "steps": clock.steps, "shapes": _shapes(terms)}
     # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
     return storage.stamped({**saved, "state": tuple(state.items())})
@@ -38,10 +42,13 @@ def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
     # Weights that had been unfrozen by then join now.
     late = run.selection.waiting_terms(saved["shapes"])
     terms, state = [*run.selection.current(), *late], dict(saved["state"])
+    start = state.pop(_CLOCK, {}).get("ramp_start", 0 if saved["steps"] else None)
+    start = None if start is None else checks.integer("The saved ramp_start", start, 0)
     _check(run, terms, saved["shapes"], state)
     references, rest = split_references(terms, state)
     alpha = None if saved["alpha"] is None else checks.number("The saved alpha", saved["alpha"])
     run.clock.set_steps(saved["steps"])
+    run.clock.ramp_start = start
     run.load(_copied(rest))
     run.selection.join(late)
     for weight, reference in references:

@@ -1,6 +1,5 @@
 """The summands of a regularizer, and their evaluation in batches of bounded size."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 
@@ -9,29 +8,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from torchortho._core.numerics import full_precision
-from torchortho._core.stacks import stack, unstack
-from torchortho._model.shards import world_size
+from torchortho._core.stacks import batch_entries, stack, unstack
 from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-
-_CPU_ENTRIES = 2**20
-
-
-def batch_entries(device: torch.device) -> int:
-    """Return the most entries to stack into one batch. A larger weight goes alone, with no copy.
-
-    A processor gains from batching only while the calls cost more than the copy. A GPU's batch,
-    with its temporaries, takes a few percent of its memory; but all ranks must form the same ones.
-    """
-    if device.type == "cuda" and world_size() == 1:
-        return _memory(device) // 1024
-    return _CPU_ENTRIES if device.type == "cpu" else 2**25
-
-
-@functools.cache
-def _memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory
 
 
 class Term:

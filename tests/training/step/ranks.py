@@ -71,6 +71,29 @@ def equals_one_process(wrapper, mode, early):
     assert_same(model, one, 1e-7)
 
 
+def tracks_a_basis(wrapper, name):
+    """Layers that are wide enough for it, of which two form a batch."""
+
+    def finished(wrap):
+        torch.manual_seed(0)
+        layers = [nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 64), nn.Linear(64, 70)]
+        model, x = wrap(nn.Sequential(*layers).double()), torch.randn(32, 64).double()
+        optimizer = momentum(model.parameters())
+        penalty = {"rank": constraints.Rank(5), "trace": TraceNorm()}[name]
+        reg = Regularizer(model, penalty, alpha=0.5)
+        group = dist.group.WORLD if isinstance(model, DistributedDataParallel) else None
+        reg.attach(optimizer, "prox", every=2, process_group=group)
+        for _ in range(8):
+            optimizer.zero_grad()
+            (model(x)[:, :64] - x).square().mean().backward()
+            optimizer.step()
+        assert all("warm_start.basis" in own for _, own in reg.state_dict()["state"])
+        reg.finish()
+        return model
+
+    assert_same(finished(WRAPPERS[wrapper]), finished(lambda model: model), 1e-6)
+
+
 def ddp_with_reentrant_checkpointing(mode):
     class Checkpointed(nn.Sequential):
         def forward(self, x):
@@ -327,6 +350,7 @@ CASES = {
         ("fsdp", "prox", 0),
         *(("fsdp", mode, 1) for mode in [*MODES, "loss"]),
     ),
+    **cases(tracks_a_basis, ("ddp", "trace"), ("fsdp", "rank"), ("fsdp", "trace")),
     **cases(a_users_error_reaches_every_rank),
     **cases(slices_are_refused),
     **cases(ddp_with_reentrant_checkpointing, *EVERY_MODE),

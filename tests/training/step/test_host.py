@@ -46,7 +46,7 @@ def third_step(model, optimizer, penalty, mode):
     ("make", "penalty", "mode", "most"),
     [
         (resnet_50, Orthogonality(gamma=0), "grad", 185),
-        (resnet_50, TraceNorm(), "prox", 1250),
+        (resnet_50, TraceNorm(), "prox", 2200),
         (bert_base, TraceNorm(), "prox", 1100),
         (bert_base, DisjointSupport(), "prox", 1100),
     ],

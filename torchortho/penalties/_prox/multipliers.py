@@ -17,8 +17,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import finished
-from torchortho._core.products import add_product, has_mixed_products, tf32_off
+from torchortho._core.lockstep import Task
+from torchortho._core.numerics import certainly_on_cpu, irregular
+from torchortho._core.products import add_product, has_mixed_products
 
 #: The most rounds before the exact prox takes over: in a step, and when training ends.
 _MOST_ROUNDS, _MOST_FINAL_ROUNDS = 40, 60
@@ -29,6 +30,8 @@ _LAST_MOVE = 1.5e-3
 _NEGLIGIBLE = 0.05
 #: A row counts as at least this share of the longest: in a step, and when training ends.
 _SHORTEST_ROW, _SHORTEST_FINAL_ROW = 1e-5, 1e-7
+#: The number of entries that are moved to part two equal rows.
+_NUDGED = 16
 #: From this many entries an item, a GPU multiplies bfloat16 parts of it on its tensor cores.
 _SPLIT_FROM = 2**17
 
@@ -77,14 +80,9 @@ def _subtract(W: Tensor, E: Tensor, factor: Tensor) -> Tensor:
     return add_product(W, E, factor, alpha=-1.0)
 
 
-def _irregular(count: int, like: Tensor) -> Tensor:
-    """Return numbers in [−1, 1] with no pattern, and leave the random generators alone."""
-    return torch.arange(1, count + 1, dtype=like.dtype, device=like.device).square_().sin_()
-
-
 def _spectral_radius(M: Tensor) -> Tensor:
     """Estimate ‖M‖₂ of symmetric matrices from below, by three steps of the power method."""
-    v = torch.bmm(_irregular(M.shape[1], M).expand(len(M), 1, -1), M)
+    v = torch.bmm(irregular(M.shape[1], M).expand(len(M), 1, -1), M)
     v = torch.bmm(v, M)
     size = torch.linalg.vector_norm(v, dim=2, keepdim=True)
     return torch.linalg.vector_norm(torch.bmm(v / size, M), dim=2, keepdim=True).nan_to_num_(0, 0)
@@ -115,28 +113,25 @@ _Round = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
 
 
 def _iterate(
-    W: Tensor,
-    one_round: _Round,
-    exact: Callable[[Tensor], tuple[Tensor, Tensor]],
-    final: bool,
-) -> Restored:
+    W: Tensor, one_round: _Round, exact: Callable[[Tensor], tuple[Tensor, Tensor]], final: bool
+) -> Task[Restored]:
     """Correct W, which may be overwritten. ``exact`` solves the items of an index afresh.
 
     An item stops when it has settled, so its result does not depend on the others.
     """
     total = settled = None
-    with tf32_off():
-        for _ in range(_MOST_FINAL_ROUNDS if final else _MOST_ROUNDS):
-            G, factor = _gram(W, final)
-            E, last = one_round(G, total, None if settled is None else (~settled).reciprocal())
-            W, total = _subtract(W, E, factor), E if total is None else total.add_(E)
-            settled = last if settled is None else settled | last
-            if finished(settled):
-                break
-        else:
-            assert total is not None and settled is not None
-            index = (~settled).flatten().nonzero()[:, 0]
-            W[index], total[index] = exact(index)
+    for _ in range(_MOST_FINAL_ROUNDS if final else _MOST_ROUNDS):
+        G, factor = _gram(W, final)
+        E, last = one_round(G, total, None if settled is None else (~settled).reciprocal())
+        W, total = _subtract(W, E, factor), E if total is None else total.add_(E)
+        settled = last if settled is None else settled | last
+        del G, factor, E  # Other batches go on while this one waits.
+        if not any((yield ~settled.flatten())):
+            break
+    else:
+        assert total is not None and settled is not None
+        index = (~settled).flatten().nonzero()[:, 0]
+        W[index], total[index] = exact(index)
     assert total is not None
     norm = torch.linalg.vector_norm
     return Restored(W, total, norm(norm(total, dim=2) * norm(W, dim=2), dim=1))
@@ -162,7 +157,7 @@ class OrthogonalRows:
         """Return the multipliers before any pair has been drawn together or apart."""
         return self.coupling(W).diagonal().diag_embed().repeat(len(W), 1, 1)
 
-    def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Restored:
+    def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Task[Restored]:
         """Return about the prox at (I + step·M) W, whose multipliers are M + correction/step."""
         K, (last_move, negligible) = self.coupling(W), _tolerances(W.dtype, final)
         M.diagonal(dim1=1, dim2=2).copy_(K.diagonal())
@@ -170,7 +165,7 @@ class OrthogonalRows:
         low, high = (M + K).mul_(-step), (K - M).mul_(step)
         # A row that is dying never settles relative to its own length.
         shortest = _SHORTEST_FINAL_ROW if final else _SHORTEST_ROW
-        twins: list[Tensor] = []
+        repeated: list[Tensor] = []
         start = W if not _splits(W) else W.clone()
 
         def one_round(
@@ -181,9 +176,11 @@ class OrthogonalRows:
             lengths = squares.sqrt()
             cosines = (G / lengths).div_(lengths.mT)
             damping, remaining = _damping(cosines), _longest_row(cosines)
-            if total is None and not (final or finished(remaining < 0.999)):
-                apart = K.diagonal() < K  # Where the penalty of two equal rows has a saddle.
-                twins.append(((cosines.abs() > 1 - 1e-6) & apart).any(2, keepdim=True))
+            if total is None and not final:
+                # Two equal rows are a saddle of the penalty wherever K_ij exceeds K_ii.
+                closest = cosines.amax(2, keepdim=True).maximum(-cosines.amin(2, keepdim=True))
+                has_saddle = (K.diagonal() < K.amax(1)).unsqueeze(1)
+                repeated.append((closest > 1 - 1e-6) & has_saddle)
             squares = squares * (damping if brake is None else damping * brake)
             E = G.div_(torch.add(squares, squares.mT, out=cosines))
             E = (
@@ -204,11 +201,13 @@ class OrthogonalRows:
             result = self.prox(rows + safe * (old @ rows), safe.flatten(), state=warm)
             return result, safe * (warm["multipliers"].to(old) - old)
 
-        result = _iterate(W, one_round, exact, final)
-        if twins and not finished(~twins[0]):
-            # Equal rows would stay equal for ever, so they get a small, fixed nudge.
-            pattern = _irregular(W.shape[1] * W.shape[2], W).view(W.shape[1:])
-            result.rows.addcmul_(result.rows * twins[0], pattern, value=1e-3)
+        result = yield from _iterate(W, one_round, exact, final)
+        if repeated and not certainly_on_cpu(~repeated[0]):
+            # Equal rows would stay equal for ever, so a few of their entries get a fixed nudge.
+            entries = result.rows[:, :, :_NUDGED]
+            pattern = irregular(entries[0].numel(), W).view(entries.shape[1:])
+            sizes = torch.linalg.vector_norm(result.rows, dim=2, keepdim=True)
+            entries.addcmul_(sizes * repeated[0], pattern, value=3e-4)
         return result
 
 
@@ -222,7 +221,7 @@ class OrthonormalRows:
         """Return the multipliers of a loss that is not known yet."""
         return W.new_zeros(*W.shape[:2], W.shape[1])
 
-    def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Restored:
+    def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Task[Restored]:
         """Return the projection of W, whose multipliers are M + correction/step."""
         last_move = _tolerances(W.dtype, final)[0]
         start = W if not _splits(W) else W.clone()
@@ -240,7 +239,7 @@ class OrthonormalRows:
             half = (start[index] - result) @ result.mT / (2 * self.square)
             return result, half + half.mT
 
-        return _iterate(W, one_round, exact, final)
+        return (yield from _iterate(W, one_round, exact, final))
 
 
 Multipliers = OrthogonalRows | OrthonormalRows

@@ -105,7 +105,7 @@ class Attacher:
     def _is_ramping(self) -> bool:
         """Say whether the weights are still being drawn into a constraint's set."""
         constrains = traits_of(self._regularizer.penalty).is_constraint
-        return constrains and self._regularizer.steps < self._options.ramp
+        return constrains and self._run.clock.progress(self._run.clock.steps - 1) < 1
 
     def _finish(self) -> None:
         """Make the weights that will be saved exact."""

@@ -204,6 +204,8 @@ class Attached(Mode):
         if self.clock.steps == 0:
             self.selection.check_start()
         super().before_step(optimizer)
+        if self.clock.ramp_start is None or self.clock.ramp_start > self.clock.steps:
+            self.clock.ramp_start = self.clock.steps
         #: Whether the step under way is an n-th one.
         self.due = (self.clock.steps + 1) % self.options.every == 0
 

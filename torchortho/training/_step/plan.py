@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchortho._core.stacks import batch_entries
 from torchortho._model.shards import is_sharded
 from torchortho.penalties._base import Penalty
 from torchortho.training._step.ranks import Team, check_replicas
-from torchortho.training._terms import Term, batch_entries, batches
+from torchortho.training._terms import Term, batches
 
 _Inputs = TypeVar("_Inputs")
 _Result = TypeVar("_Result")
@@ -44,6 +45,10 @@ class Plan:
             found = batches(penalty, own, entries, kind, team.size if team else 1)
             self._divide(found, team)
             self._replicated += own if team and mesh is None else []
+
+    @property
+    def is_divided(self) -> bool:
+        return any(team for team, _ in self._rounds)
 
     def _divide(self, found: list[list[Term]], team: Team | None) -> None:
         """Give each batch, the costliest first, to the rank with the least work so far."""

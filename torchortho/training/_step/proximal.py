@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from torchortho._core.numerics import accumulator
 from torchortho._core.stacks import stack, unstack
 from torchortho._core.warn import warn_caller
 from torchortho._model.shards import is_sharded, spread, whole
@@ -39,8 +40,14 @@ class Batch(Target):
     def rows(self) -> Tensor:
         return stack([weight.rows() for weight in self.weights])
 
-    def gradient(self) -> Tensor:
-        return stack([weight.gradient_rows() for weight in self.weights])
+    def gradient_length(self, scale: float) -> Tensor:
+        rows = [weight.gradient_rows() for weight in self.weights]
+        if len(rows) > 1 and rows[0].shape == self.step.item:  # This spares a copy of them all.
+            lengths = torch._foreach_norm(rows, 2, accumulator(rows[0].dtype))
+            length = torch.stack(lengths).view(-1, 1, 1)
+        else:
+            length = self.step.length(stack(rows))
+        return length if scale == 1 else length / scale
 
     def parts(self, rows: Tensor, store: Callable[[Weight, Tensor], Tensor]) -> list[Tensor]:
         """Return what ``store`` makes of each weight's part of ``rows``."""
@@ -131,6 +138,7 @@ class Proximal(Attached):
             return self.group_of.get(term.name), form
 
         self.plan = Plan(self.penalty, terms, self.options.process_group, _PROX_ENTRIES, kind)
+        self._divide = self.plan.map if self.plan.is_divided else None
         self._entries, self.batches = {}, []
         for batch in self.plan.batches:
             step = ProxStep(self.traits, batch[0].shape, self.options.every)
@@ -155,7 +163,7 @@ class Proximal(Attached):
             lr = groups[self.group_of[batch.weights[0].name]].get("lr")
             batch.lr = lr.to(batch.device).reshape(()) if isinstance(lr, Tensor) else lr or 0.0
             batch.alpha = self._alpha
-        self._driver.start(self.batches, self.plan.map)
+        self._driver.start(self.batches, self._divide)
 
     @torch.no_grad()
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
@@ -163,7 +171,7 @@ class Proximal(Attached):
 
         def pulls() -> Iterator[tuple[Tensor, Tensor]]:
             for batch in self.batches:
-                pull = self._driver.pull(batch, spring=not self._implicit)
+                pull = self._driver.pull(batch, scale, spring=not self._implicit)
                 if value and isinstance(optimizer, torch.optim.LBFGS):
                     # A line search needs the function whose gradient U is: ⟨U, W − W₀⟩.
                     product = self._alpha * (pull * batch.rows()).sum()
@@ -177,7 +185,7 @@ class Proximal(Attached):
     @torch.no_grad()
     def observe(self, scale: float) -> None:
         for batch in self.batches:
-            self._driver.open(batch, scale)
+            self._driver.observe(batch, scale)
 
     @torch.no_grad()
     def after_step(self, optimizer: Optimizer) -> None:
@@ -187,7 +195,7 @@ class Proximal(Attached):
             if self.due:
                 # On a ramp the distance from the set falls as a cube: fast while it is large.
                 slack = self.traits.is_constraint * (1 - self.clock.progress(self.clock.steps)) ** 3
-                self._driver.close(self.batches, self.plan.map, slack=slack)
+                self._driver.close(self.batches, self._divide, slack=slack)
         super().after_step(optimizer)
 
     @torch.inference_mode(False)  # The state must stay fit for the steps that may follow.
@@ -204,4 +212,4 @@ class Proximal(Attached):
             self.replan(terms)
             for batch in self.batches:
                 batch.alpha = 1.0 if self.traits.is_constraint else self.clock.for_last_step()
-            self._driver.close(self.batches, self.plan.map, final=True)
+            self._driver.close(self.batches, self._divide, final=True)
