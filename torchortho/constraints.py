@@ -153,7 +153,8 @@ class Orthonormal(_Scaled):
 class SpectralBound(Constraint):
     """``σ₁ ≤ bound`` for the largest singular value, which makes a linear layer Lipschitz.
 
-    For a convolution this bounds the matrix of its filters, not the operator on images.
+    A ``Regularizer`` with no ``layout`` bounds a convolution itself, on inputs of any size. Given
+    ``layout="conv"``, it bounds only the matrix of filters.
 
     Args:
         bound: A number above 0.

@@ -11,7 +11,10 @@ CHANGELOG = " ".join((HERE.parents[1] / "CHANGELOG.md").read_text(encoding="utf-
 BREAKS = {
     line: step
     for line in RECORDED
-    for words, step in [("max_rank=None", "Pass `max_rank=None` for the convex fit")]
+    for words, step in [
+        ("max_rank=None", "Pass `max_rank=None` for the convex fit"),
+        ("select=None, *, alpha=1.0", "Pass `alpha=1.0` to keep the old strength"),
+    ]
     if words in line
 }
 

@@ -6,6 +6,7 @@ from torchortho._core.layouts import Layout
 
 CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 
 
@@ -49,3 +50,8 @@ def known_layout(module: nn.Module, attribute: str) -> Layout | None:
 def packed_matrices(module: nn.Module, attribute: str) -> int:
     """Count the matrices that a weight holds one above another: queries, keys and values are 3."""
     return 3 if isinstance(module, nn.MultiheadAttention) and attribute == "in_proj_weight" else 1
+
+
+def is_special(module: nn.Module) -> bool:
+    """Say whether this is a recurrent layer, a router or a stack of experts."""
+    return is_fused_experts(module) or is_router(module) or isinstance(module, RECURRENT)

@@ -1,19 +1,23 @@
 """Which weights of a model a selector means, and how each is laid out."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import gt
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from torchortho._core.layouts import Layout, LayoutName
 from torchortho._core.warn import warn_caller
+from torchortho._model.gain import gain_factor
 from torchortho._model.kinds import (
     EMBEDDINGS,
+    RECURRENT,
+    TRANSPOSED,
     derives_from,
-    is_fused_experts,
-    is_router,
     known_layout,
     packed_matrices,
 )
@@ -29,6 +33,7 @@ from torchortho._model.names import (
     shown,
     some,
 )
+from torchortho._model.shards import whole
 from torchortho._model.weight import Weight, computed_weights, parameters_behind
 
 #: A module, and the name under which it holds a weight.
@@ -38,7 +43,6 @@ Layouts = LayoutName | Mapping[Any, LayoutName]
 #: The layouts that start from a layer's own.
 _RELATIVE = ("columns", "wide")
 _WEIGHT = "weight with two or more axes"
-_RECURRENT = (nn.RNNBase, nn.RNNCellBase)
 #: The default selection warns if it passes over more than this share of the weights' entries.
 _PASSED_OVER = 0.1
 
@@ -60,16 +64,9 @@ class _Candidate(NamedTuple):
 
     @property
     def known(self) -> Layout | None:
-        if isinstance(self.place.module, _RECURRENT) and self.attribute.startswith("weight_"):
+        if isinstance(self.place.module, RECURRENT) and self.attribute.startswith("weight_"):
             return Layout("linear")
         return known_layout(self.place.module, self.attribute)
-
-    @property
-    def ordinary(self) -> bool:
-        """Say whether its layout is known, and it is not recurrent, a router or experts."""
-        module = self.place.module
-        special = is_fused_experts(module) or is_router(module) or isinstance(module, _RECURRENT)
-        return self.known is not None and not special
 
     @property
     def trainable(self) -> bool:
@@ -130,7 +127,7 @@ def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
 
 def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     embedded = {c.identity for c in candidates if isinstance(c.place.module, EMBEDDINGS)}
-    chosen = [c for c in candidates if c.ordinary and c.identity not in embedded]
+    chosen = [c for c in candidates if c.known and c.identity not in embedded]
     if not chosen:
         raise ValueError(
             "The model has no linear or convolution weight that is not tied to an embedding. "
@@ -143,9 +140,7 @@ def _check_coverage(
     weights: Sequence[Weight], exclude: Selector, candidates: Sequence[_Candidate]
 ) -> None:
     """Warn if the default selection has passed over large weights that nobody excluded."""
-    settled = [c for c in candidates if c.ordinary] + _covered(
-        parse("exclude", exclude), candidates
-    )
+    settled = [c for c in candidates if c.known] + _covered(parse("exclude", exclude), candidates)
     known = {c.identity for c in settled}
     passed = {c.identity: c for c in candidates if c.trainable and c.identity not in known}
     sizes = {c.name: max(leaf.numel() for leaf in c.leaves) for c in passed.values()}
@@ -153,9 +148,9 @@ def _check_coverage(
     share = total / (total + sum(math.prod(weight.shape) for weight in weights))
     if share > _PASSED_OVER:
         warn_caller(
-            f"With no `select`, only linear and convolution layers are penalised. That leaves out "
+            f"With no `select`, only weights of a known layout are penalised. That leaves out "
             f"{some(sorted(sizes, key=sizes.__getitem__, reverse=True))}: {share:.0%} of the "
-            "entries, embeddings apart. Name them in `select`, or in `exclude` to go without."
+            "entries, embeddings apart. Select them with a `layout`, or name them in `exclude`."
         )
 
 
@@ -180,28 +175,57 @@ def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list
     return chosen
 
 
-def _weight(candidate: _Candidate, given: Layout) -> Weight:
+class Reading(NamedTuple):
+    """What the choice of a weight's rows depends on, besides its layer."""
+
+    layout: Layout = Layout()
+    #: Whether the penalty is a bound on the layer's gain, and nothing else.
+    is_bound: bool = False
+    is_tied: bool = False
+
+
+def _weight(candidate: _Candidate, reading: Reading) -> Weight:
     """Settle a weight's layout: the one given, or else its layer's own."""
     name, module, attribute = candidate.name, candidate.place.module, candidate.attribute
     if any(nn.parameter.is_lazy(leaf) for leaf in candidate.leaves):
         raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
+    given, layout = reading.layout, candidate.known
     if given.name not in (None, *_RELATIVE):
-        return Weight(name, module, attribute, given)
-    layout, packed = candidate.known, packed_matrices(module, attribute)
-    if layout is None:
+        weight = Weight(name, module, attribute, given)
+    elif layout is None:
         raise ValueError(
             f"The layout of {name}, of shape {tuple(candidate.leaves[-1].shape)} in a "
             f"{type(module).__name__}, is unknown. Leave it out with `exclude=`, or pass "
             f"layout={{{name!r}: ...}} with 'linear' for (out, in), 'inputs_first' for (in, out), "
             "'batch' for (E, out, in), 'batch_inputs_first' for (E, in, out), or 'conv'."
         )
-    columns = given.name == "columns"
-    if given.name == "wide":
-        T, d = Weight(name, module, attribute, layout, packed).shape[-2:]
-        columns = d < T
-    return Weight(
-        name, module, attribute, replace(layout, columns=columns, block=given.block), packed
-    )
+    else:
+        read = partial(Weight, name, module, attribute, packed=packed_matrices(module, attribute))
+        weight = read(layout)
+        columns = given.name == "columns" or (given.name == "wide" and gt(*weight.shape[-2:]))
+        if columns or given.block:
+            weight = read(replace(layout, columns=columns, block=given.block))
+        if not given.block:
+            weight = _as_its_layer_acts(weight, reading)
+    weight.has_layout = given != Layout()
+    return weight
+
+
+def _as_its_layer_acts(weight: Weight, reading: Reading) -> Weight:
+    """Allow for a convolution's overlapping patches, and for an embedding's padding."""
+    module: Any = weight.module
+    if reading.is_bound and isinstance(module, TRANSPOSED):
+        # The filters of its adjoint give the closer bound.
+        shape, adjoint = weight.shape, Layout("conv", module.groups)
+        weight = Weight(weight.name, module, weight.attribute, adjoint)
+        weight.former_shape = shape
+    weight.bound_factor = gain_factor(module, weight.layout)
+    # An output layer that shares the table does train the padding row.
+    if isinstance(module, EMBEDDINGS) and module.padding_idx is not None and not reading.is_tied:
+        table = whole(weight.tensor().detach())
+        if len(table) > 1 and (table.is_meta or not table[module.padding_idx].any()):
+            weight.leave_out(module.padding_idx)
+    return weight
 
 
 def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, ...], Layout]:
@@ -224,8 +248,10 @@ def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, .
 def all_weights(model: nn.Module, layout: LayoutName) -> list[Weight]:
     """Return a model's weights, frozen or not, each once; those of known layers, if it has any."""
     found = {c.identity: c for c in _candidates(model)}.values()
-    known = [c for c in found if c.ordinary]
-    return [_weight(c, Layout.parse(layout, _RELATIVE)) for c in known or found]
+    known = [c for c in found if c.known is not None]
+    # A picture shows every row, as if no padding could be left out.
+    reading = Reading(Layout.parse(layout, _RELATIVE), is_tied=True)
+    return [_weight(c, reading) for c in known or found]
 
 
 def _without(
@@ -266,11 +292,9 @@ def select_ties(model: nn.Module, select: Selector, exclude: Selector) -> list[l
 class Frozen:
     """A selected weight that is frozen. Nothing of it is checked unless it comes to be trained."""
 
-    def __init__(self, candidate: _Candidate, layout: Layout, named: bool) -> None:
-        self._candidate, self._layout = candidate._replace(leaves=[]), layout
+    def __init__(self, candidate: _Candidate, reading: Reading) -> None:
+        self._candidate, self._reading = candidate._replace(leaves=[]), reading
         self.name, self.slot = candidate.name, (candidate.place.module, candidate.attribute)
-        #: Whether a selector chose it, rather than the default.
-        self.named = named
         leaves = set(candidate.identity)
         owners = [own._parameters for own in candidate.place.module.modules()]
         #: Each of its parameters, as a module's table of parameters and the key there.
@@ -280,11 +304,11 @@ class Frozen:
 
     def weight(self) -> Weight:
         leaves = [own[key] for own, key in self.slots]
-        return _weight(self._candidate._replace(leaves=leaves), self._layout)
+        return _weight(self._candidate._replace(leaves=leaves), self._reading)
 
 
 def select_weights(
-    model: nn.Module, select: Selector, exclude: Selector, layout: Layouts
+    model: nn.Module, select: Selector, exclude: Selector, layout: Layouts, is_bound: bool
 ) -> tuple[list[Weight], list[Frozen]]:
     """Return the weights that are selected and not excluded, each once: trainable, and frozen."""
     wanted = parse("select", select)
@@ -303,13 +327,15 @@ def select_weights(
             "would do nothing. Select weights with requires_grad=True; in a PEFT model those are "
             "'*.lora_A.*' and '*.lora_B.*'."
         )
-    weights = [
-        _weight(candidate, given.get(identity, Layout())) for identity, candidate in unique.items()
-    ]
+    holders = Counter(
+        identity for identity, _ in {(c.identity, c.place.module) for c in candidates}
+    )
+
+    def reading(c: _Candidate) -> Reading:
+        return Reading(given.get(c.identity, Layout()), is_bound, holders[c.identity] > 1)
+
+    weights = [_weight(c, reading(c)) for c in unique.values()]
     if select is None:
         _check_coverage(weights, exclude, candidates)
     frozen = {c.identity: c for c in reversed(kept) if not c.trainable}
-    named = select is not None
-    return weights, [
-        Frozen(c, given.get(c.identity, Layout()), named) for c in reversed(frozen.values())
-    ]
+    return weights, [Frozen(c, reading(c)) for c in reversed(frozen.values())]

@@ -83,6 +83,14 @@ class Weight:
 
     #: W₀, stored and sharded as the weight is. With it, the rows are those of W − W₀.
     reference: Tensor | None = None
+    #: Whether the user gave a layout.
+    has_layout = False
+    #: The layer's gain over σ₁ of the rows, if a bound on σ₁ is to hold for the layer itself.
+    bound_factor = 1.0
+    #: An embedding's padding row of zeros, which torch never updates. The rows leave it out.
+    padding: int | None = None
+    #: The shape of the rows as format 2 read them, where that differs.
+    former_shape: tuple[int, ...] | None = None
 
     def __init__(
         self,
@@ -108,6 +116,11 @@ class Weight:
             self.shape = tuple(self.as_rows(torch.empty(self.stored_shape, device="meta")).shape)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
+
+    def leave_out(self, padding: int) -> None:
+        """Take that row of an embedding for its padding."""
+        self.padding, self.former_shape = padding, self.shape
+        self.shape = tuple(self.as_rows(torch.empty(self.stored_shape or (), device="meta")).shape)
 
     def refresh(self, shards: dict[tuple[nn.Module, str], nn.Parameter]) -> None:
         """Notice a parametrization or sharding that has come or gone since the last use."""
@@ -177,6 +190,8 @@ class Weight:
     def as_rows(self, stored: Tensor) -> Tensor:
         """Read a tensor that is stored like the weight, such as its gradient."""
         stored = whole(stored)
+        if self.padding is not None:
+            stored = torch.cat([stored[: self.padding], stored[self.padding + 1 :]])
         if self.packed > 1:
             stored = stored.unflatten(0, (self.packed, -1))
         return self.layout.rows(stored)
@@ -189,8 +204,11 @@ class Weight:
 
     def as_stored(self, rows: Tensor) -> Tensor:
         """Invert ``as_rows``."""
-        tensor = self.tensor()
-        return shard_like(self.layout.stored(rows, tensor.shape), tensor)
+        tensor, at = self.tensor(), self.padding
+        if at is None:
+            return shard_like(self.layout.stored(rows, tensor.shape), tensor)
+        rows = self.layout.stored(rows, (len(tensor) - 1, tensor.shape[1]))
+        return shard_like(torch.cat([rows[:at], torch.zeros_like(rows[:1]), rows[at:]]), tensor)
 
     def backward(self, gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return each trainable parameter with its gradient, given the gradient of the rows."""
@@ -214,4 +232,4 @@ class Weight:
     def key(self) -> Hashable:
         """Return what the weights of one batch have in common."""
         leaf = self.parameters()[0]
-        return self.shape, leaf.dtype, leaf.device, self.mesh()
+        return self.shape, leaf.dtype, leaf.device, self.mesh(), self.bound_factor

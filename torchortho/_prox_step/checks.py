@@ -28,7 +28,7 @@ def check_fixed(penalty: Penalty) -> None:
 
 
 @torch.no_grad()
-def check_prox(penalty: Penalty, rows: Tensor, name: str) -> None:
+def check_prox(penalty: Penalty, rows: Tensor, name: str, has_layout: bool) -> None:
     """Raise now, before any weight has moved, if the penalty has no prox that suits such rows."""
     traits = traits_of(penalty)
     try:
@@ -40,5 +40,5 @@ def check_prox(penalty: Penalty, rows: Tensor, name: str) -> None:
         penalty(torch.empty_like(rows, device="meta"))
     elif not rows.is_meta:
         traits.prox(working(rows.new_zeros(rows.shape[-traits.item_axes :])), 1.0)
-    if advice:
-        warn_caller(advice)
+    if advice and not has_layout:
+        raise ValueError(f"{name}: {advice} To keep the rows, name their layout, such as 'linear'.")

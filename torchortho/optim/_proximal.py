@@ -60,7 +60,8 @@ class _Proximal(PenalizedOptimizer):
         raise NotImplementedError
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
-        check_prox(group["penalty"], rows, f"A parameter of shape {tuple(rows.shape)}")
+        name = f"A parameter of shape {tuple(rows.shape)}"
+        check_prox(group["penalty"], rows, name, group["layout"] is not None)
 
     def _check_settings(self, group: Group) -> None:
         free = group["alpha"] is None and _constrains(group["penalty"])

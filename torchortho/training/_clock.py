@@ -14,7 +14,7 @@ Alpha = float | Tensor | Callable[[int], float | Tensor]
 class Clock:
     """Counts the updates, and gives alpha and the ramp's progress for any of them."""
 
-    def __init__(self, alpha: Alpha) -> None:
+    def __init__(self, alpha: Alpha | None) -> None:
         self.steps = self.ramp = 0
         #: The count at the first attached step, from which the ramp runs; None until then.
         self.ramp_start: int | None = None
@@ -22,11 +22,14 @@ class Clock:
         self.left_by_trainer = False
         #: The counts at which the run was saved, by the signature that its weights had then.
         self.marks: dict[Hashable, int] = {}
-        self.set_alpha(alpha)
+        self.set_alpha(1.0 if alpha is None else alpha)
+        self.is_chosen = alpha is not None
 
     def set_alpha(self, alpha: Alpha) -> None:
         now = _strength(alpha, self.steps)
         self.alpha: Alpha = alpha if callable(alpha) else now
+        #: False while alpha is the default, which an attached penalty does not accept.
+        self.is_chosen = True
         self._publish(now)
 
     def set_steps(self, steps: int) -> None:

@@ -1,6 +1,5 @@
 """Reference weights W₀, with which a penalty acts on the update W − W₀."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 from torchortho._core import checks
 from torchortho._core.layouts import Layout
 from torchortho._core.numerics import working
-from torchortho._core.warn import warn_caller
 from torchortho._model.names import WRAPPED, places
 from torchortho._model.shards import fsdp_shards, is_sharded, whole
 from torchortho._model.weight import Weight
@@ -53,7 +51,7 @@ def refer(weights: Sequence[Weight], model: nn.Module, reference: Reference) -> 
 
 @torch.no_grad()
 def check_initial(weights: Sequence[Weight]) -> None:
-    """Warn if a weight is further from its initial copy than from zero.
+    """Raise if a weight is further from its initial copy than from zero.
 
     Unrelated weights are, and fine-tuned ones are not. Shards are left out, as the ranks might
     disagree on them.
@@ -63,12 +61,12 @@ def check_initial(weights: Sequence[Weight]) -> None:
         if weight.reference is None or tensor.is_meta or is_sharded(tensor):
             continue
         if working(tensor - weight.origin(tensor)).norm() > working(tensor).norm():
-            warn_caller(
+            raise ValueError(
                 f"{weight.name} is no longer anything like the copy that reference='initial' took, "
-                "and the penalty will draw it back there. Make the Regularizer after loading the "
-                "weights, or to resume a run, load its state too."
+                "and the penalty would draw it back there. Make the Regularizer after loading the "
+                "weights, or to resume a run, load its state too. If that copy is the one you "
+                "mean, pass its weights as reference=."
             )
-            return
 
 
 def _unwrapped(name: str) -> str:
@@ -111,11 +109,23 @@ def with_references(terms: Sequence[Term], state: dict[str, Entries]) -> dict[st
     return state
 
 
+def only_reference(entries: Entries) -> Entries:
+    return {key: value for key, value in entries.items() if key == _KEY}
+
+
+def lost_reference(source: str) -> str:
+    """Return the message for a run that resumes with no record of its initial weights."""
+    return (
+        f"{source} lacks the reference weights, and the copy that this Regularizer took may be of "
+        "trained ones. Pass the original model or its state dict as reference=."
+    )
+
+
 def split_references(
-    terms: Sequence[Term], state: Mapping[str, Entries]
+    terms: Sequence[Term], state: Mapping[str, Entries], is_required: bool
 ) -> tuple[list[tuple[Weight, Tensor]], dict[str, Entries]]:
     """Return the checked references in a saved state, and the rest of it."""
-    pairs, missing = [], []
+    pairs = []
     for weight in (weight for term in terms for weight in term.weights):
         saved = state.get(weight.name, {}).get(_KEY)
         if saved is not None and weight.reference is None:
@@ -125,13 +135,7 @@ def split_references(
             )
         if saved is not None:
             pairs.append((weight, _checked(weight, saved)))
-        elif weight.reference is not None:
-            missing.append(weight.name)
-    if missing:
-        warnings.warn(
-            f"The saved state has no reference for {missing[0]}, so this Regularizer keeps its "
-            "own. If that was taken from trained weights, pass the original ones as reference=.",
-            stacklevel=3,
-        )
+        elif weight.reference is not None and is_required:
+            raise ValueError(lost_reference("The saved state"))
     rest = {name: {k: v for k, v in own.items() if k != _KEY} for name, own in state.items()}
     return pairs, {name: own for name, own in rest.items() if own}

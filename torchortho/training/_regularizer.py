@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from torchortho.training._report import Report, describe
 from torchortho.training._run import Handle, Run
 from torchortho.training._selection import Chosen, Selection
 from torchortho.training._step.modes import Options
-from torchortho.training._terms import Term, total_value
+from torchortho.training._terms import Term, bound_of, total_value
 
 
 class Regularizer:
@@ -37,10 +38,13 @@ class Regularizer:
         penalty: A ``Penalty`` with ``reduction="sum"``, or a constraint.
         select: A glob on module or weight names, a module, a module type, a function of
             ``(name, module)``, or a list of those. All but a function also cover what lies within.
-            The default is every linear and convolution weight that is not tied to an embedding.
-            A frozen weight that a selector covers joins when it is unfrozen; tied ones count once.
-        alpha: The strength, or a function from the number of steps taken to the strength. A
-            tensor that requires a gradient gets one from ``reg()``, and cannot be attached.
+            The default is every weight of a known layout, but for embeddings and what is tied to
+            them.
+            A frozen weight joins when it is unfrozen; tied ones count once.
+        alpha: The strength, or a function from the number of steps taken to the strength. It
+            must be given, calibrated or loaded before a penalty's first attached step; until then
+            it reads as 1. A tensor that requires a gradient gets one from ``reg()``, and cannot be
+            attached.
         exclude: A selector of weights to leave out.
         layout: A layout of ``as_matrix``, in place of each layer's own; ``"columns"`` to transpose
             each layer's own; ``"wide"`` to do so only where there are more rows than columns;
@@ -64,14 +68,15 @@ class Regularizer:
         penalty: Penalty,
         select: Selector = None,
         *,
-        alpha: Alpha = 1.0,
+        alpha: Alpha | None = None,
         exclude: Selector = None,
         layout: Layouts = None,
         reference: Reference = None,
     ) -> None:
         check_arguments(model, penalty)
+        choose = partial(_choose, is_bound=bound_of(penalty) is not None)
         chosen = Selection(
-            model, _choose, select=select, exclude=exclude, layout=layout, reference=reference
+            model, choose, select=select, exclude=exclude, layout=layout, reference=reference
         )
         self._run = Run(penalty, chosen, Clock(alpha))
 
@@ -146,7 +151,7 @@ class Regularizer:
         ramp: int = 0,
         process_group: Any = None,
     ) -> Handle:
-        """Apply the penalty in each ``optimizer.step()``, after any accumulation and clipping.
+        """Apply the penalty in each ``optimizer.step()``, after any accumulation.
 
         Args:
             optimizer: Any torch optimizer that holds the selected weights, bare or wrapped by
@@ -165,6 +170,19 @@ class Regularizer:
             A handle, which ends the attachment by ``remove()`` or as a context manager.
         """
         return self._run.attach(optimizer, mode, Options.checked(every, ramp, process_group))
+
+    def clipped(self, norm: float | Tensor, max_norm: float) -> None:
+        """Say that the gradients have just been clipped, so that the penalty is scaled with them.
+
+        Call it between clipping and ``optimizer.step()``. Otherwise a step that is clipped to half
+        has a penalty twice as strong. One call serves all regularizers on the same optimizer, and
+        the callbacks make it for you.
+
+        Args:
+            norm: What ``clip_grad_norm_`` returned: the gradients' norm before clipping.
+            max_norm: The norm that they were clipped to.
+        """
+        self._run.clipped(norm, checks.number("max_norm", max_norm, strict=True, finite=False))
 
     def finish(self) -> None:
         """Apply the pending prox in full, so that the structure is exact whichever step was last.
@@ -191,7 +209,7 @@ class Regularizer:
 
     @torch.no_grad()
     def report(self, *, tol: float | None = None, each: bool = False) -> Report:
-        """Describe each weight: its shape, value, cosines, rank, sparsity and dead rows.
+        """Describe each weight: its shape, value, cosines, rank, gain, sparsity and dead rows.
 
         This costs one SVD a matrix. Under FSDP2 every rank calls it.
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchortho._core.text import table
 from torchortho._linalg.rank import numerical_rank
+from torchortho._model.gain import gain_factor
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._terms import Term, value_of
@@ -22,6 +23,7 @@ _FORMATS = {
     "max_cosine": ".3g",
     "mean_cosine": ".3g",
     "rank": "",
+    "gain": ".4g",
     "sparsity": ".1%",
     "dead_rows": "",
 }
@@ -38,10 +40,12 @@ class Report(list[dict[str, Any]]):
     | ``max_cosine`` | the largest absolute cosine between two rows that are not dead, or 0 |
     | ``mean_cosine`` | the mean of those cosines |
     | ``rank`` | the number of singular values above rounding error; the largest, in a batch |
+    | ``gain`` | σ₁; for a convolution, a bound on how much it can lengthen any input |
     | ``sparsity`` | the share of entries that are exactly 0 |
     | ``dead_rows`` | the number of rows that are 0, to the rounding of the longest |
 
-    All are plain Python values. The cosines, rank and dead rows of a non-finite weight are NaN.
+    All are plain Python values. The cosines, rank, gain and dead rows of a non-finite weight are
+    NaN.
     """
 
     def scalars(self, prefix: str = "penalty") -> dict[str, float]:
@@ -81,11 +85,21 @@ def item_name(name: str, index: tuple[int, ...]) -> str:
     return name + (str(list(index)) if index else "")
 
 
+def distance(constraint: Penalty, rows: Tensor) -> float:
+    """Return the Euclidean distance of all the rows from a constraint's set."""
+    of_items = traits_of(constraint).distance
+    assert of_items is not None
+    return float(of_items(rows).norm())
+
+
 def describe(
     penalty: Penalty, term: Term, tol: float | None, each: bool
 ) -> Iterator[dict[str, Any]]:
     """Yield a term's row of a report, or one for ``each`` of its matrices."""
-    distance, noise = traits_of(penalty).distance, term.rounding()
+    noise, first = term.rounding(), term.weights[0]
+    factor = 1.0 if term.is_product else gain_factor(first.module, first.layout)
+    if first.layout.block and first.layout.name in ("conv", "conv_transpose") and not each:
+        factor *= math.sqrt(term.shape[-3])  # The blocks of a layer add up.
     stacks = type(term).operands([term], False)
     if type(term) is Term:  # Its one operand is its matrix, which need not be gathered again.
         matrix = condensed = stacks[0]
@@ -93,17 +107,20 @@ def describe(
         matrix, condensed = term.matrix(), term.condensed()
     for index in itertools.product(*map(range, term.shape[:-2] if each else ())):
         rows, own = matrix[index], [stacked[index] for stacked in stacks]
-        value = value_of(penalty, [term], own) if distance is None else distance(rows).norm()
+        if traits_of(penalty).is_constraint:
+            value = distance(term.adapted(penalty), rows)
+        else:
+            value = float(value_of(penalty, [term], own))
         row: dict[str, Any] = dict.fromkeys(_FORMATS, math.nan)
-        row.update(name=item_name(term.name, index), shape=tuple(rows.shape), value=float(value))
+        row.update(name=item_name(term.name, index), shape=tuple(rows.shape), value=value)
         row["sparsity"] = int((rows == 0).sum()) / rows.numel()
         if rows.isfinite().all():
             row.update(_geometry(condensed[index], tol, None if noise is None else noise[index]))
-        yield row
+        yield row | {"gain": factor * row["gain"]}
 
 
 def _geometry(rows: Tensor, tol: float | None, noise: Tensor | None) -> dict[str, Any]:
-    """Return the cosines, rank and dead rows of finite rows."""
+    """Return the cosines, rank, σ₁ and dead rows of finite rows."""
     row: dict[str, Any] = {}
     # float64 resolves a cosine of 1e-8, and is beyond the reach of autocast and TF32.
     exact = (rows.cpu() if rows.is_mps else rows).double()
@@ -118,5 +135,6 @@ def _geometry(rows: Tensor, tol: float | None, noise: Tensor | None) -> dict[str
     tall = exact if exact.shape[-2] >= exact.shape[-1] else exact.mT
     sigma = torch.linalg.svdvals(tall)
     row["rank"] = int(numerical_rank(sigma, rows.shape, rows.dtype, tol, noise).max())
+    row["gain"] = float(sigma.max() * scale)
     row["dead_rows"] = int((~live).sum())
     return row

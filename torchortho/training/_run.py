@@ -17,7 +17,7 @@ from torchortho.training._step.gradient import Decoupled, Gradient
 from torchortho.training._step.modes import Attached, Options
 from torchortho.training._step.proximal import Proximal
 from torchortho.training._step.schedule import Scheduled
-from torchortho.training._step.watcher import Watcher
+from torchortho.training._step.watcher import Watcher, note_clipping
 from torchortho.training._step.wrappers import unwrap, warn_of_averages
 
 MODES: dict[str, type[Attached]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
@@ -53,11 +53,14 @@ class Run:
         self._scheduled: Scheduled | None = None
         # The mode and the ramp of the last attachment. With any other, the ramp starts again.
         self._ramped: tuple[type, int] | None = None
-        self.set_alpha(clock.alpha)
+        self._follow_schedule()
 
     def set_alpha(self, alpha: Alpha) -> None:
         self.clock.set_alpha(alpha)
-        if callable(alpha) and self._scheduled is None:
+        self._follow_schedule()
+
+    def _follow_schedule(self) -> None:
+        if callable(self.clock.alpha) and self._scheduled is None:
             held = weakref.ref(self)
 
             def wanted() -> bool:
@@ -111,6 +114,10 @@ class Run:
 
     def is_attached(self) -> bool:
         return any(held() is not None for held in self._optimizers)
+
+    def clipped(self, norm: float | Tensor, max_norm: float) -> None:
+        for optimizer in filter(None, (held() for held in self._optimizers)):
+            note_clipping(optimizer, norm, max_norm)
 
     def before_loss(self) -> None:
         """Note that the penalty is about to be computed while it is not attached."""

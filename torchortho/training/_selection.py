@@ -35,8 +35,12 @@ class Selection:
             arguments["reference"] = _COPIED
         self._arguments: dict[str, Any] | None = arguments
         self._told: set[str] = set()
-        self._lost: list[str] = []
-        self._initial = arguments["reference"] == "initial"
+        #: Whether the references are copies of whatever weights the model had at the time.
+        self.has_initial = arguments["reference"] is not _COPIED and any(
+            weight.reference is not None for term in self.terms for weight in term.weights
+        )
+        #: Whether no selector was given.
+        self.is_default = arguments["select"] is None
         self._wait_for(frozen)
         self._find_layers()
 
@@ -66,9 +70,9 @@ class Selection:
         return tuple(map(_sum, leaves))
 
     def check_start(self) -> None:
-        """Warn, before the first step, if other weights were loaded over the initial ones."""
-        if self._initial:
-            check_initial([weight for term in self.current() for weight in term.weights])
+        """Raise, before the first step, if other weights were loaded over the initial ones."""
+        if self.has_initial:  # A LoRA's factors may well move further than their own length.
+            check_initial([w for t in self.current() if not t.is_product for w in t.weights])
 
     def join_unfrozen(self, optimizer: Optimizer | None) -> None:
         """Take in the waiting weights that are trained now, by ``optimizer`` if it is given."""
@@ -128,12 +132,20 @@ class Selection:
         return {**vars(self), "_arguments": arguments}
 
     def _find_layers(self) -> None:
-        """Note how the model holds the selected layers, and warn of one that it has let go.
+        """Note how the model holds the selected layers, and raise for one that it has let go.
 
         A layer that has only been wrapped or moved, or whose successor shares its weight, is still
         in use.
         """
         weights = [weight for term in self.terms for weight in term.weights]
+        modules, held = set(self.model.modules()), set(map(id, self.model.parameters()))
+        for weight in weights:
+            if weight.module not in modules and held.isdisjoint(map(id, weight.parameters())):
+                raise ValueError(
+                    f"The layer of {weight.name} has been replaced or removed since the "
+                    "Regularizer was made, so the penalty would miss the model's present one. Make "
+                    "a new Regularizer, and attach it in place of this one."
+                )
         layers = {weight.module for weight in weights}
         paths = [place.path for place in places(self.model) if place.module in layers]
         steps = {(a[1], b[1]) for path in paths for a, b in itertools.pairwise(path)}
@@ -144,19 +156,6 @@ class Selection:
             for key, child in parent._modules.items()
             if (parent, child) in steps
         ]
-        modules, held = set(self.model.modules()), set(map(id, self.model.parameters()))
-        lost = [
-            weight.name
-            for weight in weights
-            if weight.module not in modules and held.isdisjoint(map(id, weight.parameters()))
-        ]
-        if lost := [name for name in lost if name not in self._lost]:
-            self._lost += lost
-            warn_caller(
-                f"The layer of {lost[0]} has been replaced or removed since the Regularizer was "
-                "made. The penalty and the report still see the old layer, and not the model's "
-                "present one; make a new Regularizer."
-            )
 
     def _wait_for(self, frozen: Sequence[Frozen]) -> None:
         self._frozen, self._reference = frozen, self._reference if frozen else None
@@ -166,27 +165,18 @@ class Selection:
     def _join_unfrozen(self, optimizer: Optimizer | None) -> None:
         groups = [] if optimizer is None else optimizer.param_groups
         held, shards = {id(p) for group in groups for p in group["params"]}, fsdp_shards(self.model)
-        joining, dropped, strays = set(), [], []
+        joining, strays = set(), []
         for one in self._frozen:
             leaves = [own[key] for own, key in one.slots if key in own]
             if not any(leaf.requires_grad for leaf in leaves):
                 continue
             leaves = [shards.get(one.slot, leaf) for leaf in leaves]
-            if not one.named:
-                dropped.append(one.name)
-            elif optimizer is None or all(id(p) in held for p in leaves if p.requires_grad):
+            if optimizer is None or all(id(p) in held for p in leaves if p.requires_grad):
                 joining.add(one.name)
             elif one.name not in self._told:
                 strays.append(one.name)
         self.join(self.waiting_terms(joining))
         self._told.update(strays)
-        if dropped:
-            self._wait_for([one for one in self._frozen if one.name not in dropped])
-            warn_caller(
-                f"{dropped[0]} is trained now, but is not penalised: with no `select`, weights "
-                "that are frozen at first are left out. Name it in `select` to have it join when "
-                "it is unfrozen, or in `exclude` to go without."
-            )
         if strays:
             warn_caller(
                 f"{strays[0]} has been unfrozen, but the optimizer does not hold it, so it is not "

@@ -7,10 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from torchortho._core import checks, storage
+from torchortho._model.kinds import is_special
 from torchortho._model.shards import whole
 from torchortho._prox_step.state import Entries, check_entries, prox_shapes
 from torchortho.penalties._traits import traits_of
-from torchortho.training._reference import split_references, with_references
+from torchortho.training._reference import only_reference, split_references, with_references
 from torchortho.training._run import Run
 from torchortho.training._terms import Term
 
@@ -21,7 +22,7 @@ _KEYS = {"alpha", "steps", "shapes", "state"}
 
 def save(run: Run) -> dict[str, Any]:
     terms, clock = run.selection.current(), run.clock
-    alpha = clock.alpha if isinstance(clock.alpha, float) else None
+    alpha = clock.alpha if isinstance(clock.alpha, float) and clock.is_chosen else None
     state = with_references(terms, _copied(run.mode.saved()))
     if clock.ramp and clock.ramp_start:
         state[_CLOCK] = {"ramp_start": clock.ramp_start}
@@ -40,12 +41,21 @@ def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
             f"but got keys {list(saved)[:6]}."
         )
     # Weights that had been unfrozen by then join now.
-    late = run.selection.waiting_terms(saved["shapes"])
+    shapes = dict(saved["shapes"])
+    late = run.selection.waiting_terms(shapes)
     terms, state = [*run.selection.current(), *late], dict(saved["state"])
     start = state.pop(_CLOCK, {}).get("ramp_start", 0 if saved["steps"] else None)
     start = None if start is None else checks.integer("The saved ramp_start", start, 0)
-    _check(run, terms, saved["shapes"], state)
-    references, rest = split_references(terms, state)
+    # Before format 3, the default selection left out experts, routers and recurrent layers.
+    if run.selection.is_default:
+        terms = [t for t in terms if t.name in shapes or not is_special(t.weights[0].module)]
+    for term, weight in ((term, term.weights[0]) for term in terms):
+        if weight.former_shape and shapes.get(term.name) == [list(weight.former_shape)]:
+            # The prox starts afresh on rows that are now read in another way.
+            shapes[term.name] = [list(weight.shape)]
+            state[term.name] = only_reference(state.get(term.name, {}))
+    _check(run, terms, shapes, state)
+    references, rest = split_references(terms, state, run.selection.has_initial)
     alpha = None if saved["alpha"] is None else checks.number("The saved alpha", saved["alpha"])
     run.clock.set_steps(saved["steps"])
     run.clock.ramp_start = start

@@ -1,5 +1,6 @@
 """The summands of a regularizer, and their evaluation in batches of bounded size."""
 
+import copy
 import math
 from collections.abc import Callable, Hashable, Sequence
 
@@ -11,11 +12,14 @@ from torchortho._core.numerics import full_precision
 from torchortho._core.stacks import batch_entries, stack, unstack
 from torchortho._model.weight import Weight
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._traits import parts_of, traits_of
 
 
 class Term:
     """The penalty of one weight. A subclass may be any function of several."""
+
+    #: Whether the matrix is a product of the weights.
+    is_product = False
 
     def __init__(self, name: str, weights: Sequence[Weight]) -> None:
         self.name = name
@@ -32,6 +36,15 @@ class Term:
     def total(self, penalty: Penalty, *stacks: Tensor) -> Tensor:
         """Return the differentiable sum of the terms, like this one, that gave these operands."""
         return penalty(*stacks)
+
+    def adapted(self, penalty: Penalty) -> Penalty:
+        """Return the penalty with any bound on σ₁ lowered, so that it holds for a convolution."""
+        factor = self.weights[0].bound_factor
+        if factor == 1 or not any(bound_of(part) for _, part in parts_of(penalty)):
+            return penalty
+        if bound := bound_of(penalty):
+            return copy.copy(penalty).set_params(bound=bound / factor)
+        return sum(weight * self.adapted(part) for weight, part in parts_of(penalty))  # type: ignore[return-value]
 
     def variables(self) -> Sequence[Weight]:
         """Return the weights that the term's gradient reaches, which are its first operands."""
@@ -76,6 +89,12 @@ class Term:
         return [p for weight in self.variables() for p in weight.parameters() if p.requires_grad]
 
 
+def bound_of(penalty: Penalty) -> float | None:
+    """Return the limit on σ₁, if that is the penalty."""
+    spectral = traits_of(penalty).vector_prox
+    return spectral((1, 1)).bound if spectral else None
+
+
 def batches(
     penalty: Penalty,
     terms: Sequence[Term],
@@ -112,6 +131,7 @@ def value_of(
     penalty: Penalty, batch: Sequence[Term], stacks: Sequence[Tensor] | None = None
 ) -> Tensor:
     """Return the sum of a batch's terms, whatever autocast is set to."""
+    penalty = batch[0].adapted(penalty)
     with full_precision(batch[0].weights[0].device()):
         try:
             stacks = stacks or type(batch[0]).operands(batch, torch.is_grad_enabled())

@@ -1,5 +1,6 @@
 """What the frameworks' callbacks have in common."""
 
+import math
 import warnings
 import weakref
 from collections.abc import Sequence
@@ -9,9 +10,12 @@ import torch
 from torch.optim import Optimizer
 
 from torchortho._core import checks
+from torchortho._model.kinds import is_special
 from torchortho.penalties._traits import traits_of
 from torchortho.training._callbacks.keys import keys
+from torchortho.training._reference import lost_reference
 from torchortho.training._regularizer import Regularizer, run_of
+from torchortho.training._report import distance
 from torchortho.training._run import MODES, Handle
 from torchortho.training._step.modes import Options
 from torchortho.training._step.wrappers import averaging, unwrap
@@ -50,23 +54,31 @@ class Attacher:
 
     def _name_state(self) -> None:
         """Tell this callback's saved state from that of another in the same run."""
+        terms = self._run.selection.current()
         #: The state is saved under the first of these, and looked for under each.
-        self._keys = keys(self._run.penalty, self._mode, self._run.selection.current())
+        self._keys = keys(self._run.penalty, self._mode, terms)
+        if self._run.selection.is_default:  # Before format 3 that selected fewer kinds of layer.
+            fewer = [term for term in terms if not is_special(term.weights[0].module)]
+            self._keys += keys(self._run.penalty, self._mode, fewer)
 
     def _restart(self) -> None:
         """Drop what an earlier run left, unless the user has since set the count."""
         if self._run.clock.left_by_trainer:
             self._run.restart(0)
 
-    def _go_on_afresh(self, step: int, reason: str) -> None:
+    def _go_on_afresh(self, step: int, checkpoint: str) -> None:
         """Resume from a checkpoint that lacks the state, unless the user has loaded one."""
-        if self._regularizer.steps == 0:
-            self._regularizer.steps = step
-            warnings.warn(
-                f"Training resumes at step {step}, and the regularizer goes on from that step with "
-                f"a fresh state, as {reason}",
-                stacklevel=3,
-            )
+        self._restart()
+        if self._regularizer.steps:
+            return
+        if self._run.selection.has_initial:
+            raise ValueError(lost_reference(f"The checkpoint {checkpoint}"))
+        self._regularizer.steps = step
+        warnings.warn(
+            f"{checkpoint} has no state for {self._regularizer.penalty!r} on these weights, so the "
+            f"regularizer goes on from step {step} with a fresh state.",
+            stacklevel=3,
+        )
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:
         """Attach to the optimizer that holds the most of the selected weights."""
@@ -129,9 +141,9 @@ class Attacher:
         """Return the last step's alpha and Σ penalty(W), or the distance from a constraint."""
         regularizer, prefix = self._regularizer, f"penalty/{self._in_use[self._keys[0]]}/"
         penalty, terms = regularizer.penalty, self._run.selection.current()
-        if distance := traits_of(penalty).distance:
-            squares = sum(float(distance(term.matrix()).square().sum()) for term in terms)
-            return {prefix + "distance": squares**0.5}
+        if traits_of(penalty).is_constraint:
+            distances = [distance(term.adapted(penalty), term.matrix()) for term in terms]
+            return {prefix + "distance": math.hypot(*distances)}
         return {
             prefix + "value": float(total_value(penalty, terms)),
             prefix + "alpha": self._run.clock.for_last_step(),

@@ -17,8 +17,9 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
     """Attaches a regularizer to the optimizer that a ``transformers.Trainer`` makes.
 
     It calls ``finish()`` before the last checkpoint. The regularizer's state is saved wherever the
-    optimizer's is, and restored when training resumes from a checkpoint in ``args.output_dir`` or
-    from ``args.resume_from_checkpoint``. With ``model_init``, it selects anew in each new model.
+    optimizer's is, and restored from the checkpoint that training resumes from. When the Trainer
+    clips the gradients, the penalty is scaled with them. With ``model_init``, it selects anew in
+    each new model.
 
     Args:
         regularizer: A ``Regularizer`` or ``LoRARegularizer`` of the Trainer's model.
@@ -37,7 +38,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._detach()
         self._restart()
-        self._trainer, self._best = _running_trainer(self), None
+        self._trainer, self._best = _trainers_variable(self, "self"), None
         if self._trainer is not None:
             if self._trainer.model_init is not None:
                 self._run.within(kwargs["model"])
@@ -53,7 +54,17 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         if control.should_training_stop and args.enable_jit_checkpoint:
             self._save(args, state, again=False)
 
-    on_pre_optimizer_step = on_epoch_end = on_step_begin
+    on_epoch_end = on_step_begin
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.on_step_begin(args, state, control)
+        if args.max_grad_norm and args.max_grad_norm > 0 and self._mode != "decoupled":
+            if (norm := _trainers_variable(self, "grad_norm")) is None:
+                raise RuntimeError(
+                    "This Trainer does not show how far it clips the gradients, so the penalty "
+                    "would be too strong. Set max_grad_norm=0, or use mode='decoupled'."
+                )
+            self._regularizer.clipped(norm, args.max_grad_norm)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.on_step_begin(args, state, control)
@@ -108,15 +119,11 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         return False
 
     def _resume(self, args: Any, state: Any) -> None:
-        folders = [self._folder(args, state)]
-        if isinstance(args.resume_from_checkpoint, (str, Path)):
-            folders.insert(0, Path(args.resume_from_checkpoint))
-        if not any(map(self._load, folders)):
-            self._go_on_afresh(
-                state.global_step,
-                f"{folders[0]} has no {_FILE.format(self._keys[0])}. If the checkpoint is "
-                "elsewhere, name it in TrainingArguments(resume_from_checkpoint=...).",
-            )
+        """Look only in the checkpoint that the Trainer resumes from, and so at no other run."""
+        named = _trainers_variable(self, "resume_from_checkpoint")
+        folder = Path(named) if isinstance(named, (str, Path)) else self._folder(args, state)
+        if not self._load(folder):
+            self._go_on_afresh(state.global_step, str(folder))
 
     def _drop_finisher(self) -> None:
         # A new list, as the Trainer is going through the old one.
@@ -149,10 +156,15 @@ class _Finisher(TrainerCallback):
         self.owner._trainer = None
 
 
-def _running_trainer(callback: TrainerCallback) -> Trainer | None:
-    """Return the Trainer that is calling ``callback``, and does not pass itself along."""
+def _trainers_variable(callback: TrainerCallback, name: str) -> Any:
+    """Return a local variable of the Trainer that is calling ``callback``, or None.
+
+    A Trainer passes its callbacks neither itself, nor its checkpoint, nor the gradients' norm.
+    """
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        for local in frame.f_locals.values():
-            if issubclass(type(local), Trainer) and callback in local.callback_handler.callbacks:
-                return local
+        if "self" in frame.f_code.co_varnames and name in frame.f_code.co_varnames:
+            owner, value = frame.f_locals.get("self"), frame.f_locals.get(name)
+            is_ours = isinstance(owner, Trainer) and callback in owner.callback_handler.callbacks
+            if is_ours and value is not None:
+                return value
     return None

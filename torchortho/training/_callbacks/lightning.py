@@ -7,7 +7,11 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from torch.nn.utils import get_total_norm
+
 from torchortho.training._callbacks.base import Attacher
+from torchortho.training._step.watcher import note_clipping
+from torchortho.training._step.wrappers import nested
 
 # The two distributions have distinct classes, and a Trainer accepts only its own.
 if not TYPE_CHECKING and (
@@ -35,12 +39,19 @@ class _NotCopied:
         return functools.partial, (slice,)  # A built-in that takes three arguments, to no effect.
 
 
+def _clip_and_tell(plugin: Any, optimizer: Any, clip_val: float) -> None:
+    gradients = [p.grad for p in plugin.main_params(optimizer) if p.grad is not None]
+    note_clipping(nested(optimizer)[-1], get_total_norm(gradients), clip_val)
+    type(plugin).clip_grad_by_norm(plugin, optimizer, clip_val)
+
+
 class LightningCallback(Attacher, Callback):
     """Attaches a regularizer to the optimizer of a Lightning ``Trainer``.
 
     It serves ``lightning`` and ``pytorch_lightning``, and of several optimizers takes the one that
     holds the selected weights. It calls ``finish()`` before the last checkpoint. The regularizer's
-    state travels in Lightning's checkpoints.
+    state travels in Lightning's checkpoints. When Lightning clips the gradients by their norm, the
+    penalty is scaled with them.
 
     Args:
         regularizer: A ``Regularizer`` or ``LoRARegularizer`` of the module that is trained.
@@ -54,6 +65,7 @@ class LightningCallback(Attacher, Callback):
 
     _logged = 0
     _saving: Any = None
+    _plugin: Any = None
 
     @property
     def state_key(self) -> str:
@@ -68,8 +80,12 @@ class LightningCallback(Attacher, Callback):
         if not self._logged:
             self._restart()
         elif trainer.ckpt_path:
-            self._go_on_afresh(trainer.global_step, f"{trainer.ckpt_path} has no {self.state_key}.")
+            self._go_on_afresh(trainer.global_step, str(trainer.ckpt_path))
         self._attach(trainer.optimizers)
+        if hasattr(trainer, "precision_plugin"):
+            # All of Lightning's clipping by norm goes through this method, which returns nothing.
+            self._plugin = trainer.precision_plugin
+            self._plugin.clip_grad_by_norm = functools.partial(_clip_and_tell, self._plugin)
         # EarlyStopping decides just before the last checkpoint, with no event between the two.
         hook = _NotCopied(lambda: self._finish() if self._is_stopping(trainer) else None)
         self._saving = pl_module.register_state_dict_pre_hook(hook)
@@ -78,10 +94,12 @@ class LightningCallback(Attacher, Callback):
         super()._detach()
         if self._saving is not None:
             self._saving.remove()
-        self._saving = None
+        if self._plugin is not None:
+            vars(self._plugin).pop("clip_grad_by_norm", None)
+        self._saving = self._plugin = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_saving": None}
+        return {**super().__getstate__(), "_saving": None, "_plugin": None}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         kinds = [{kind.__name__ for kind in type(one).__mro__} for one in trainer.callbacks]

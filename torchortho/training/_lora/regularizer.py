@@ -47,7 +47,8 @@ class LoRARegularizer(Regularizer):
         model: A model with PEFT LoRA layers, bare or wrapped.
         penalty: ``Orthogonality``, or ``TraceNorm`` or another ``Spectral`` penalty.
         select: A selector of LoRA layers, such as ``"*.q_proj"``. The default is all of them.
-        alpha: The strength, or a function from the number of steps taken to the strength.
+        alpha: The strength, or a function from the number of steps taken to the strength. It
+            must be given, calibrated or loaded before an attached step.
         exclude: A selector of layers to leave out.
         adapter: The name of the adapter to penalise. The default is the only trainable one.
         against: For ``Orthogonality``, the names of the earlier adapters; by default, all others.
@@ -64,7 +65,7 @@ class LoRARegularizer(Regularizer):
         penalty: Penalty,
         select: Selector = None,
         *,
-        alpha: Alpha = 1.0,
+        alpha: Alpha | None = None,
         exclude: Selector = None,
         adapter: str | None = None,
         against: str | Sequence[str] | None = None,

@@ -22,6 +22,8 @@ class Product(Term):
     [B − B₀, B₀] [A; A − A₀], in which nothing large cancels, and which is exactly 0 at first.
     """
 
+    is_product = True
+
     def __init__(self, name: str, B: Weight, A: Weight, layer: Any, adapter: str) -> None:
         super().__init__(name, [B, A])
         self.layer, self.adapter = layer, adapter

@@ -66,6 +66,8 @@ class Gradient(_ByGradient):
 class Decoupled(_ByGradient):
     """Takes W −= lr·alpha·∇penalty after the step."""
 
+    goes_through_optimizer = False
+
     def check(self, optimizer: Optimizer) -> None:
         super().check(optimizer)
         if any(group.get("lr") is None for group in optimizer.param_groups):

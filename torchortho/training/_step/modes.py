@@ -147,12 +147,15 @@ class Attached(Mode):
     """A mode of ``attach``, with a plan of the weights that it acts on."""
 
     plan: Plan
+    #: Whether the penalty joins the gradient, and so shares the rounding of the optimizer's update.
+    goes_through_optimizer = True
 
     def __init__(
         self, penalty: Penalty, selection: Selection, clock: Clock, options: Options
     ) -> None:
         self.penalty, self.options, self.traits = penalty, options, traits_of(penalty)
         self._fingerprint: list[Any] = []
+        self._checked: set[Hashable] = set()
         #: A device of the planned weights, on which a user may be capturing a CUDA graph.
         self.device = torch.device("cpu")
         #: For each term's name, the index of the optimizer's group that holds it.
@@ -169,9 +172,14 @@ class Attached(Mode):
                 "Every selected weight has been frozen since the Regularizer was made. Make it "
                 "after freezing the model or adding adapters to it."
             )
-        with torch.no_grad():
-            for term in {batch[0].key(): batch[0] for batch in self.plan.batches}.values():
-                self.check_term(term)
+        dtypes = {batch[0].parameters()[0].dtype for batch in self.plan.batches}
+        if self.goes_through_optimizer and not dtypes.isdisjoint(HALF):
+            warn_caller(
+                "The weights are in half precision, where the optimizer's own rounding loses small "
+                "steps, the penalty's among them. Call model.float() before making the Regularizer "
+                "and train under autocast, or use an optimizer that keeps what it rounds away, as "
+                "one with Kahan summation does. mode='decoupled' adds its steps up in float32."
+            )
 
     def check_term(self, term: Term) -> None:
         raise NotImplementedError
@@ -200,6 +208,11 @@ class Attached(Mode):
     def before_step(self, optimizer: Optimizer) -> None:
         if reason := self.why_not_a_graph():
             refuse_capture(self.device, reason)
+        if not (self.clock.is_chosen or self.traits.is_constraint):
+            raise ValueError(
+                f"No alpha has been chosen for {self.penalty!r}, and one that is too large can "
+                "zero the weights. Pass alpha= to the Regularizer, or call reg.calibrate(loss)."
+            )
         self.selection.join_unfrozen(optimizer)
         if self.clock.steps == 0:
             self.selection.check_start()
@@ -231,6 +244,11 @@ class Attached(Mode):
         check_fixed(self.penalty)
         self.group_of = {term.name: held[id(term.parameters()[0])] for term in terms}
         self.replan(terms)
+        with torch.no_grad():
+            for term in terms:
+                if (key := (term.key(), term.weights[0].has_layout)) not in self._checked:
+                    self.check_term(term)
+                    self._checked.add(key)
         self.device = terms[-1].weights[0].device() if terms else self.device
         # While the parameters are held, no others can take the ids that are in the fingerprint.
         self._fingerprint, self._held = now, [term.parameters() for term in terms]

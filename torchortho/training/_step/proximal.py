@@ -8,14 +8,14 @@ from torch.optim import Optimizer
 
 from torchortho._core.numerics import accumulator
 from torchortho._core.stacks import stack, unstack
-from torchortho._core.warn import warn_caller
 from torchortho._model.shards import is_sharded, spread, whole
 from torchortho._model.weight import Weight
 from torchortho._prox_step.checks import check_prox
 from torchortho._prox_step.driver import Driver, Target
 from torchortho._prox_step.state import Entries, ProxState, adapted
 from torchortho._prox_step.step import ProxStep
-from torchortho.training._step.modes import HALF, Attached
+from torchortho.penalties._traits import traits_of
+from torchortho.training._step.modes import Attached
 from torchortho.training._step.plan import Plan, accumulate
 from torchortho.training._terms import Term, value_of
 
@@ -97,22 +97,16 @@ class Proximal(Attached):
         return bool(self._entries or self.batches)
 
     def check(self, optimizer: Optimizer) -> None:
-        super().check(optimizer)
         if isinstance(optimizer, torch.optim.LBFGS) and optimizer.param_groups[0]["max_iter"] > 1:
-            warn_caller(
+            raise ValueError(
                 "mode='prox' holds the penalty's subgradient fixed for a whole step, and LBFGS "
                 "takes many iterations in one, so it can diverge where the loss is flat. Use "
                 "mode='grad', or LBFGS with max_iter=1 and a line search."
             )
-        if any(batch.parameters[0].dtype in HALF for batch in self.batches):
-            warn_caller(
-                "The weights are in half precision, where the optimizer's own rounding loses small "
-                "steps, the penalty's among them. Keep them in float32 and use autocast, or use "
-                "torchortho.optim.ProxSGD or ProxAdam, which hold a float32 copy."
-            )
+        super().check(optimizer)
 
     def check_term(self, term: Term) -> None:
-        check_prox(self.penalty, term.matrix(), term.name)
+        check_prox(self.penalty, term.matrix(), term.name, term.weights[0].has_layout)
         if not self.traits.is_constraint:
             value_of(self.penalty, [term])
 
@@ -141,7 +135,9 @@ class Proximal(Attached):
         self._divide = self.plan.map if self.plan.is_divided else None
         self._entries, self.batches = {}, []
         for batch in self.plan.batches:
-            step = ProxStep(self.traits, batch[0].shape, self.options.every)
+            step = ProxStep(
+                traits_of(batch[0].adapted(self.penalty)), batch[0].shape, self.options.every
+            )
             states = [saved.pop(term.name, {}) for term in batch]
             self.batches.append(Batch(step, [term.weights[0] for term in batch], states))
 

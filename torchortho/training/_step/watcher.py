@@ -1,5 +1,6 @@
 """The one watcher of each optimizer, which tells real updates from other calls of ``step``."""
 
+import math
 import sys
 import traceback
 import weakref
@@ -26,6 +27,8 @@ class Watcher:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.modes: list[Mode] = []
+        #: The factor by which the gradients of the coming step have been clipped.
+        self.clipping = 1.0
         self._depth = 0
         # Whether the step under way is an update, and whether any step has been given a gradient.
         self._updating = self._fed = False
@@ -97,7 +100,7 @@ class Watcher:
         """Complete the gradients, and the loss too: a line search needs the two to agree."""
         self._updating = True
         scale = getattr(optimizer, "grad_scale", None)
-        scale = 1.0 if scale is None else float(scale)
+        scale = self.clipping * (1.0 if scale is None else float(scale))
         scalar = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
         for mode in self.modes:
             for term in mode.add_gradient(optimizer, scale, scalar):
@@ -108,6 +111,7 @@ class Watcher:
 
     def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
         self._depth = max(0, steps_under_way(optimizer) - 1) if self._depth > 1 else 0
+        self.clipping = self.clipping if self._depth else 1.0
         if self._updating and not self._depth:
             # optimi's gradient release calls step(param=p) for each parameter in turn.
             only = kwargs.get("param")
@@ -120,6 +124,16 @@ class Watcher:
 _WATCHERS: "weakref.WeakKeyDictionary[Optimizer, Callable[[], Watcher | None]]" = (
     weakref.WeakKeyDictionary()
 )
+
+
+def note_clipping(optimizer: Optimizer, norm: float | Tensor, max_norm: float) -> None:
+    """Tell the optimizer's watcher, if it has one, that gradients of ``norm`` have been clipped."""
+    if watcher := _WATCHERS.get(optimizer, lambda: None)():
+        if isinstance(norm, Tensor):
+            refuse_capture(norm.device, "it must read how far the gradients were clipped")
+        found = float(whole(norm))
+        # This is torch's own formula. A loss scaler skips a step whose norm is not finite.
+        watcher.clipping = min(1.0, max_norm / (found + 1e-6)) if math.isfinite(found) else 1.0
 
 
 def steps_under_way(optimizer: Optimizer) -> int:
