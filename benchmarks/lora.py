@@ -91,12 +91,12 @@ def main(arguments: list[str] | None = None) -> None:
         return scaling * sum(map(by_hand.product_trace_norm, Bs, As))
 
     crossed = {
-        "torchortho": LoRARegularizer(model, torchortho.Orthogonality()),
+        "torchortho": LoRARegularizer(model, torchortho.Orthogonality(), alpha=1.0),
         "loop, earlier rows joined beforehand": loop_over_layers,
         "loop over layers and adapters": loop_over_adapters,
     }
     product = {
-        "torchortho": LoRARegularizer(model, torchortho.TraceNorm()),
+        "torchortho": LoRARegularizer(model, torchortho.TraceNorm(), alpha=1.0),
         "loop of two QRs and an SVD": loop_with_qr,
     }
     rows = compare("orthogonality", crossed, As, options.device, floors, products)

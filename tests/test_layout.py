@@ -107,11 +107,6 @@ def test_no_file_reads_the_private_members_of_another_files_objects():
         ("_core.arrays", "_values"),
         # `traits_of` is the one reader of what a penalty declares.
         ("penalties._traits", "_traits"),
-        # These are still to be mended.
-        ("solvers._solve", "_warm"),
-        ("training._callbacks.huggingface", "_finish"),
-        ("training._callbacks.huggingface", "_handle"),
-        ("training._callbacks.huggingface", "_is_ramping"),
     }
 
 

@@ -83,13 +83,14 @@ def test_a_constraint_holds_for_each_block_alone(attached):
         assert [line.get_label()[-11:] for line in lines] == ["rank 1 of 4", "rank 0 of 4"]
 
 
-def test_the_default_warns_of_large_weights_unless_they_are_excluded_or_frozen():
-    model = nn.ModuleDict({"rnn": nn.GRU(8, 8), "head": nn.Linear(8, 4), "e": nn.Embedding(999, 8)})
-    with pytest.warns(UserWarning, match=r"rnn\.weight_ih_l0.* 92% ") as caught:
+def test_the_default_warns_of_large_unknown_weights_unless_they_are_excluded_or_frozen():
+    own = nn.ParameterDict({"table": torch.randn(23, 16)})
+    model = nn.ModuleDict({"own": own, "head": nn.Linear(8, 4), "e": nn.Embedding(999, 8)})
+    with pytest.warns(UserWarning, match=r"own\.table.* 92% ") as caught:
         assert Regularizer(model, TraceNorm()).names == ("head.weight",)
     assert caught[0].filename == __file__
-    Regularizer(model, TraceNorm(), exclude="rnn")
-    model["rnn"].requires_grad_(False)
+    Regularizer(model, TraceNorm(), exclude="own")
+    own.requires_grad_(False)
     Regularizer(model, TraceNorm())
 
 
@@ -109,8 +110,7 @@ def test_a_mixtures_rows_are_its_output_units(family):
         **{f"{kind}intermediate_size": 12 for kind in ("", "moe_", "shared_expert_")},
     )
     model = getattr(transformers, f"{family}Model")(config)
-    with pytest.warns(UserWarning, match=r"experts\.gate_up_proj"):
-        Regularizer(model, TraceNorm())
+    assert sum(".experts." in name for name in Regularizer(model, TraceNorm()).names) == 2
     report = Regularizer(model, Orthogonality(), "*.mlp", exclude=nn.Linear).report()
     assert sorted(row["shape"] for row in report) == [(3, 16), (3, 16, 12), (3, 24, 16)]
     heads = Regularizer(model, TraceNorm(), ["*.q_proj", "*.k_proj"], layout="blocks:4").report()

@@ -151,9 +151,8 @@ def test_a_loss_scaler_changes_nothing(kind):
 
 
 def test_too_many_rows_to_be_orthogonal():
-    with pytest.warns(UserWarning, match="5 rows of length 3.*columns") as caught:
+    with pytest.raises(ValueError, match=r"5 rows of length 3.*columns"):
         optim.ProxAdam([torch.randn(5, 3)], penalty=Orthogonality(gamma=0), alpha=0.1)
-    assert [warning.filename for warning in caught] == [__file__]
     optim.ProxAdam([torch.randn(5, 3)], penalty=Orthogonality(), alpha=0.1, layout="linear.T")
 
 

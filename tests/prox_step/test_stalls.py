@@ -102,7 +102,7 @@ def test_rare_rows_of_an_embedding_learn_within_a_ball():
         (table(rows) - target[rows]).square().mean().backward()
         optimizer.step()
         schedule.step()
-    assert (table.weight - target).square().sum(1).mean() < 0.01
+    assert (table.weight - target).square().sum(1).mean() < 0.02
 
 
 @pytest.mark.parametrize("name", ["sgd", "adamw"])

@@ -164,6 +164,16 @@ def test_weights_that_are_loaded_in_mid_run_are_not_cut_to_the_old_basis(penalty
     assert (run.W - loaded).norm() < 0.03 * loaded.norm()
 
 
+@pytest.mark.parametrize("penalty", [to.LowRank(4), to.TraceNorm()], ids=repr)
+def test_a_first_step_at_a_rate_of_zero_leaves_a_basis_that_works(penalty):
+    start = decaying()
+    run = Run(penalty, 0.01, start, lambda p: torch.optim.SGD(p, 0.0))
+    run.approach(2 * start, 1)
+    run.optimizer.param_groups[0]["lr"] = 0.01
+    run.approach(2 * start, 1)
+    assert (run.W - start).norm() < 0.02 * start.norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("reference", [None, "initial"])
 @pytest.mark.filterwarnings("ignore:.*half precision")

@@ -361,6 +361,12 @@ RUNS = {
     "Regularizer-prox-warm": partial(regularizer_run, "prox", Orthogonality(gamma=0)),
     "Regularizer-prox-cycle": partial(regularizer_run, "prox", Orthogonality(gamma=0), every=2),
     "Regularizer-constraint": partial(regularizer_run, "prox", constraints.Orthonormal()),
+    "Regularizer-sum": partial(
+        regularizer_run, "prox", constraints.SpectralBound(1.5) + 0.5 * KSupportNorm(1), every=2
+    ),
+    "ProxSGD-sum": partial(
+        optimizer_run, optim.ProxSGD, lr=0.1, penalty=TraceNorm() + KSupportNorm(1), alpha=0.1
+    ),
     "Regularizer-layers": layers_run,
     "Regularizer-decoupled": partial(regularizer_run, "decoupled", KSupportNorm(1), torch.bfloat16),
     "Regularizer-ramp": ramp_run,

@@ -24,7 +24,7 @@ from torchortho import Orthogonality, Regularizer, TraceNorm
 def test_remove_and_double_counting():
     model = network()
     keys = list(model.state_dict())
-    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm())
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=1.0)
     handle = reg.attach(optimizer, "prox")
     with pytest.warns(UserWarning, match="twice"):
         reg()
@@ -124,13 +124,6 @@ def test_bad_attachments_leave_the_optimizer_alone():
     assert_same(model, network(), atol=0)
 
 
-def test_prox_warns_of_more_rows_than_can_be_orthogonal():
-    layer = nn.Linear(2, 5)
-    with pytest.warns(UserWarning, match="cannot all be orthogonal"):
-        Regularizer(layer, Orthogonality()).attach(adam(layer.parameters()), "prox")
-    Regularizer(layer, Orthogonality(), layout="wide").attach(adam(layer.parameters()), "prox")
-
-
 @pytest.mark.parametrize("mode", ["grad", "prox"])
 def test_a_regularizer_left_on_the_optimizer_by_an_earlier_cell_is_reported(mode):
     model = network()
@@ -146,11 +139,11 @@ def test_another_penalty_weight_layout_or_reference_is_no_leftover():
     model = network()
     optimizer = adam(model.parameters())
     regs = [
-        Regularizer(model, Orthogonality(), "0"),
-        Regularizer(model, TraceNorm(), "0"),
-        Regularizer(model, Orthogonality(), "2"),
-        Regularizer(model, Orthogonality(), "0", layout="columns"),
-        Regularizer(model, Orthogonality(), "0", reference="initial"),
+        Regularizer(model, Orthogonality(), "0", alpha=1.0),
+        Regularizer(model, TraceNorm(), "0", alpha=1.0),
+        Regularizer(model, Orthogonality(), "2", alpha=1.0),
+        Regularizer(model, Orthogonality(), "0", layout="columns", alpha=1.0),
+        Regularizer(model, Orthogonality(), "0", reference="initial", alpha=1.0),
     ]
     for reg in regs:
         reg.attach(optimizer)

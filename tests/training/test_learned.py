@@ -49,7 +49,7 @@ def test_attaching_refuses_a_learned_alpha_and_takes_a_detached_one(mode):
 def test_a_learned_coupling_is_refused_by_steps_and_served_by_the_loss(name):
     layer = nn.Linear(5, 3, bias=False)
     given = nn.Parameter(torch.tensor(2.0) if name == "gamma" else torch.ones(3, 3))
-    reg = Regularizer(layer, penalty := Orthogonality(**{name: given}))
+    reg = Regularizer(layer, penalty := Orthogonality(**{name: given}), alpha=1.0)
     with pytest.raises(ValueError, match="requires a gradient"):
         reg.attach(adam(layer.parameters()))
     with pytest.raises(ValueError, match="requires a gradient"):

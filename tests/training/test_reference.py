@@ -121,7 +121,7 @@ def test_a_resumed_run_gets_the_first_reference_back(mode):
     plain = Regularizer(network(), TraceNorm())
     with pytest.raises(ValueError, match="reference='initial'"):
         plain.load_state_dict(saved[2])
-    with pytest.warns(UserWarning, match="keeps its own"):
+    with pytest.raises(ValueError, match="lacks the reference weights"):
         resumed[2].load_state_dict(plain.state_dict())
 
 
@@ -167,19 +167,22 @@ def test_a_bad_reference_is_refused(reference, error, message):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_weights_loaded_over_the_initial_ones_are_reported_before_they_move(mode):
+def test_weights_loaded_over_the_initial_ones_are_refused_before_they_move(mode):
     model, pretrained = network(), network(seed=1)
     optimizer = adam(model.parameters())
-    Regularizer(model, TraceNorm(), reference="initial").attach(optimizer, mode)
+    Regularizer(model, TraceNorm(), reference="initial", alpha=1.0).attach(optimizer, mode)
     model.load_state_dict(pretrained.state_dict())
-    with pytest.raises(UserWarning, match=r"0\.weight is no longer anything like"):
+    with pytest.raises(ValueError, match=r"0\.weight is no longer anything like"):
         train(model, optimizer, 1)
     assert_same(model, pretrained, atol=0)
 
 
 def test_fine_tuning_before_the_attachment_is_not_taken_for_other_weights():
     model = network()
-    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), reference="initial")
+    optimizer, reg = (
+        adam(model.parameters()),
+        Regularizer(model, TraceNorm(), reference="initial", alpha=1.0),
+    )
     train(model, optimizer, 10)
     reg.attach(optimizer, "prox")
     train(model, optimizer, 1)

@@ -25,12 +25,13 @@ def test_a_matrix_worked_by_hand(device):
         "max_cosine": pytest.approx(0.5**0.5),
         "mean_cosine": pytest.approx(2**0.5 / 3),
         "rank": 2,
+        "gain": pytest.approx(np.linalg.norm(matrix.numpy(), 2)),
         "sparsity": pytest.approx(2 / 3),
         "dead_rows": 1,
     }
     assert str(found).splitlines() == [
-        "name  shape  value  max cosine  mean cosine  rank  sparsity  dead rows",
-        "w       4x3  5.385       0.707        0.471     2     66.7%          1",
+        "name  shape  value  max cosine  mean cosine  rank   gain  sparsity  dead rows",
+        "w       4x3  5.385       0.707        0.471     2  3.193     66.7%          1",
     ]
     assert json.loads(json.dumps(found))[0]["rank"] == 2
     assert found.scalars("reg")["reg/w/rank"] == 2.0

@@ -171,16 +171,12 @@ def test_a_run_resumes_after_the_unfreezing():
     assert_same(train(*again[:2], 2), train(model, optimizer, 2))
 
 
-def test_an_unfrozen_weight_that_is_left_out_is_reported_once():
-    model, optimizer, reg = frozen_first(select=None)
-    thaw(model, optimizer)
-    with pytest.warns(UserWarning, match=r"0\.weight is trained now.*`select`") as caught:
-        train(model, optimizer, 3)
-    assert len(caught) == 1 and len(reg.names) == 2
-
-    model, optimizer, reg = frozen_first(select=None, exclude="0")
-    thaw(model, optimizer)
-    train(model, optimizer, 1)
+def test_an_unfrozen_weight_joins_the_default_selection_once_the_optimizer_holds_it():
+    for exclude, count in [(None, 3), ("0", 2)]:
+        model, optimizer, reg = frozen_first(select=None, exclude=exclude)
+        thaw(model, optimizer)
+        train(model, optimizer, 1)
+        assert len(reg.names) == count
 
     model, optimizer, reg = frozen_first()
     model[0].requires_grad_()
@@ -234,9 +230,9 @@ def test_a_regularizer_that_was_refused_does_not_listen_to_the_optimizers():
 @pytest.mark.parametrize("use", ["loss", "report", "step"])
 @pytest.mark.parametrize("copied", [False, True])
 @pytest.mark.parametrize("whole_block", [False, True])
-def test_a_replaced_layer_is_reported_once(use, copied, whole_block):
+def test_a_replaced_layer_is_refused(use, copied, whole_block):
     model = nn.Sequential(network(), nn.Linear(3, 3).double())
-    reg = Regularizer(model, TraceNorm(), "0.4")
+    reg = Regularizer(model, TraceNorm(), "0.4", alpha=0.1)
     model, reg = pickle.loads(pickle.dumps((model, reg))) if copied else (model, reg)
     optimizer = adam(model.parameters())
     if use == "step":
@@ -247,10 +243,9 @@ def test_a_replaced_layer_is_reported_once(use, copied, whole_block):
         model[0] = network(seed=1)
     else:
         model[0][4] = nn.Linear(7, 3).double()
-    with pytest.warns(UserWarning, match="0.4.weight has been replaced") as caught:
-        run()
-        run()
-    assert len(caught) == 1
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"0\.4\.weight has been replaced"):
+            run()
 
 
 def test_a_layer_that_is_wrapped_or_passes_its_weight_on_is_not_replaced():
@@ -261,5 +256,5 @@ def test_a_layer_that_is_wrapped_or_passes_its_weight_on_is_not_replaced():
     model[0], model[1], model[2] = nn.Sequential(model[0]), nn.ReLU(), successor
     torch.testing.assert_close(reg(), wanted)
     model[0][0] = nn.Linear(7, 7)
-    with pytest.warns(UserWarning, match="0.weight has been replaced"):
+    with pytest.raises(ValueError, match=r"0\.weight has been replaced"):
         reg()

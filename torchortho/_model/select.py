@@ -73,11 +73,11 @@ class _Candidate(NamedTuple):
         return any(leaf.requires_grad for leaf in self.leaves)
 
 
-def _candidates(model: nn.Module) -> Iterator[_Candidate]:
-    """Yield every weight that has two axes or more, or that should have."""
+def _candidates(model: nn.Module, vectors: bool = False) -> Iterator[_Candidate]:
+    """Yield every weight that has two axes or more, or should have; or else the ``vectors``."""
     for place in places(model):
         module = place.module
-        if isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+        if isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and not vectors:
             continue
         found = {a: parameters_behind(module, a, s) for a, s in computed_weights(module).items()}
         used = {id(leaf) for leaves in found.values() for leaf in leaves}
@@ -88,15 +88,32 @@ def _candidates(model: nn.Module) -> Iterator[_Candidate]:
             found["weight"] = [vars(module)["weight"]]  # FSDP1 keeps a view here.
         for attribute, leaves in found.items():
             candidate = _Candidate(place, attribute, leaves)
-            if candidate.known is not None or (
-                "bias" not in attribute and any(map(_is_matrix, leaves))
-            ):
+            if vectors:
+                wanted = candidate.known is None and all(map(_is_vector, leaves))
+            else:
+                wanted = "bias" not in attribute and any(map(_is_matrix, leaves))
+            if wanted or (candidate.known is not None and not vectors):
                 yield candidate
 
 
 def _is_matrix(tensor: Tensor) -> bool:
     shape = () if nn.parameter.is_lazy(tensor) else getattr(tensor, "ds_shape", tensor.shape)
     return sum(size > 1 for size in shape) >= 2
+
+
+def _is_vector(tensor: Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.ndim == 1
+
+
+def _with_vectors(model: nn.Module, parts: Sequence[Single]) -> list[_Candidate]:
+    """Return the matrices, and the one-axis weights of each selector that covers no matrix."""
+    matrices, vectors = list(_candidates(model)), list(_candidates(model, vectors=True))
+    index, taken = _index(matrices), []
+    for part in (part for part in parts if not index.find(part)):
+        found = _covered([part], vectors)
+        taken += [c for c in found if "bias" not in c.attribute] or found
+    order = {place.name: position for position, place in enumerate(places(model))}
+    return sorted([*matrices, *taken], key=lambda c: order[c.place.name])
 
 
 def _index(candidates: Sequence[_Candidate]) -> Index:
@@ -190,7 +207,9 @@ def _weight(candidate: _Candidate, reading: Reading) -> Weight:
     if any(nn.parameter.is_lazy(leaf) for leaf in candidate.leaves):
         raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
     given, layout = reading.layout, candidate.known
-    if given.name not in (None, *_RELATIVE):
+    if layout is None and all(map(_is_vector, candidate.leaves)):
+        weight = Weight(name, module, attribute, Layout())
+    elif given.name not in (None, *_RELATIVE):
         weight = Weight(name, module, attribute, given)
     elif layout is None:
         raise ValueError(
@@ -308,11 +327,16 @@ class Frozen:
 
 
 def select_weights(
-    model: nn.Module, select: Selector, exclude: Selector, layout: Layouts, is_bound: bool
+    model: nn.Module,
+    select: Selector,
+    exclude: Selector,
+    layout: Layouts,
+    is_bound: bool,
+    takes_vectors: bool,
 ) -> tuple[list[Weight], list[Frozen]]:
     """Return the weights that are selected and not excluded, each once: trainable, and frozen."""
     wanted = parse("select", select)
-    candidates = list(_candidates(model))
+    candidates = _with_vectors(model, wanted if takes_vectors else [])
     chosen = _default(candidates) if select is None else _selected(wanted, candidates)
     kept = _without(exclude, model, chosen, candidates)
 

@@ -105,6 +105,8 @@ class Weight:
             layout, packed = known_layout(module, attribute), packed_matrices(module, attribute)
         assert layout is not None
         self.layout, self.packed = layout, packed
+        # A layout with no name is that of a one-axis weight, which is read as a single row.
+        self._least_axes = 1 if layout.name is None else 2
         # FSDP2's own parameter, for which the module at times holds a gathered copy.
         self.shard: Tensor | None = None
         self.source = computed_weights(module).get(attribute)
@@ -140,7 +142,11 @@ class Weight:
             (tensor,) = self.parameters()
         else:
             tensor = _compute(self.module, self.attribute, self.source)
-        if tensor.ndim < 2 or tensor.numel() == 0 or self.stored_shape not in (None, tensor.shape):
+        if (
+            tensor.ndim < self._least_axes
+            or tensor.numel() == 0
+            or self.stored_shape not in (None, tensor.shape)
+        ):
             expected = "a matrix" if self.stored_shape is None else str(self.stored_shape)
             raise ValueError(
                 f"{self.name} has shape {tuple(tensor.shape)} where {expected} was expected. "
@@ -194,7 +200,7 @@ class Weight:
             stored = torch.cat([stored[: self.padding], stored[self.padding + 1 :]])
         if self.packed > 1:
             stored = stored.unflatten(0, (self.packed, -1))
-        return self.layout.rows(stored)
+        return self.layout.rows(stored) if stored.ndim > 1 else stored.unsqueeze(0)
 
     def gradient_rows(self) -> Tensor:
         """Return the rows of the gradient, for a weight that is a parameter itself."""
@@ -229,7 +235,7 @@ class Weight:
         mesh = self.mesh()
         return self.parameters()[0].device if mesh is None else torch.device(mesh.device_type)
 
-    def key(self) -> Hashable:
+    def key(self) -> tuple[Hashable, ...]:
         """Return what the weights of one batch have in common."""
         leaf = self.parameters()[0]
         return self.shape, leaf.dtype, leaf.device, self.mesh(), self.bound_factor

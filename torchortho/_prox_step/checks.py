@@ -6,7 +6,7 @@ from torch import Tensor
 from torchortho._core.numerics import working
 from torchortho._core.warn import warn_caller
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import settings_of, traits_of
+from torchortho.penalties._traits import parts_of, settings_of, traits_of
 
 
 def check_fixed(penalty: Penalty) -> None:
@@ -25,6 +25,13 @@ def check_fixed(penalty: Penalty) -> None:
     if traits_of(penalty).is_builtin:
         raise ValueError(message)
     warn_caller(message)
+
+
+def check_gradient(penalty: Penalty) -> None:
+    """Refuse a constraint, alone or in a sum, where a gradient is needed."""
+    for _, part in parts_of(penalty):
+        if traits_of(part).is_constraint:
+            raise ValueError(traits_of(part).no_gradient())
 
 
 @torch.no_grad()

@@ -43,6 +43,9 @@ class Target:
     state: ProxState
     #: Each weight's name for messages, by something that identifies the weight.
     names: dict[Hashable, str]
+    #: The tensors that hold the rows, and what is equal for targets that read the same rows.
+    parameters: list[Tensor]
+    source: Hashable
     #: The strength and the learning rate of the step under way.
     alpha: float
     lr: float | Tensor = 0.0
@@ -113,8 +116,8 @@ class Driver:
         """Begin a cycle unless one is open, and note the gradient with the pull added to it."""
         state, length = target.state, target.gradient_length(scale)
         if state.origin is None or state.gradient_length is None:
-            rows = target.rows()  # A stack of several weights is a copy already.
-            state.origin = rows if len(target.names) > 1 else rows.clone()
+            rows = target.rows()  # The rows of several weights are a copy already.
+            state.origin = rows if len(target.parameters) > 1 else rows.clone()
             state.gradient_length = length
             target.keep(state)
         else:  # A rare row of an embedding may have its only gradient late in the cycle.
@@ -197,7 +200,8 @@ class Driver:
 def _groups(targets: Sequence[Target]) -> Iterator[list[Target]]:
     """Yield the targets that wait for a GPU together, as many as there is memory for.
 
-    On a CPU there is no wait, and each goes alone so that it stays in the cache.
+    On a CPU there is no wait, and each goes alone so that it stays in the cache. No two of the
+    targets may share a weight.
     """
     group: list[Target] = []
     entries = 0

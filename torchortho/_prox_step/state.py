@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import accumulator, widest
-from torchortho.penalties._traits import Traits
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import Traits, parts_of, traits_of
 
 #: A state as it is saved: tensors, and any plain values that a user's prox keeps, by name.
 Entries = dict[str, Any]
@@ -70,6 +71,15 @@ class ProxState:
 
 _LIKE_ROWS = ("subgradient", "origin", "remainder")
 _PER_ITEM = tuple(key for key in vars(ProxState()) if key not in (*_LIKE_ROWS, "warm_start"))
+
+
+def in_turn(penalty: Penalty) -> list[tuple[str, float, Penalty]]:
+    """Return a mark for the state of each part of a penalty, with the part's weight and the part.
+
+    Only the last prox of a step is exact, so the constraints come last. A lone part has no mark.
+    """
+    parts = [(f"#{index}" if index else "", *part) for index, part in enumerate(parts_of(penalty))]
+    return sorted(parts, key=lambda part: traits_of(part[2]).is_constraint)
 
 
 def adapted(name: str, value: Any, device: torch.device, dtype: torch.dtype) -> Any:

@@ -187,8 +187,11 @@ class _Tracker(NamedTuple):
         starts = torch.arange(0, order.numel(), B.shape[1], device=B.device).unsqueeze(1)
         B = B.flatten(0, 1).index_select(0, (starts + order).flatten()).view_as(B)
         B = B.div_(nonzero(lengths).unsqueeze(2))
-        B = select(self.usable.unsqueeze(2), B, 0.0 if old is None else old)
-        stirred = (~live.gather(1, order) | (lengths == 0)) & self.usable
+        stirred = ~(live.gather(1, order) & (lengths > 0))
+        if old is None:  # Even an item that is not usable needs a basis in which no row is zero.
+            B.nan_to_num_(0.0, 0.0, 0.0)
+        else:
+            B, stirred = select(self.usable.unsqueeze(2), B, old), stirred & self.usable
         if more := size - B.shape[1]:
             B, stirred = pad(B, (0, 0, 0, more)), pad(stirred, (0, more), value=True)
         # Overlapping windows of one vector are independent rows, which take no memory.

@@ -13,7 +13,7 @@ from torchortho._core import checks, storage
 from torchortho._core.capture import refuse_capture
 from torchortho._core.layouts import Layout, as_matrix
 from torchortho._core.numerics import working
-from torchortho._prox_step.checks import check_fixed
+from torchortho._prox_step.checks import check_fixed, check_gradient
 from torchortho._prox_step.state import Shape, adapted, check_entries
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
@@ -75,8 +75,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         """Raise if the group's penalty cannot serve this optimizer on such rows."""
-        if (traits := traits_of(group[self._object])).is_constraint:
-            raise ValueError(traits.no_gradient())
+        check_gradient(group[self._object])
         with torch.no_grad():
             group[self._object](torch.zeros_like(rows))
 

@@ -1,6 +1,7 @@
 """SGD and Adam with an exact proximal step."""
 
 import functools
+import itertools
 from typing import Any
 
 import torch
@@ -14,13 +15,14 @@ from torchortho._core.layouts import Layout, LayoutName, as_matrix
 from torchortho._core.numerics import certainly
 from torchortho._prox_step.checks import check_prox
 from torchortho._prox_step.driver import Driver, Target
-from torchortho._prox_step.state import ProxState, Shape, prox_shapes
+from torchortho._prox_step.finish import finish_together
+from torchortho._prox_step.state import ProxState, Shape, in_turn, prox_shapes
 from torchortho._prox_step.step import ProxStep
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._traits import parts_of, traits_of
 
-_PROX = "prox."  # Marks the entries of a parameter's state that belong to its `ProxStep`.
+_PROX = "prox"  # Begins the keys of a parameter's state that belong to a `ProxStep`.
 # Distributed checkpointing demands of a checkpoint every key and shape that a new optimizer has. So
 # the entries that earlier formats lack, or whose shape varies, are saved as one tuple, and only
 # once the parameter has moved. Without them a run resumes towards the same optimum.
@@ -28,17 +30,17 @@ _PACKED = ("size", "unsettled", "peak", "warm_start.basis")
 
 
 class _Parameter(Target):
-    """A penalised parameter for the length of one step. ``weight`` is it, or its float32 master."""
+    """A parameter under one part of a penalty, for one step. ``weight`` is it, or its master."""
 
-    def __init__(self, group: Group, param: Tensor, weight: Tensor, state: dict[str, Any]) -> None:
-        self.param, self.weight, self.layout = param, weight, Layout.parse(group["layout"])
-        self.step = ProxStep(traits_of(group["penalty"]), tuple(self.rows().shape))
-        self.alpha, lr = 1.0 if self.step.constrains else float(group["alpha"]), group["lr"]
+    def __init__(self, group: Group, param: Tensor, weight: Tensor, part: Penalty) -> None:
+        self.parameters, self.weight, self.source = [param], weight, id(param)
+        self.layout, self.device, lr = Layout.parse(group["layout"]), weight.device, group["lr"]
+        self.step = ProxStep(traits_of(part), tuple(self.rows().shape))
         self.lr = lr.to(weight.device).reshape(()) if isinstance(lr, Tensor) else lr
-        self.state = ProxState.of(state, _PROX)
         self.names = {param: f"a parameter of shape {tuple(param.shape)}"}
-        self.device = weight.device
         self.gradient: Tensor | None = None
+        #: What the keys of its state begin with.
+        self.prefix = ""
 
     def rows(self) -> Tensor:
         return self.layout.rows(self.weight)
@@ -61,7 +63,8 @@ class _Proximal(PenalizedOptimizer):
 
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         name = f"A parameter of shape {tuple(rows.shape)}"
-        check_prox(group["penalty"], rows, name, group["layout"] is not None)
+        for _, part in parts_of(group["penalty"]):
+            check_prox(part, rows, name, group["layout"] is not None)
 
     def _check_settings(self, group: Group) -> None:
         free = group["alpha"] is None and _constrains(group["penalty"])
@@ -73,10 +76,10 @@ class _Proximal(PenalizedOptimizer):
 
     def _shapes(self, group: Group, param: Tensor) -> dict[str, Shape]:
         shapes = super()._shapes(group, param)
-        if group["penalty"] is not None:
+        for mark, _, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
             rows = tuple(as_matrix(param.detach(), group["layout"]).shape)
             shapes |= {
-                _PROX + k: v for k, v in prox_shapes(traits_of(group["penalty"]), rows).items()
+                f"{_PROX}{mark}.{k}": v for k, v in prox_shapes(traits_of(part), rows).items()
             }
         return shapes
 
@@ -88,37 +91,60 @@ class _Proximal(PenalizedOptimizer):
     def step(self, closure: Closure = None) -> Any:
         """Take one step on the loss's gradient, and return the closure's loss if there is one."""
         loss, active = self._begin(closure)
-        targets = []
+        penalised = []
         for group, params in active:
-            if group["penalty"] is not None and (group["alpha"] or _constrains(group["penalty"])):
-                targets += [self._pulled_update(group, param) for param in params]
-            elif params:
-                weights, gradients = map(list, zip(*map(self._read, params), strict=True))
-                self._update(group, weights, gradients, [self.state[param] for param in params])
-                for param, weight in zip(params, weights, strict=True):
-                    self._write(param, weight)
+            plain = []
+            for param in params:
+                if targets := self._targets(group, param):
+                    self._pulled_update(group, targets)
+                    penalised.append(targets)
+                else:
                     self._forget(self.state[param])
-        self._close(targets)
+                    plain.append(param)
+            if plain:
+                weights, gradients = map(list, zip(*map(self._read, plain), strict=True))
+                self._update(group, weights, gradients, [self.state[param] for param in plain])
+                for param, weight in zip(plain, weights, strict=True):
+                    self._write(param, weight)
+        for turn in itertools.zip_longest(*penalised):
+            self._driver.close([target for target in turn if target])
+        for targets in penalised:
+            self._keep(targets)
         return loss
 
-    def _pulled_update(self, group: Group, param: Tensor) -> _Parameter:
-        """Open a cycle, and take torch's step on the gradient with the subgradient added."""
-        target = _Parameter(group, param, self._master(param), self.state[param])
-        self._driver.start([target])
-        target.gradient = self._gradient(param)
-        pull = target.layout.stored(self._driver.pull(target), param.shape)
-        target.gradient = target.gradient.add(pull, alpha=target.alpha)
-        self._driver.observe(target)
-        self._update(group, [target.weight], [target.gradient], [self.state[param]])
-        target.gradient = None
-        return target
+    def _targets(self, group: Group, param: Tensor) -> list[_Parameter]:
+        """Return one for each part of the group's penalty that has any strength."""
+        targets: list[_Parameter] = []
+        for mark, weight, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
+            if alpha := 1.0 if _constrains(part) else weight * float(group["alpha"]):
+                master = targets[0].weight if targets else self._master(param)
+                target = _Parameter(group, param, master, part)
+                target.alpha, target.prefix = alpha, f"{_PROX}{mark}."
+                target.state = ProxState.of(self.state[param], target.prefix)
+                targets.append(target)
+        return targets
 
-    def _close(self, targets: list[_Parameter], final: bool = False) -> None:
-        self._driver.close(targets, final=final)
+    def _pulled_update(self, group: Group, targets: list[_Parameter]) -> None:
+        """Open a cycle, and take torch's step on the gradient with the subgradients added."""
+        param = targets[0].parameters[0]
+        self._driver.start(targets)
+        gradient = self._gradient(param)
         for target in targets:
-            self._write(target.param, target.weight)
-            self._forget(self.state[target.param])
-            self.state[target.param].update(target.state.entries(_PROX))
+            target.gradient = gradient
+            pull = target.layout.stored(self._driver.pull(target), param.shape)
+            gradient = gradient.add(pull, alpha=target.alpha)
+        for target in targets:
+            target.gradient = gradient
+            self._driver.observe(target)
+            target.gradient = None
+        self._update(group, [targets[0].weight], [gradient], [self.state[param]])
+
+    def _keep(self, targets: list[_Parameter]) -> None:
+        param = targets[0].parameters[0]
+        self._write(param, targets[0].weight)
+        self._forget(self.state[param])
+        for target in targets:
+            self.state[param].update(target.state.entries(target.prefix))
 
     def state_dict(self) -> dict[str, Any]:
         saved = super().state_dict()
@@ -135,14 +161,16 @@ class _Proximal(PenalizedOptimizer):
 
         A step leaves orthogonal rows within about 1e-6, and a spectral bound within 1%.
         """
-        targets = []
         for group, _ in self._begin(None)[1]:
-            for param in group["params"] if group["penalty"] is not None else []:
-                started = _PROX + "subgradient" in self.state.get(param, {})
-                if started or (_constrains(group["penalty"]) and param.requires_grad):
-                    target = _Parameter(group, param, self._master(param), self.state[param])
-                    targets += [target] if target.alpha else []
-        self._close(targets, final=True)
+            for param in group["params"]:
+                if targets := [
+                    one
+                    for one in self._targets(group, param)
+                    if one.state.subgradient is not None
+                    or (one.step.constrains and param.requires_grad)
+                ]:
+                    finish_together(self._driver, targets)
+                    self._keep(targets)
 
 
 def _packed(state: dict[str, Any]) -> dict[str, Any]:
@@ -175,8 +203,8 @@ class ProxSGD(_Proximal):
     Args:
         params: Parameters or groups of them, as for any optimizer of torch.
         lr: The learning rate.
-        penalty: A constraint, or any penalty with a ``prox``. A group with None follows
-            ``torch.optim.SGD`` exactly.
+        penalty: A constraint, any penalty with a ``prox``, or a sum of those. A group with None
+            follows ``torch.optim.SGD`` exactly.
         alpha: The penalty's strength. A constraint needs none.
         layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
         momentum: As in torch.
@@ -245,8 +273,8 @@ class ProxAdam(_Proximal):
     Args:
         params: Parameters or groups of them, as for any optimizer of torch.
         lr: The learning rate.
-        penalty: A constraint, or any penalty with a ``prox``. A group with None follows
-            ``torch.optim.Adam`` exactly.
+        penalty: A constraint, any penalty with a ``prox``, or a sum of those. A group with None
+            follows ``torch.optim.Adam`` exactly.
         alpha: The penalty's strength. A constraint needs none.
         layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
         betas: As in torch.

@@ -13,7 +13,14 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training._clock import Alpha
 from torchortho.training._selection import Selection
-from torchortho.training._terms import Term, batches, differentiate, operands, per_parameter
+from torchortho.training._terms import (
+    Term,
+    batches,
+    differentiate,
+    operands,
+    per_parameter,
+    without_constraints,
+)
 
 
 def calibrated(
@@ -44,7 +51,7 @@ def calibrated(
             f"requires_grad={loss.requires_grad}; reduce it, outside torch.no_grad()."
         )
     terms = [term for term in selection.current() if term.parameters()]
-    own = penalty_gradient_length(penalty, terms)
+    own = penalty_gradient_length(without_constraints(penalty), terms)
     if not 0 < own < math.inf:
         raise ValueError(
             f"The penalty's gradient has length {own}, which fixes no alpha. Weights that "

@@ -16,15 +16,16 @@ from torchortho._core import checks
 from torchortho._model.names import Selector
 from torchortho._model.select import Layouts, select_weights
 from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import traits_of
 from torchortho.training import _state
 from torchortho.training._calibrate import calibrated
 from torchortho.training._clock import Alpha, Clock
 from torchortho.training._reference import Reference, refer
 from torchortho.training._report import Report, describe
 from torchortho.training._run import Handle, Run
-from torchortho.training._selection import Chosen, Selection
+from torchortho.training._selection import Chosen, Selection, in_order
 from torchortho.training._step.modes import Options
-from torchortho.training._terms import Term, bound_of, total_value
+from torchortho.training._terms import Joined, Term, bound_of, total_value
 
 
 class Regularizer:
@@ -35,12 +36,14 @@ class Regularizer:
 
     Args:
         model: Any module, bare or wrapped by DDP, ``torch.compile`` or ``fully_shard``.
-        penalty: A ``Penalty`` with ``reduction="sum"``, or a constraint.
+        penalty: A ``Penalty`` with ``reduction="sum"``, a constraint, or a sum of those.
         select: A glob on module or weight names, a module, a module type, a function of
             ``(name, module)``, or a list of those. All but a function also cover what lies within.
             The default is every weight of a known layout, but for embeddings and what is tied to
             them.
             A frozen weight joins when it is unfrozen; tied ones count once.
+            For a penalty on vectors, a selector that covers no matrix takes one-axis weights, such
+            as a batch norm's scales.
         alpha: The strength, or a function from the number of steps taken to the strength. It
             must be given, calibrated or loaded before a penalty's first attached step; until then
             it reads as 1. A tensor that requires a gradient gets one from ``reg()``, and cannot be
@@ -52,6 +55,8 @@ class Regularizer:
             dict from selectors to those, in which the first match wins.
         reference: Weights W₀, so that the penalty acts on W − W₀: ``"initial"`` for the model's
             present ones, another model, or a state dict. They are copied now, so load them first.
+        joined: Read the rows of all the selected weights, in the model's order, as one matrix. A
+            coupling can then part one layer from another. Frozen weights are in it too.
 
     >>> import torch, torchortho
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
@@ -72,9 +77,15 @@ class Regularizer:
         exclude: Selector = None,
         layout: Layouts = None,
         reference: Reference = None,
+        joined: bool = False,
     ) -> None:
         check_arguments(model, penalty)
-        choose = partial(_choose, is_bound=bound_of(penalty) is not None)
+        choose = partial(
+            _choose,
+            joined=checks.flag("joined", joined),
+            is_bound=bound_of(penalty) is not None,
+            takes_vectors=traits_of(penalty).least_axes == 1,
+        )
         chosen = Selection(
             model, choose, select=select, exclude=exclude, layout=layout, reference=reference
         )
@@ -88,7 +99,7 @@ class Regularizer:
     @property
     def names(self) -> tuple[str, ...]:
         """The selected weights' names, in the model's order."""
-        return tuple(term.name for term in self._run.selection.terms)
+        return tuple(name for term in self._run.selection.terms for name in term.name.split(" + "))
 
     @property
     def alpha(self) -> Alpha:
@@ -187,9 +198,14 @@ class Regularizer:
     def finish(self) -> None:
         """Apply the pending prox in full, so that the structure is exact whichever step was last.
 
-        A constraint holds from here even if its ramp has not ended. Training may go on, and a
+        All the structures on a weight are settled together, also those of other regularizers on
+        the same optimizer. Every constraint then holds, even if its ramp has not ended, and a
+        warning names any zeros or rank that had to be given up for that. Training may go on, and a
         second call changes nothing. In the other modes there is nothing to do. In a distributed
         run every rank calls this.
+
+        Raises:
+            ValueError: If the constraints on a weight cannot all hold. It is left as it was.
         """
         self._run.mode.finish()
 
@@ -263,9 +279,13 @@ def check_arguments(model: object, penalty: object) -> None:
         )
 
 
-def _choose(model: nn.Module, reference: Reference, **selectors: Any) -> Chosen:
+def _choose(model: nn.Module, reference: Reference, joined: bool, **selectors: Any) -> Chosen:
     weights, frozen = select_weights(model, **selectors)
+    if joined:
+        weights = in_order(model, [*weights, *(one.weight() for one in frozen)])
     refer(weights, model, reference)
+    if joined and len(weights) > 1:
+        return [Joined(weights)], []
     return [Term(weight.name, [weight]) for weight in weights], frozen
 
 

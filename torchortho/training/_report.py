@@ -13,7 +13,7 @@ from torchortho._linalg.rank import numerical_rank
 from torchortho._model.gain import gain_factor
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
-from torchortho.training._terms import Term, value_of
+from torchortho.training._terms import Term, value_of, without_constraints
 
 _TILE_ENTRIES = 2**22
 _FORMATS = {
@@ -36,7 +36,7 @@ class Report(list[dict[str, Any]]):
     |---|---|
     | ``name`` | the weight's name in the unwrapped model; with ``each``, then ``[index]`` |
     | ``shape`` | its shape as rows, ``(..., T, d)`` |
-    | ``value`` | its penalty, without alpha; for a constraint, its distance from the set |
+    | ``value`` | its penalty, without alpha; for constraints alone, the distance from their set |
     | ``max_cosine`` | the largest absolute cosine between two rows that are not dead, or 0 |
     | ``mean_cosine`` | the mean of those cosines |
     | ``rank`` | the number of singular values above rounding error; the largest, in a batch |
@@ -110,7 +110,7 @@ def describe(
         if traits_of(penalty).is_constraint:
             value = distance(term.adapted(penalty), rows)
         else:
-            value = float(value_of(penalty, [term], own))
+            value = float(value_of(without_constraints(penalty), [term], own))
         row: dict[str, Any] = dict.fromkeys(_FORMATS, math.nan)
         row.update(name=item_name(term.name, index), shape=tuple(rows.shape), value=value)
         row["sparsity"] = int((rows == 0).sum()) / rows.numel()

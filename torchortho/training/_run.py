@@ -90,7 +90,7 @@ class Run:
             self._scheduled.leave()
             self._scheduled.stop_expecting()
         watcher, held = self._watch(inner, mode), self._optimizers[-1]
-        mode.warn_of_leftover(watcher.modes[:-1])
+        mode.warn_of_leftover([one for one in watcher.modes if one is not mode])
         mode.expect_a_step(
             "the penalty has never acted, as the optimizer that it is attached to has not run its "
             "step(). Attach it to the optimizer that does; or if the update is made in the "
@@ -107,7 +107,7 @@ class Run:
 
     def _watch(self, optimizer: Optimizer, mode: Attached) -> Watcher:
         watcher = Watcher.of(optimizer)
-        watcher.modes.append(mode)
+        watcher.add(mode)
         self._optimizers.append(weakref.ref(optimizer))
         self.mode, self.clock.ramp = mode, mode.options.ramp
         return watcher
@@ -133,7 +133,7 @@ class Run:
 
     def load(self, saved: dict[str, Entries]) -> None:
         """Take a saved state. While detached, `finish` is for the prox that the state may hold."""
-        if not self.is_attached():
+        if not (self.is_attached() or isinstance(self.mode, Proximal)):
             self.mode = Proximal(self.penalty, self.selection, self.clock, self.mode.options)
         self.mode.load(saved)
         self._ramped = None

@@ -2,7 +2,7 @@
 
 import inspect
 import itertools
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torchortho._core.warn import warn_caller
 from torchortho._model.names import places
 from torchortho._model.select import Frozen
 from torchortho._model.shards import fsdp_shards, is_sharded
+from torchortho._model.weight import Weight
 from torchortho.training._reference import check_initial, refer
 from torchortho.training._terms import Term
 
@@ -91,13 +92,8 @@ class Selection:
         """Take in what `waiting_terms` gave, in the model's order."""
         if not terms:
             return
-        order = {module: position for position, module in enumerate(self.model.modules())}
-
-        def position(term: Term) -> tuple[int, int]:
-            module, attribute = term.weights[0].module, term.weights[0].attribute
-            return order.get(module, 0), [*module._parameters, attribute].index(attribute)
-
-        self.terms = sorted([*self.terms, *terms], key=position)
+        by_weight = {term.weights[0]: term for term in [*self.terms, *terms]}
+        self.terms = [by_weight[weight] for weight in in_order(self.model, by_weight)]
         names = {term.name for term in terms}
         self._wait_for([one for one in self._frozen if one.name not in names])
         self._find_layers()
@@ -182,6 +178,16 @@ class Selection:
                 f"{strays[0]} has been unfrozen, but the optimizer does not hold it, so it is not "
                 "penalised. It will be after optimizer.add_param_group."
             )
+
+
+def in_order(model: nn.Module, weights: Iterable[Weight]) -> list[Weight]:
+    """Sort weights as the model holds them."""
+    order = {module: position for position, module in enumerate(model.modules())}
+
+    def position(w: Weight) -> tuple[int, int]:
+        return order.get(w.module, 0), [*w.module._parameters, w.attribute].index(w.attribute)
+
+    return sorted(weights, key=position)
 
 
 def _sum(parameter: Any) -> float:

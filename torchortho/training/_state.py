@@ -9,7 +9,7 @@ from torch import Tensor
 from torchortho._core import checks, storage
 from torchortho._model.kinds import is_special
 from torchortho._model.shards import whole
-from torchortho._prox_step.state import Entries, check_entries, prox_shapes
+from torchortho._prox_step.state import Entries, check_entries, in_turn, prox_shapes
 from torchortho.penalties._traits import traits_of
 from torchortho.training._reference import only_reference, split_references, with_references
 from torchortho.training._run import Run
@@ -76,14 +76,18 @@ def _check(
     run: Run, terms: Sequence[Term], shapes: Mapping[str, Any], state: Mapping[str, Entries]
 ) -> None:
     """Raise if a saved state is of other weights, or has an entry that no step could use."""
-    own, traits = _shapes(terms), traits_of(run.penalty)
+    own = _shapes(terms)
     for name in {**own, **shapes}:
         if shapes.get(name) != own.get(name):
             raise ValueError(
                 f"{name} is {shapes.get(name, 'absent')} in the saved state but "
                 f"{own.get(name, 'absent')} here; select the same weights and layouts."
             )
-    wanted = {term.name: prox_shapes(traits, term.shape) for term in terms}
+    wanted = {
+        term.name + mark: prox_shapes(traits_of(part), term.shape)
+        for term in terms
+        for mark, _, part in in_turn(run.penalty)
+    }
     for term in terms:  # The decoupled mode keeps a remainder for each parameter.
         for index, parameter in enumerate(term.parameters()):
             wanted[f"{term.name}:{index}"] = {"remainder": tuple(parameter.shape)}

@@ -1,7 +1,10 @@
 """The summands of a regularizer, and their evaluation in batches of bounded size."""
 
 import copy
+import functools
+import itertools
 import math
+import operator
 from collections.abc import Callable, Hashable, Sequence
 
 import torch
@@ -39,12 +42,12 @@ class Term:
 
     def adapted(self, penalty: Penalty) -> Penalty:
         """Return the penalty with any bound on σ₁ lowered, so that it holds for a convolution."""
-        factor = self.weights[0].bound_factor
+        factor = max([weight.bound_factor for weight in self.weights])
         if factor == 1 or not any(bound_of(part) for _, part in parts_of(penalty)):
             return penalty
         if bound := bound_of(penalty):
             return copy.copy(penalty).set_params(bound=bound / factor)
-        return sum(weight * self.adapted(part) for weight, part in parts_of(penalty))  # type: ignore[return-value]
+        return _summed([(weight, self.adapted(part)) for weight, part in parts_of(penalty)])
 
     def variables(self) -> Sequence[Weight]:
         """Return the weights that the term's gradient reaches, which are its first operands."""
@@ -53,6 +56,14 @@ class Term:
     def matrix(self) -> Tensor:
         """Return the rows ``(..., T, d)`` that a report describes."""
         return self.weights[0].rows()
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        """Return ``matrix`` for other rows of the weights, such as their gradients'."""
+        return parts[0]
+
+    def split(self, matrix: Tensor) -> Sequence[Tensor]:
+        """Invert `join`."""
+        return [matrix]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -89,10 +100,62 @@ class Term:
         return [p for weight in self.variables() for p in weight.parameters() if p.requires_grad]
 
 
+class Joined(Term):
+    """The penalty of one matrix, made of the rows of several weights in order."""
+
+    def __init__(self, weights: Sequence[Weight]) -> None:
+        super().__init__(" + ".join(weight.name for weight in weights), weights)
+        first = weights[0]
+        for other in weights:
+            forms = [(w.shape[:-2], w.shape[-1], w.key()[1:4]) for w in (first, other)]
+            if forms[0] != forms[1]:
+                raise ValueError(
+                    f"joined=True needs rows of one length, dtype and device, but {first.name} has "
+                    f"rows {first.shape} and {other.name} has {other.shape}, in "
+                    f"{first.key()[1]} and {other.key()[1]}. Select only layers that read the same "
+                    "inputs, or pass layout='columns' if they have the same outputs."
+                )
+
+    @classmethod
+    def operands(cls, terms: Sequence[Term], repeated: bool) -> list[Tensor]:
+        return [weight.rows() for weight in terms[0].weights]  # It is alone in its batch.
+
+    def total(self, penalty: Penalty, *stacks: Tensor) -> Tensor:
+        return penalty(self.join(stacks))
+
+    def matrix(self) -> Tensor:
+        return self.join([weight.rows() for weight in self.weights])
+
+    def join(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat(list(parts), -2)
+
+    def split(self, matrix: Tensor) -> Sequence[Tensor]:
+        return matrix.split([weight.shape[-2] for weight in self.weights], -2)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *batch, _, width = self.weights[0].shape
+        return *batch, sum(weight.shape[-2] for weight in self.weights), width
+
+    def rounding(self) -> Tensor | None:
+        parts = [noise for weight in self.weights if (noise := weight.rounding()) is not None]
+        return torch.stack(parts).norm(dim=0) if parts else None
+
+
 def bound_of(penalty: Penalty) -> float | None:
     """Return the limit on σ₁, if that is the penalty."""
     spectral = traits_of(penalty).vector_prox
     return spectral((1, 1)).bound if spectral else None
+
+
+def without_constraints(penalty: Penalty) -> Penalty:
+    """Return the part of a sum that alpha multiplies. It must have one."""
+    parts = [(w, part) for w, part in parts_of(penalty) if not traits_of(part).is_constraint]
+    return penalty if len(parts) == len(parts_of(penalty)) else _summed(parts)
+
+
+def _summed(parts: Sequence[tuple[float, Penalty]]) -> Penalty:
+    return functools.reduce(operator.add, itertools.starmap(operator.mul, parts))
 
 
 def batches(
@@ -146,9 +209,9 @@ def value_of(
         )
     if batch[0].weights[0].reference is not None and (distance := traits_of(penalty).distance):
         # A constraint allows for the rounding of W − W₀, but that of W is larger.
-        stored = stack([term.weights[0].as_rows(term.weights[0].tensor()) for term in batch])
+        stored = stack([t.join([w.as_rows(w.tensor()) for w in t.weights]) for t in batch])
         allowed = torch.finfo(stored.dtype).eps * stored.detach().float().norm()
-        value = value.where(~(distance(stacks[0]).norm() <= allowed), 0.0)
+        value = value.where(~(distance(batch[0].join(stacks)).norm() <= allowed), 0.0)
     return value
 
 

@@ -137,15 +137,46 @@ def test_hugging_face_trainer_resumes_with_its_own_optimizer(transformers, tmp_p
     unbroken = hugging_face(transformers, tmp_path, "prox", **options, **saving)
     unbroken.train()
     checkpoint = str(tmp_path / "checkpoint-3")
-    for folder, named in [(tmp_path, None), (tmp_path / "elsewhere", checkpoint)]:
-        resumed = hugging_face(
-            transformers, folder, "prox", 1, resume_from_checkpoint=named, **options
-        )
+    # Another run has left a checkpoint of the same step in the new folder.
+    other = hugging_face(transformers, tmp_path / "elsewhere", "prox", 2, **options, **saving)
+    other.train()
+    for folder in (tmp_path, tmp_path / "elsewhere"):
+        resumed = hugging_face(transformers, folder, "prox", 1, **options)
         resumed.train(resume_from_checkpoint=checkpoint)
         assert_same(resumed.model, unbroken.model, 0)
-    lost = hugging_face(transformers, tmp_path / "elsewhere", "prox", 1, **options)
+    next(tmp_path.glob("checkpoint-3/regularizer*")).unlink()
     with pytest.warns(UserWarning, match="fresh state"):
-        lost.train(resume_from_checkpoint=checkpoint)
+        resumed.train(resume_from_checkpoint=checkpoint)
+    for reference in ("initial", Regression()):
+        reg = Regularizer(resumed.model, Ridge(), alpha=0.1, reference=reference)
+        resumed.pop_callback(training.HuggingFaceCallback)
+        resumed.add_callback(training.HuggingFaceCallback(reg))
+        lost = pytest.raises(ValueError, match="lacks the reference weights")
+        with lost if reference == "initial" else pytest.warns(UserWarning, match="fresh state"):
+            resumed.train(resume_from_checkpoint=checkpoint)
+
+
+def clipped_by_hand(mode, limit):
+    """Clip the loss's gradient, and scale the penalty by the same factor."""
+    model = network(torch.float32)
+    optimizer, reg = momentum(model.parameters()), Regularizer(model, TraceNorm(), alpha=warm_up)
+    if mode == "prox":
+        reg.attach(optimizer, mode)
+    for _ in range(4):
+        optimizer.zero_grad()
+        task(model).backward()
+        norm = nn.utils.clip_grad_norm_(model.parameters(), limit)
+        assert norm > 2 * limit
+        reg.clipped(norm, limit) if mode == "prox" else (limit / norm * reg()).backward()
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("mode", ["grad", "prox"])
+def test_the_trainers_clipping_scales_the_penalty_too(transformers, tmp_path, mode):
+    trainer = hugging_face(transformers, tmp_path, mode, max_grad_norm=0.1)
+    trainer.train()
+    assert_same(trainer.model.net, clipped_by_hand(mode, 0.1), 1e-5)
 
 
 def test_rows_and_columns_of_one_weight_resume_apart(transformers, tmp_path):
@@ -288,6 +319,18 @@ def test_lightning_with_a_loss_scaler(lightning, tmp_path, way):
 
 
 @quiet_lightning
+@pytest.mark.parametrize(("mode", "scaled"), [("grad", False), ("grad", True), ("prox", False)])
+def test_lightnings_clipping_scales_the_penalty_too(lightning, tmp_path, mode, scaled):
+    scaler = torch.amp.GradScaler("cpu")
+    plugins = [lightning.pytorch.plugins.MixedPrecision("16-mixed", "cpu", scaler)] * scaled
+    trainer, model = fit(
+        lightning, tmp_path, "callback", mode, gradient_clip_val=0.1, plugins=plugins
+    )
+    assert_same(model, clipped_by_hand(mode, 0.1), 1e-5)
+    assert "clip_grad_by_norm" not in vars(trainer.precision_plugin)
+
+
+@quiet_lightning
 def test_lightning_resumes(lightning, tmp_path):
     path = tmp_path / "half.ckpt"
     fit(lightning, tmp_path, "callback", "prox", steps=3)[0].save_checkpoint(path)
@@ -309,7 +352,7 @@ def test_fabric(lightning):
 
 def test_an_attached_lightning_callback_can_be_sent_to_another_process(lightning):
     model = network()
-    callback = training.LightningCallback(Regularizer(model, TraceNorm()), "prox")
+    callback = training.LightningCallback(Regularizer(model, TraceNorm(), alpha=1.0), "prox")
     optimizers = [momentum(network().parameters()), momentum(model.parameters())]
     callback.on_train_start(SimpleNamespace(optimizers=optimizers), model)
     for optimizer in optimizers:

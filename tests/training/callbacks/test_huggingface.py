@@ -217,7 +217,7 @@ def test_a_rebuilt_peft_model(hf):
         config = peft.LoraConfig(r=2, target_modules=["0", "2"], init_lora_weights=False)
         return peft.inject_adapter_in_model(config, Regression())
 
-    options = {"penalty": lambda model: training.LoRARegularizer(model, TraceNorm())}
+    options = {"penalty": lambda model: training.LoRARegularizer(model, TraceNorm(), alpha=1.0)}
     plain = hf(**options, attach={"mode": "grad"}, model=init())[0]
     rebuilt = hf(**options, attach={"mode": "grad"}, init=init)[0]
     plain.train()

@@ -297,5 +297,5 @@ def test_models_that_would_give_nothing_or_the_wrong_thing():
 @pytest.mark.parametrize("penalty", [Orthogonality(), TraceNorm()], ids=repr)
 def test_compiles_as_one_graph(penalty):
     model = gpt2()
-    reg = LoRARegularizer(model, penalty)
+    reg = LoRARegularizer(model, penalty, alpha=1.0)
     assert_same(model, torch.compile(lambda: reg(), backend="aot_eager", fullgraph=True)(), reg())

@@ -30,7 +30,7 @@ def moved(model):
 @pytest.mark.parametrize("init", ["pissa", "pissa_niter_2", "olora"])
 def test_the_penalty_is_that_of_the_change_to_the_pretrained_weight(init):
     weights, model = adapted(init)
-    reg, first = LoRARegularizer(model, TraceNorm()), copy.deepcopy(model.state_dict())
+    reg, first = LoRARegularizer(model, TraceNorm(), alpha=1.0), copy.deepcopy(model.state_dict())
     fresh = reg()
     fresh.backward()
     assert fresh == 0 and [row["rank"] for row in reg.report()] == [0, 0]

@@ -172,7 +172,7 @@ def fsdp_resumes_on_any_number_of_ranks(mode, dtype):
     train(model, optimizer, 4)
     states = reg._run.mode.saved().values()
     if mode == "prox":
-        states = [batch.state.entries() for batch in reg._run.mode.batches]
+        states = [batch.state.entries() for batch in reg._run.mode.parts[0][1]]
     held = [t for entries in states for t in entries.values() if t.shape[-1:] == (7,)]
     assert held and all(t.to_local().numel() < t.numel() for t in held)
     weights = {name: tensor.full_tensor() for name, tensor in model.state_dict().items()}
@@ -268,7 +268,9 @@ def a_users_error_reaches_every_rank():
 
     model = DistributedDataParallel(network())
     optimizer = momentum(model.parameters())
-    Regularizer(model, Faulty()).attach(optimizer, "prox", process_group=dist.group.WORLD)
+    Regularizer(model, Faulty(), alpha=1.0).attach(
+        optimizer, "prox", process_group=dist.group.WORLD
+    )
     with pytest.raises(ArithmeticError, match="only the owner"):
         run(model, optimizer, 1)
 
@@ -276,7 +278,7 @@ def a_users_error_reaches_every_rank():
 def slices_are_refused():
     model = network(seed=dist.get_rank())
     optimizer = momentum(model.parameters())
-    Regularizer(model, TraceNorm()).attach(optimizer, process_group=dist.group.WORLD)
+    Regularizer(model, TraceNorm(), alpha=1.0).attach(optimizer, process_group=dist.group.WORLD)
     with pytest.raises(ValueError, match=r"different values of 0\.weight"):
         run(model, optimizer, 1)
     assert_same(model, network(seed=dist.get_rank()), 0)

@@ -33,6 +33,7 @@ def capture(optimizer):
     return graph
 
 
+@pytest.mark.filterwarnings("ignore:.*half precision")
 @pytest.mark.parametrize("mode", ["grad", "decoupled"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("penalty", [Orthogonality(), DisjointSupport()], ids=repr)

@@ -106,6 +106,7 @@ class LoraLayer(nn.Module):
             factor.old.requires_grad_(False)
 
 
+@pytest.mark.filterwarnings("ignore:.*half precision")
 @pytest.mark.parametrize("penalty", [Orthogonality(), TraceNorm()], ids=repr)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_lora_adapters(penalty, dtype, device):
@@ -118,7 +119,7 @@ def test_lora_adapters(penalty, dtype, device):
     value.backward()
     torch.optim.SGD(exact.parameters(), lr=0.1).step()
 
-    reg = LoRARegularizer(model.to(device), penalty)
+    reg = LoRARegularizer(model.to(device), penalty, alpha=1.0)
     assert reg().item() == pytest.approx(value.item(), rel=1e-5)
     assert [row["rank"] for row in reg.report()] == [2, 2]
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

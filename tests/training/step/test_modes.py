@@ -1,6 +1,6 @@
 """What each mode minimises, against hand-written loops and known optima."""
 
-from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -84,8 +84,8 @@ def shrink(matrix, amount):
     return left * (values - amount).clamp_min(0) @ right
 
 
-def lbfgs(parameters):
-    return torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe")
+def lbfgs(parameters, **options):
+    return torch.optim.LBFGS(parameters, line_search_fn="strong_wolfe", **options)
 
 
 @pytest.mark.parametrize(
@@ -108,8 +108,11 @@ def test_two_regularizers_share_a_weight_and_an_optimizer(modes):
 
 @pytest.mark.parametrize("mode", ["grad", "prox"])
 def test_a_line_search_sees_the_penalty(mode):
-    with pytest.warns(UserWarning, match="max_iter=1") if mode == "prox" else nullcontext():
-        found, target = denoise([(Ridge(), 0.5, mode)], lbfgs, 3 if mode == "grad" else 300)
+    if mode == "prox":
+        with pytest.raises(ValueError, match="max_iter=1"):
+            denoise([(Ridge(), 0.5, mode)], lbfgs, 1)
+    make = lbfgs if mode == "grad" else partial(lbfgs, max_iter=1, max_eval=25)
+    found, target = denoise([(Ridge(), 0.5, mode)], make, 3 if mode == "grad" else 300)
     torch.testing.assert_close(found, target / 1.5, atol=1e-3, rtol=0)
 
 

@@ -108,8 +108,7 @@ def test_hard_rows_end_as_low_as_the_exact_prox(kind, role):
 
 def test_more_rows_than_columns_end_at_a_local_minimum():
     A, W, penalty = torch.randn(10, 6) / 3, torch.randn(10, 6) / 3, Orthogonality(gamma=0)
-    with pytest.warns(UserWarning, match="cannot all be orthogonal"):
-        optimizer = optim.ProxSGD([W], 0.3, penalty=penalty, alpha=0.1)
+    optimizer = optim.ProxSGD([W], 0.3, penalty=penalty, alpha=0.1, layout="linear")
     for _ in range(200):
         W.grad = W - A
         optimizer.step()
@@ -138,7 +137,7 @@ def test_the_bfloat16_parts_that_a_gpu_multiplies_keep_the_cosines_small(penalty
         model = nn.Sequential(nn.Linear(256, 64), nn.Linear(64, 256))
         optimizer, reg = (
             torch.optim.Adam(model.parameters()),
-            Regularizer(model, penalty, layout="wide"),
+            Regularizer(model, penalty, layout="wide", alpha=1.0),
         )
         reg.attach(optimizer, "prox")
         for x in torch.randn(10, 32, 256):
@@ -234,7 +233,7 @@ def test_a_step_leaves_torchs_tf32_setting_as_it_was():
 @pytest.mark.parametrize("mode", ["grad", "decoupled"])
 def test_finish_has_nothing_to_do_in_the_other_modes(mode):
     model = network()
-    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm())
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=1.0)
     reg.attach(optimizer, mode, every=2)
     before = copy.deepcopy(train(model, optimizer, 3))
     reg.finish()
@@ -278,7 +277,7 @@ def test_weights_of_one_shape_keep_their_own_learning_rates(penalty):
         model = network()
         groups = [{"params": model[0].parameters(), "lr": 0.2}, {"params": model[2].parameters()}]
         optimizer = torch.optim.SGD(groups, lr=0.002)
-        regs = [Regularizer(model, penalty, select) for select in selections]
+        regs = [Regularizer(model, penalty, select, alpha=1.0) for select in selections]
         for reg in regs:
             reg.attach(optimizer, "prox", every=3)
         train(model, optimizer, 10)

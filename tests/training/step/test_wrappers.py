@@ -203,7 +203,7 @@ def denoise(make, penalty=None, steps=400, each=lambda layer: None):
     """Minimise ½‖W − A‖² + the trace norm under noise. The answer is diag(2, 1, 0, 0)."""
     torch.manual_seed(0)
     layer, A = nn.Linear(4, 4, bias=False), torch.tensor([3, 2, 0.5, 0.2]).diag()
-    optimizer, reg = make(layer.parameters()), Regularizer(layer, penalty or TraceNorm())
+    optimizer, reg = make(layer.parameters()), Regularizer(layer, penalty or TraceNorm(), alpha=1.0)
     reg.attach(optimizer, "prox")
     getattr(optimizer, "train", int)()
     for step in range(steps):

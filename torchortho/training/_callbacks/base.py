@@ -19,7 +19,7 @@ from torchortho.training._report import distance
 from torchortho.training._run import MODES, Handle
 from torchortho.training._step.modes import Options
 from torchortho.training._step.wrappers import averaging, unwrap
-from torchortho.training._terms import total_value
+from torchortho.training._terms import total_value, without_constraints
 
 # For the callbacks that are attached to each optimizer: their keys, and their names in the logs.
 _IN_USE: "weakref.WeakKeyDictionary[Optimizer, dict[str, str]]" = weakref.WeakKeyDictionary()
@@ -116,8 +116,8 @@ class Attacher:
 
     def _is_ramping(self) -> bool:
         """Say whether the weights are still being drawn into a constraint's set."""
-        constrains = traits_of(self._regularizer.penalty).is_constraint
-        return constrains and self._run.clock.progress(self._run.clock.steps - 1) < 1
+        clock = self._run.clock
+        return self._run.mode.has_constraint and clock.progress(clock.steps - 1) < 1
 
     def _finish(self) -> None:
         """Make the weights that will be saved exact."""
@@ -145,7 +145,7 @@ class Attacher:
             distances = [distance(term.adapted(penalty), term.matrix()) for term in terms]
             return {prefix + "distance": math.hypot(*distances)}
         return {
-            prefix + "value": float(total_value(penalty, terms)),
+            prefix + "value": float(total_value(without_constraints(penalty), terms)),
             prefix + "alpha": self._run.clock.for_last_step(),
         }
 

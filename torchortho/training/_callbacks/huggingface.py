@@ -2,6 +2,7 @@
 
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
     """
 
     _trainer: Any = None
+    _finisher: "_Finisher | None" = None
     #: The state at the best checkpoint, where that holds only the model.
     _best: dict[str, Any] | None = None
 
@@ -43,8 +45,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
             if self._trainer.model_init is not None:
                 self._run.within(kwargs["model"])
                 self._name_state()
-            self._drop_finisher()
-            self._trainer.callback_handler.callbacks.append(_Finisher(self))
+            self._set_finisher(_Finisher(self._finish_if_stopping, self._finish_last))
         if state.global_step:
             self._resume(args, state)
         self._attach([kwargs["optimizer"]])
@@ -125,35 +126,33 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         if not self._load(folder):
             self._go_on_afresh(state.global_step, str(folder))
 
-    def _drop_finisher(self) -> None:
+    def _set_finisher(self, finisher: "_Finisher | None") -> None:
         # A new list, as the Trainer is going through the old one.
         handler = self._trainer.callback_handler
-        handler.callbacks = [
-            one for one in handler.callbacks if not (type(one) is _Finisher and one.owner is self)
-        ]
+        others = [one for one in handler.callbacks if one is not self._finisher]
+        handler.callbacks, self._finisher = others + [finisher] * bool(finisher), finisher
+
+    def _finish_if_stopping(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # A run that was stopped during a ramp may be resumed, so its checkpoint stays as it is.
+        if control.should_training_stop and self._handle and not self._is_ramping():
+            self._finish()
+
+    def _finish_last(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self in self._trainer.callback_handler.callbacks:
+            self._finish()
+        self._set_finisher(None)
+        self._trainer = None
 
     def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "_trainer": None}
+        return {**super().__getstate__(), "_trainer": None, "_finisher": None}
 
 
 class _Finisher(TrainerCallback):
     """Comes last for one run, to see another callback stop it or replace the final weights."""
 
-    def __init__(self, owner: HuggingFaceCallback) -> None:
-        self.owner = owner
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        # A run that was stopped during a ramp may be resumed, so its checkpoint stays as it is.
-        if control.should_training_stop and self.owner._handle and not self.owner._is_ramping():
-            self.owner._finish()
-
-    on_log = on_evaluate = on_epoch_end = on_step_end
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.owner in self.owner._trainer.callback_handler.callbacks:
-            self.owner._finish()
-        self.owner._drop_finisher()
-        self.owner._trainer = None
+    def __init__(self, after_event: Callable[..., None], at_end: Callable[..., None]) -> None:
+        events = "on_step_end", "on_log", "on_evaluate", "on_epoch_end"
+        vars(self).update(dict.fromkeys(events, after_event), on_train_end=at_end)
 
 
 def _trainers_variable(callback: TrainerCallback, name: str) -> Any:

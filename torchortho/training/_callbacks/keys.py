@@ -55,5 +55,5 @@ def _label(term: Term) -> str:
     layout = term.weights[0].layout
     blocks = f":{layout.block}" if layout.block else ""
     # A LoRA can get a reference by default, and the keys of its stored states do not mention it.
-    update = type(term) is Term and term.weights[0].reference is not None
+    update = not term.is_product and term.weights[0].reference is not None
     return term.name + ".T" * layout.columns + blocks + "-reference" * update

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from torchortho._core.capture import RefuseWaits, is_capturing
 from torchortho._model.shards import is_sharded, shard_like
+from torchortho._prox_step.checks import check_gradient
 from torchortho.training._step.modes import HALF, Attached
 from torchortho.training._step.plan import accumulate
 from torchortho.training._terms import Term, differentiate, operands, per_parameter, value_of
@@ -18,8 +19,7 @@ class _ByGradient(Attached):
     _has_stepped = False
 
     def check_term(self, term: Term) -> None:
-        if self.traits.is_constraint:
-            raise ValueError(self.traits.no_gradient())
+        check_gradient(self.penalty)
         value_of(self.penalty, [term])
 
     def why_not_a_graph(self) -> str | None:

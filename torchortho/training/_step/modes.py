@@ -15,7 +15,7 @@ from torchortho._core.warn import warn_caller
 from torchortho._prox_step.checks import check_fixed
 from torchortho._prox_step.state import Entries
 from torchortho.penalties._base import Penalty
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._traits import parts_of, traits_of
 from torchortho.training._clock import Clock
 from torchortho.training._selection import Selection
 from torchortho.training._step.plan import Plan
@@ -53,6 +53,10 @@ class Mode:
     The optimizer's `Watcher` calls `before_step`, `add_gradient`, `observe` and `after_step`, in
     that order, for each real update.
     """
+
+    has_constraint = False
+    #: The modes, this one included, that were on its optimizer when it was last used.
+    peers: Sequence["Mode"] = ()
 
     def __init__(self, selection: Selection, clock: Clock) -> None:
         self.selection, self.clock = selection, clock
@@ -155,6 +159,7 @@ class Attached(Mode):
     ) -> None:
         self.penalty, self.options, self.traits = penalty, options, traits_of(penalty)
         self._fingerprint: list[Any] = []
+        self.has_constraint = any(traits_of(part).is_constraint for _, part in parts_of(penalty))
         self._checked: set[Hashable] = set()
         #: A device of the planned weights, on which a user may be capturing a CUDA graph.
         self.device = torch.device("cpu")

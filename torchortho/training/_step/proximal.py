@@ -1,5 +1,6 @@
 """``mode="prox"``: the step of ``_prox_step``, on batches of a model's weights."""
 
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import torch
@@ -12,9 +13,11 @@ from torchortho._model.shards import is_sharded, spread, whole
 from torchortho._model.weight import Weight
 from torchortho._prox_step.checks import check_prox
 from torchortho._prox_step.driver import Driver, Target
-from torchortho._prox_step.state import Entries, ProxState, adapted
+from torchortho._prox_step.finish import finish_together, sharing
+from torchortho._prox_step.state import Entries, ProxState, adapted, in_turn
 from torchortho._prox_step.step import ProxStep
-from torchortho.penalties._traits import traits_of
+from torchortho.penalties._base import Penalty
+from torchortho.penalties._traits import parts_of, traits_of
 from torchortho.training._step.modes import Attached
 from torchortho.training._step.plan import Plan, accumulate
 from torchortho.training._terms import Term, value_of
@@ -24,24 +27,31 @@ _PROX_ENTRIES = 2**21
 
 
 class Batch(Target):
-    """Weights of one shape, dtype and device, whose rows and states are stacked."""
+    """Terms of one shape, dtype and device under one part of a penalty, as one stack."""
 
-    def __init__(self, step: ProxStep, weights: Sequence[Weight], saved: list[Entries]) -> None:
-        """``saved`` has the entries of each weight, which all have the same keys."""
-        self.step, self.weights = step, weights
-        self.names = {weight.name: weight.name for weight in weights}
-        self.parameters = [weight.parameters()[0] for weight in weights]
-        self.device, self.is_sharded = weights[0].device(), weights[0].mesh() is not None
-        self.is_update = weights[0].reference is not None
+    def __init__(
+        self, step: ProxStep, terms: Sequence[Term], mark: str, saved: dict[str, Entries]
+    ) -> None:
+        """``saved`` has the entries of each term under its name and ``mark``, all of one form."""
+        self.step, self.terms, self.mark = step, terms, mark
+        self.weights = [weight for term in terms for weight in term.weights]
+        self.names, self.source = {term.name: term.name for term in terms}, terms[0].source()
+        self.parameters = [weight.parameters()[0] for weight in self.weights]
+        first = self.weights[0]
+        self.device, self.is_sharded = first.device(), first.mesh() is not None
+        self.is_update = first.reference is not None
         home = self.device, self.parameters[0].dtype
-        entries = {key: stack([adapted(key, own[key], *home) for own in saved]) for key in saved[0]}
+        states = [saved.pop(term.name + mark, {}) for term in terms]
+        entries = {
+            key: stack([adapted(key, own[key], *home) for own in states]) for key in states[0]
+        }
         self.keep(ProxState.of(entries))
 
     def rows(self) -> Tensor:
-        return stack([weight.rows() for weight in self.weights])
+        return stack([term.matrix() for term in self.terms])
 
     def gradient_length(self, scale: float) -> Tensor:
-        rows = [weight.gradient_rows() for weight in self.weights]
+        rows = [term.join([w.gradient_rows() for w in term.weights]) for term in self.terms]
         if len(rows) > 1 and rows[0].shape == self.step.item:  # This spares a copy of them all.
             lengths = torch._foreach_norm(rows, 2, accumulator(rows[0].dtype))
             length = torch.stack(lengths).view(-1, 1, 1)
@@ -51,7 +61,10 @@ class Batch(Target):
 
     def parts(self, rows: Tensor, store: Callable[[Weight, Tensor], Tensor]) -> list[Tensor]:
         """Return what ``store`` makes of each weight's part of ``rows``."""
-        return list(map(store, self.weights, unstack(rows, len(self.weights))))
+        parts = unstack(rows, len(self.terms))
+        if len(self.weights) > len(self.terms):
+            parts = self.terms[0].split(rows)
+        return list(map(store, self.weights, parts))
 
     def write(self, rows: Tensor) -> None:
         values = self.parts(rows, Weight.from_rows)
@@ -73,28 +86,33 @@ class Batch(Target):
         self.state = state
 
     def saved(self) -> dict[str, Entries]:
-        """Return each weight's entries, so that a saved state does not depend on the batches."""
+        """Return each term's entries, so that a saved state does not depend on the batches."""
         parts = {}
         for key, x in self.state.entries().items():
             # All that is gathered from the ranks would not fit on one device.
-            parts[key] = unstack(whole(x).cpu() if is_sharded(x) else x, len(self.weights))
-        return {w.name: {k: x[i] for k, x in parts.items()} for i, w in enumerate(self.weights)}
+            parts[key] = unstack(whole(x).cpu() if is_sharded(x) else x, len(self.terms))
+        names = [term.name + self.mark for term in self.terms]
+        return {name: {k: x[i] for k, x in parts.items()} for i, name in enumerate(names)}
 
 
 class Proximal(Attached):
-    """Adds a subgradient U to each step's gradient, and applies the prox after every n-th."""
+    """Adds a subgradient U to each step's gradient, and applies the prox after every n-th.
+
+    Each part of a sum has its own U and its own batches, and the parts take their proxes in turn.
+    """
 
     def load(self, saved: dict[str, Entries]) -> None:
         super().load(saved)
-        self.batches: list[Batch] = []
+        #: Each part's weight in the sum, and its batches.
+        self.parts: list[tuple[float, list[Batch]]] = []
         self._driver = Driver()
 
     def saved(self) -> dict[str, Entries]:
-        held = {name: own for batch in self.batches for name, own in batch.saved().items() if own}
-        return self._entries | held
+        held = [batch.saved() for _, batches in self.parts for batch in batches]
+        return self._entries | {name: own for one in held for name, own in one.items() if own}
 
     def has_state(self) -> bool:
-        return bool(self._entries or self.batches)
+        return bool(self._entries or self.parts)
 
     def check(self, optimizer: Optimizer) -> None:
         if isinstance(optimizer, torch.optim.LBFGS) and optimizer.param_groups[0]["max_iter"] > 1:
@@ -106,106 +124,147 @@ class Proximal(Attached):
         super().check(optimizer)
 
     def check_term(self, term: Term) -> None:
-        check_prox(self.penalty, term.matrix(), term.name, term.weights[0].has_layout)
-        if not self.traits.is_constraint:
-            value_of(self.penalty, [term])
+        for _, part in parts_of(self.penalty):
+            check_prox(part, term.matrix(), term.name, term.weights[0].has_layout)
+            if not traits_of(part).is_constraint:
+                value_of(part, [term])
 
     def why_not_a_graph(self) -> str:
         return "mode='prox' decides on the host how much work each step needs"
 
-    def replan(self, terms: Sequence[Term]) -> None:
-        for term in terms:
-            if type(term) is not Term or term.weights[0].source is not None:
+    def replan(self, terms: Sequence[Term], singly: bool = False) -> None:
+        for weight in (weight for term in terms for weight in term.weights):
+            if weight.source is not None:
                 raise ValueError(
-                    f"mode='prox' overwrites the weight, but {term.name} is computed from other "
-                    "parameters (it is parametrized, pruned or a product), so that would have no "
-                    "effect. Use mode='grad', or remove the parametrization."
+                    f"mode='prox' overwrites the weight, but {weight.name} is computed from other "
+                    "parameters (it is parametrized or pruned), so that would have no effect. Use "
+                    "mode='grad', or remove the parametrization."
+                )
+        for term in terms:
+            if 0 < len(term.parameters()) < len(term.weights):
+                raise ValueError(
+                    f"mode='prox' moves all the rows of {term.name}, but some of those weights are "
+                    "frozen. Use mode='grad', or leave them out with exclude=."
                 )
         super().replan([])
-        saved = self.saved()
+        saved, parts = self.saved(), in_turn(self.penalty)
+        # What a user's prox keeps cannot be stacked.
+        singly |= any("prox" not in traits_of(part).builtin_operators for *_, part in parts)
 
         def kind(term: Term) -> Hashable:
             """The weights of a batch share a learning rate, and have states of one form."""
-            if "prox" not in self.traits.builtin_operators:
-                return term.name  # What a user's prox keeps cannot be stacked.
-            form = frozenset((key, x.shape) for key, x in saved.get(term.name, {}).items())
-            return self.group_of.get(term.name), form
+            if singly:
+                return term.name
+            states = [saved.get(term.name + mark, {}) for mark, *_ in parts]
+            forms = [frozenset((key, x.shape) for key, x in own.items()) for own in states]
+            return self.group_of.get(term.name), *forms
+
+        def batch(own: Sequence[Term], mark: str, part: Penalty) -> Batch:
+            step = ProxStep(traits_of(own[0].adapted(part)), own[0].shape, self.options.every)
+            return Batch(step, own, mark, saved)
 
         self.plan = Plan(self.penalty, terms, self.options.process_group, _PROX_ENTRIES, kind)
-        self._divide = self.plan.map if self.plan.is_divided else None
-        self._entries, self.batches = {}, []
-        for batch in self.plan.batches:
-            step = ProxStep(
-                traits_of(batch[0].adapted(self.penalty)), batch[0].shape, self.options.every
-            )
-            states = [saved.pop(term.name, {}) for term in batch]
-            self.batches.append(Batch(step, [term.weights[0] for term in batch], states))
+        self._divide, self._entries = self.plan.map if self.plan.is_divided else None, {}
+        self.parts = [
+            (weight, [batch(own, mark, part) for own in self.plan.batches])
+            for mark, weight, part in parts
+        ]
+
+    def _active(self, alpha: float) -> list[list[Batch]]:
+        """Give each batch its strength, and return those of the parts that have any."""
+        for weight, batches in self.parts:
+            for batch in batches:
+                batch.alpha = 1.0 if batch.step.constrains else weight * alpha
+                batch.state = batch.state if batch.alpha else ProxState()
+        return [batches for _, batches in self.parts if batches and batches[0].alpha]
 
     @torch.no_grad()
     def before_step(self, optimizer: Optimizer) -> None:
         super().before_step(optimizer)
-        # U acts on every step, so n steps apply n·alpha however seldom the prox renews it.
-        self._alpha = 1.0 if self.traits.is_constraint else self.clock.for_step(self.clock.steps)
-        self._first_products: dict[Batch, Tensor] = {}
-        if not self._alpha:
-            return self.load({})
         self.keep_plan(optimizer)
+        # U acts on every step, so n steps apply n·alpha however seldom the prox renews it.
+        self._turns = self._active(self.clock.for_step(self.clock.steps))
+        self._first_products: dict[Batch, Tensor] = {}
         groups = optimizer.param_groups
         # Under plain SGD the spring is applied after the step, in place of joining the gradient.
         self._implicit = isinstance(optimizer, torch.optim.SGD) and not any(
             group["momentum"] for group in groups
         )
-        for batch in self.batches:
-            lr = groups[self.group_of[batch.weights[0].name]].get("lr")
-            batch.lr = lr.to(batch.device).reshape(()) if isinstance(lr, Tensor) else lr or 0.0
-            batch.alpha = self._alpha
-        self._driver.start(self.batches, self._divide)
+        for batches in self._turns:
+            for batch in batches:
+                lr = groups[self.group_of[batch.terms[0].name]].get("lr")
+                batch.lr = lr.to(batch.device).reshape(()) if isinstance(lr, Tensor) else lr or 0.0
+            self._driver.start(batches, self._divide)
 
     @torch.no_grad()
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
         values = []
 
-        def pulls() -> Iterator[tuple[Tensor, Tensor]]:
-            for batch in self.batches:
+        def pulls(batches: list[Batch]) -> Iterator[tuple[Tensor, Tensor]]:
+            for batch in batches:
                 pull = self._driver.pull(batch, scale, spring=not self._implicit)
                 if value and isinstance(optimizer, torch.optim.LBFGS):
                     # A line search needs the function whose gradient U is: ⟨U, W − W₀⟩.
-                    product = self._alpha * (pull * batch.rows()).sum()
+                    product = batch.alpha * (pull * batch.rows()).sum()
                     product = product - self._first_products.setdefault(batch, product)
                     values.append(self.sign(optimizer) * product)
                 yield from zip(batch.parameters, batch.parts(pull, Weight.as_stored), strict=True)
 
-        accumulate(optimizer, pulls(), self._alpha * scale)
+        for batches in self._turns:
+            accumulate(optimizer, pulls(batches), batches[0].alpha * scale)
         return values
 
     @torch.no_grad()
     def observe(self, scale: float) -> None:
-        for batch in self.batches:
+        for batch in itertools.chain(*self._turns):
             self._driver.observe(batch, scale)
 
     @torch.no_grad()
     def after_step(self, optimizer: Optimizer) -> None:
-        if self.batches:
-            for batch in self.batches if self._implicit else []:
+        # On a ramp the distance from a constraint's set falls as a cube: fast while it is large.
+        slack = (1 - self.clock.progress(self.clock.steps)) ** 3
+        for batches in self._turns:
+            for batch in batches if self._implicit else []:
                 self._driver.relax(batch)
             if self.due:
-                # On a ramp the distance from the set falls as a cube: fast while it is large.
-                slack = self.traits.is_constraint * (1 - self.clock.progress(self.clock.steps)) ** 3
-                self._driver.close(self.batches, self._divide, slack=slack)
+                self._driver.close(batches, self._divide, slack=slack * batches[0].step.constrains)
         super().after_step(optimizer)
 
     @torch.inference_mode(False)  # The state must stay fit for the steps that may follow.
     @torch.no_grad()
     def finish(self) -> None:
         """Apply what is pending of the prox, with no optimizer."""
-        started = {name for name, own in self.saved().items() if "subgradient" in own}
+        own = {
+            weight.parameters()[0] for term in self.selection.current() for weight in term.weights
+        }
+        modes = [
+            mode
+            for mode in self.peers or [self]
+            if isinstance(mode, Proximal)
+            and any(w.parameters()[0] in own for t in mode.selection.current() for w in t.weights)
+        ]
+        if len(modes) == 1 and len(parts_of(self.penalty)) == 1:
+            if batches := self._to_finish(singly=False):
+                self._driver.close(batches, self._divide, final=True)
+            return
+        for group in sharing([batch for mode in modes for batch in mode._to_finish(singly=True)]):
+            if any(p in own for batch in group for p in batch.parameters):
+                finish_together(self._driver, group)
+
+    def _to_finish(self, singly: bool) -> list[Batch]:
+        """Plan for the terms that have had a prox or are under a constraint, and return them."""
+        started = {
+            name.partition("#")[0] for name, own in self.saved().items() if "subgradient" in own
+        }
         terms = [
             term
             for term in self.selection.current()
-            if term.name in started or (self.traits.is_constraint and term.parameters())
+            if term.name in started or (self.has_constraint and term.parameters())
         ]
-        if terms:
-            self.replan(terms)
-            for batch in self.batches:
-                batch.alpha = 1.0 if self.traits.is_constraint else self.clock.for_last_step()
-            self._driver.close(self.batches, self._divide, final=True)
+        if not terms:
+            return []
+        self.replan(terms, singly)
+        is_penalised = started and not self.traits.is_constraint
+        return list(
+            itertools.chain(*self._active(self.clock.for_last_step() if is_penalised else 0))
+        )

@@ -55,7 +55,7 @@ class Scheduled(Mode):
         first = self.selection.first_parameter()
         if any(p is first for group in inner.param_groups for p in group["params"]):
             self.leave()
-            Watcher.of(inner).modes.append(self)
+            Watcher.of(inner).add(self)
             self._optimizer = weakref.ref(inner)
 
     def leave(self) -> None:

@@ -41,15 +41,21 @@ class Watcher:
 
     @staticmethod
     def of(optimizer: Optimizer) -> "Watcher":
-        """Return the optimizer's watcher, to which the caller must then add a mode."""
+        """Return the optimizer's watcher, to which the caller must then `add` a mode."""
         watcher = _WATCHERS.get(optimizer, lambda: None)()
         if watcher is None or not watcher.modes:
             watcher = Watcher(optimizer)
             _WATCHERS[optimizer] = weakref.ref(watcher)
         return watcher
 
+    def add(self, mode: Mode) -> None:
+        # Only the last prox on a weight is exact between steps, and that should be a constraint's.
+        self.modes = sorted([*self.modes, mode], key=lambda one: one.has_constraint)
+        for one in self.modes:
+            one.peers = self.modes
+
     def remove(self, mode: Mode) -> None:
-        self.modes.remove(mode)
+        self.modes = [one for one in self.modes if one is not mode]
         for handle in [] if self.modes else self._handles:
             handle.remove()
 
@@ -79,6 +85,7 @@ class Watcher:
                 return None
             self._fed |= fed
         for mode in self.modes:
+            mode.peers = self.modes
             mode.before_step(optimizer)
         if closure is None:
             self._complete(optimizer, None)

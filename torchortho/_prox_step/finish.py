@@ -1,0 +1,88 @@
+"""The last prox of weights that have several structures, from a sum or from several regularizers.
+
+Each prox spoils what the others left, so after them the structures are settled together.
+"""
+
+import math
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torchortho._core.numerics import working
+from torchortho._core.warn import warn_caller
+from torchortho._prox_step.driver import Driver, Target
+from torchortho.constraints import Constraint
+from torchortho.penalties._settle import settle
+
+
+def sharing(targets: Sequence[Target]) -> list[list[Target]]:
+    """Group the targets that have a parameter in common, directly or through others."""
+    group_of: dict[Tensor, list[Target]] = {}
+    for target in targets:
+        met = {id(group_of[p]): group_of[p] for p in target.parameters if p in group_of}
+        group = [*[one for own in met.values() for one in own], target]
+        group_of |= {p: group for one in group for p in one.parameters}
+    return list({id(group): group for group in group_of.values()}.values())
+
+
+def finish_together(driver: Driver, group: Sequence[Target]) -> None:
+    """Make every constraint hold, and keep the penalties' zeros and rank where that is possible."""
+    if len(group) == 1:
+        return driver.close(group, final=True)
+    if not any(one.step.is_pending(*one.read(), coarse=one.is_update) for one in group):
+        return
+    # The settling is done on the rows of one target. A rank can be kept only in those.
+    main = max(group, key=lambda one: (math.prod(one.step.shape), _has_rank(one)))
+    is_alike = all(one.source == main.source for one in group)
+    shape = main.step.shape if is_alike else (-1, main.step.shape[-1])
+    before, kept, given_up = [one.rows().clone() for one in group], [], []
+    for one in group:
+        driver.close([one], final=True)
+        penalty = one.step.traits.penalty
+        if one.step.constrains:
+            continue
+        # Zeros are the same in any layout, but those of W − W₀ are not those of W.
+        has_own_rows = one.source == main.source and (is_alike or len(main.step.shape) == 2)
+        if has_own_rows or not (_has_rank(one) or one.is_update or main.is_update):
+            kept.append((penalty, main.rows().reshape(shape).clone()))
+        else:
+            given_up.append(f"the structure of {penalty!r}")
+    sets = [
+        one.step.traits.penalty if is_alike else _Through(main, one)
+        for one in group
+        if one.step.constrains
+    ]
+    try:
+        rows, lost = settle(main.rows().reshape(shape).clone(), sets, kept)
+    except ValueError as error:
+        for one, old in zip(group, before, strict=True):
+            one.write(old)
+        raise ValueError(f"{next(iter(main.names.values()))}: {error}") from None
+    main.write(rows.reshape(main.step.shape))
+    for one in group:
+        one.state.size = one.step.length(one.rows())
+    if lost := lost + given_up:
+        warn_caller(
+            f"The structures on {next(iter(main.names.values()))} cannot all hold exactly, so "
+            f"finish() gave up {' and '.join(lost)}. Every constraint holds."
+        )
+
+
+def _has_rank(target: Target) -> bool:
+    return target.step.vector_prox is not None and not target.step.constrains
+
+
+class _Through(Constraint):
+    """One target's constraint, as a set of another's rows. It goes through the weights to do so."""
+
+    def __init__(self, main: Target, other: Target) -> None:
+        super().__init__()
+        self.main, self.other = main, other
+
+    def __repr__(self) -> str:
+        return repr(self.other.step.traits.penalty)
+
+    def nearest(self, W: Tensor) -> Tensor:
+        self.main.write(W.reshape(self.main.step.shape))
+        self.other.write(self.other.step.traits.penalty.prox(working(self.other.rows()), 1.0))
+        return self.main.rows().reshape(W.shape).clone()
