@@ -21,6 +21,7 @@ RUNS = [
     ("multitask", [], {"| cluster norm": 2}),
     ("multitask_faces", [], {"| DisjointSupport": 2}),
     ("multitask_newsgroups", [], {"| orthogonal transfer": 1}),
+    ("narrow", ["transformers"], {"| narrow ": 3, "| most active": 6, "| compress": 6}),
     ("operators", ["modopt", "lripy"], {"| modopt": 1, "| lripy": 1}),
     ("penalties --no-compile", [], {"| disjoint supports": 2}),
     ("solvers", ["cvxpy"], {"cvxpy with SCS": 1, "| growth": 1, "proved global": 1}),

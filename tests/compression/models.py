@@ -57,22 +57,43 @@ FAMILIES = {
         {"embedding_size": 16, "hidden_sizes": [32], "depths": [1], "layer_type": "basic"},
     ),
 }
+_ENCODER = {**FAMILIES["bert"][1], "num_hidden_layers": 2}
+_TWO_LAYERS = {**_DECODER, "num_hidden_layers": 2}
+_CAUSAL = "AutoModelForCausalLM"
+#: Further families, whose feed-forward blocks differ.
+OTHERS = {
+    "qwen2": (_CAUSAL, _TWO_LAYERS),
+    "phi3": (_CAUSAL, _TWO_LAYERS),
+    "gpt_neox": (_CAUSAL, _ENCODER),
+    "opt": (_CAUSAL, {**_ENCODER, "ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2}),
+    "distilbert": (
+        "AutoModelForMaskedLM",
+        {"dim": 32, "hidden_dim": 48, "n_layers": 2, "n_heads": 4},
+    ),
+    "modernbert": ("AutoModelForMaskedLM", {**_ENCODER, "cls_token_id": 1, "sep_token_id": 2}),
+    "mt5": FAMILIES["t5"],
+    "vit": ("AutoModelForImageClassification", {**_ENCODER, "image_size": 16, "patch_size": 4}),
+}
 
 
 def auto_class(family):
-    return getattr(pytest.importorskip("transformers"), FAMILIES[family][0])
+    return getattr(pytest.importorskip("transformers"), (FAMILIES | OTHERS)[family][0])
 
 
 def pretrained(family, **settings):
     transformers = pytest.importorskip("transformers")
-    settings = {**({} if family == "resnet" else _TOKENS), **FAMILIES[family][1], **settings}
+    settings = {
+        **({} if family == "resnet" else _TOKENS),
+        **(FAMILIES | OTHERS)[family][1],
+        **settings,
+    }
     return (
         auto_class(family).from_config(transformers.AutoConfig.for_model(family, **settings)).eval()
     )
 
 
 def batch_for(family, device="cpu", size=4):
-    if family == "resnet":
+    if family in ("resnet", "vit"):
         images, labels = torch.randn(size, 3, 16, 16), torch.randint(2, (size,))
         return {"pixel_values": images.to(device), "labels": labels.to(device)}
     tokens = torch.randint(3, VOCABULARY, (size, 12), device=device)

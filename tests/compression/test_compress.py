@@ -7,10 +7,11 @@ import re
 import pytest
 import torch
 from torch import nn
+from tqdm import tqdm
 
 import torchortho
 from tests.compression.models import Mixed, assert_same, lowered, size, token_loss, tokens
-from torchortho.compression import compress
+from torchortho.compression import _batches, compress, narrow
 from torchortho.training import factorize
 
 
@@ -106,11 +107,42 @@ def test_it_lands_just_under_the_budget(widths):
             assert all(rank(layer) is None or rank(layer) % 8 == 0 for layer in small)
 
 
-def test_a_wide_lossless_rank_rounds_up():
+def test_a_lossless_rank_is_not_padded_and_tol_rounds_up_only_to_it():
     model, x = lowered(stack(128, 160, 128), rank=11), torch.randn(4, 128)
+    for options in {}, {"keep": 0.9}, {"tol": 1e-3}:
+        small = compress(model, **options)
+        assert list(map(rank, small)) == [11, 11]
+        assert_same(small(x), model(x), 1e-5)
+    assert list(map(rank, compress(model, tol=0.99))) == [8, 8]
+
+
+def test_it_can_be_silent(capsys, monkeypatch):
+    monkeypatch.setattr(_batches, "tqdm", lambda *args, delay, **rest: tqdm(*args, **rest))
+    data, loss = torch.randn(32, 8).split(8), lambda model, x: model(x).sum()
+    for verbose in False, True:
+        compress(stack(8, 8), verbose=verbose)
+        compress(stack(8, 8), keep=0.6, data=data, loss=loss, verbose=verbose)
+        narrow(stack(8, 8, 8), width=4, data=data, verbose=verbose)
+        assert [bool(text) for text in capsys.readouterr()] == [verbose, verbose]
+
+
+def test_a_model_with_accelerates_hooks():
+    accelerate = pytest.importorskip("accelerate")
+    model, x = lowered(Mixed()).eval(), tokens()
+    expected, places = model(x), {name: "cpu" for name, _ in model.named_children()}
+    accelerate.dispatch_model(model, places, force_hooks=True)
     small = compress(model)
-    assert list(map(rank, small)) == [16, 16]
-    assert_same(small(x), model(x), 1e-5)
+    assert size(small) == 3224 and small.head._hf_hook.execution_device == "cpu"
+    assert_same(small(x), expected)
+    assert small.to(torch.float64) is small and model.head.weight.dtype == torch.float32
+    assert size(compress(model, keep=0.5, data=[x])) <= size(model) / 2
+    assert narrow(model, width=8, data=[x]).encoder.linear1.out_features == 8
+    accelerate.hooks.remove_hook_from_module(model, recurse=True)
+    small = compress(model)
+    assert size(small) == 3224
+    assert_same(small(x), expected)
+    with pytest.raises(ValueError, match="offloaded"):
+        compress(accelerate.cpu_offload(stack(8, 8), torch.device("cpu")))
 
 
 def test_a_budget_goes_where_it_is_needed_and_gives_the_truncated_svd():
@@ -207,6 +239,7 @@ def test_bad_input():
         (model, {"tol": 1}, ValueError, "below 1"),
         (model, {"keep": 0.5, "tol": 0.1}, ValueError, "both"),
         (model, {"keep": 0.5, "data": x}, TypeError, "must yield batches"),
+        (model, {"data": [x]}, ValueError, "would ignore"),
         (model, {"keep": 0.5, "data": []}, ValueError, "no batch"),
         (model, {"keep": 0.5, "loss": token_loss}, ValueError, "no data"),
         (model, {"keep": 0.5, "data": [x], "loss": nn.MSELoss()}, TypeError, "model, batch"),

@@ -9,8 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.compression.models import Mixed, assert_same, size, token_loss, tokens
-from torchortho.compression import _planner, compress
-from torchortho.compression._cuts import Basis, factors, weighted_cut
+from torchortho._model.factorize import Basis
+from torchortho.compression import _batches, _planner, compress, narrow
+from torchortho.compression._cuts import weighted_cut
 from torchortho.compression._layers import find_matrices
 from torchortho.compression._recorder import Recorder
 from torchortho.training import factorize
@@ -90,7 +91,7 @@ def test_with_a_loss_the_cut_is_optimal_in_both_metrics(widths, device):
     recorder = recorded(layer, [x], lambda model, x: (model(x) * gradients).sum())
     ((matrix, basis),) = recorder.bases.items()
     cut = weighted_cut(basis, recorder.moments(matrix), 1e-6)
-    left, right = factors(layer.weight.detach(), basis, cut, 4)
+    left, right = basis.factors(layer.weight.detach(), 4, cut.outward, cut.inward)
     # The cost is ‖G ΔW Xᵀ‖², whose least value at rank 4 is the tail of G W Xᵀ's spectrum.
     least = torch.linalg.svdvals(gradients @ layer.weight @ x.T)[4:].square().sum().item()
     cost = (gradients @ (layer.weight - (left @ right).float()) @ x.T).square().sum().item()
@@ -218,6 +219,58 @@ def test_padding_is_ignored(batch_first, with_loss, device):
     assert_same(*results, 1e-3)
 
 
+class Masked(nn.Module):
+    """An encoder whose mask arrives inside a dict, under another name, or not at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.TransformerEncoderLayer(16, 2, 24, batch_first=True)
+
+    def forward(self, features):
+        x = features["x"]
+        padding = features.get("hidden", x[..., 0] > 9)
+        return self.layer(x, src_key_padding_mask=padding)
+
+
+class Pooled(nn.Sequential):
+    def forward(self, features):
+        features["output"] = super().forward(features["x"])
+        return features["output"]
+
+
+@pytest.mark.parametrize("shrink", [compress, narrow])
+@pytest.mark.parametrize("way", ["nested", "bare", "renamed", "computed"])
+def test_a_mask_is_found_wherever_it_is(shrink, way):
+    x, real = torch.randn(12, 9, 16), torch.arange(9) < torch.randint(4, 9, (12, 1))
+    plain = way in ("nested", "bare")
+    model = Pooled(nn.Linear(16, 24), nn.Tanh(), nn.Linear(24, 16)) if plain else Masked()
+    masks = {"attention_mask": real} if plain else {"hidden": ~real} if way == "renamed" else {}
+    results = []
+    for filler in 10.0, 50.0:
+        features = {"x": x.where(real.unsqueeze(-1), filler + torch.rand_like(x)), **masks}
+        small = shrink(model.eval(), keep=0.7, data=[features if way == "bare" else (features,)])
+        assert "output" not in features
+        results.append(small({"x": x}))
+    assert_same(*results, 1e-3)
+
+
+def test_a_tuple_is_refused_if_an_item_may_be_an_input():
+    class Scaled(nn.Sequential):
+        def forward(self, x, scale=None):
+            return super().forward(x)
+
+    class Flagged(nn.Sequential):
+        def forward(self, x, features=False):
+            return super().forward(x)
+
+    layer, x = nn.Linear(8, 8), torch.randn(6, 8)
+    with pytest.raises(ValueError, match=r"a label, or the model's input `scale`.* dict"):
+        compress(Scaled(layer), keep=0.6, data=[(x, x)])
+    expected = compress(layer, keep=0.6, data=[x])(x)
+    for model, batch in (Scaled(layer), (x,)), (Flagged(layer), (x, x)):
+        assert_same(compress(model, keep=0.6, data=[batch])(x), expected)
+
+
 def test_batches_are_streamed_and_each_counts_once(monkeypatch):
     alive, most, added = weakref.WeakValueDictionary(), [], []
 
@@ -230,7 +283,7 @@ def test_batches_are_streamed_and_each_counts_once(monkeypatch):
     add = Recorder.add
     monkeypatch.setattr(Recorder, "add", lambda self, x: added.append(int(x[0, 0])) or add(self, x))
     compress(nn.Linear(8, 8), keep=0.6, data=batches(), loss=lambda model, x: model(x).sum())
-    assert max(most) <= _planner.HELD_BACK + 6 and sorted(added) == list(range(100))
+    assert max(most) <= _batches.HELD_BACK + 6 and sorted(added) == list(range(100))
 
 
 def test_a_recurrent_layer_passes_the_gradient_on(device):

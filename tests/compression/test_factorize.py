@@ -124,9 +124,9 @@ def test_the_pair_answers_for_the_layer(name, gradients, device):
     layer = low_rank(make(), layout).to(device)
     thin = factorize(layer)
     with torch.set_grad_enabled(gradients):
-        weight = thin.weight
-    assert isinstance(weight, torch.Tensor) and weight.requires_grad == gradients
-    torch.testing.assert_close(weight.detach(), layer.weight.detach())
+        weight, values = thin.weight, thin.weight.clone()
+    assert isinstance(weight, torch.Tensor) and weight.requires_grad
+    torch.testing.assert_close(values, layer.weight)
     assert thin.bias is thin[1].bias
     for setting in ("in_features", "out_features", "nf", "out_channels", "kernel_size", "groups"):
         assert getattr(thin, setting, None) == getattr(layer, setting, None)
@@ -143,7 +143,69 @@ def test_in_inference_the_product_waits_until_its_values_are_needed():
     saved, copied = pickle.loads(pickle.dumps(weight)), copy.deepcopy(weight)
     for values in weight.tolist(), weight.numpy(), weight.T.T, weight[:], saved, copied:
         torch.testing.assert_close(torch.as_tensor(values), layer.weight)
-    assert repr(weight) == repr(weight + 0)
+    assert repr(weight) == repr(weight + 0) and f"{weight[0, 0]:.2f}" == f"{saved[0, 0]:.2f}"
+
+
+WRITES = {
+    "in place": lambda thin: thin.weight.mul_(2),
+    "data": lambda thin: thin.weight.data.zero_(),
+    "a row": lambda thin: thin.weight.data.__setitem__(0, 1.0),
+    "a view": lambda thin: thin.weight.detach().T.chunk(2)[0].fill_(1),
+    "init": lambda thin: nn.init.normal_(thin.weight),
+    "out": lambda thin: torch.neg(torch.ones(12, 20), out=thin.weight.data),
+    "new data": lambda thin: setattr(thin.weight, "data", torch.ones(12, 20)),
+    "new weight": lambda thin: setattr(thin, "weight", nn.Parameter(torch.ones(12, 20))),
+    "new tensor": lambda thin: setattr(thin, "weight", torch.ones(12, 20)),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_a_write_to_the_weight_raises(write, mode):
+    thin = factorize(low_rank(nn.Linear(20, 12)))
+    with mode(), pytest.raises(RuntimeError, match="product of its factors"):
+        WRITES[write](thin)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_weight_can_be_copied_out_and_the_bias_replaced(mode):
+    thin, x = factorize(low_rank(nn.Linear(20, 12))), torch.randn(3, 20)
+    thin.bias = None
+    dense = [nn.Linear(20, 12, bias=False) for _ in range(2)]
+    with mode():
+        dense[0].weight.data.copy_(thin.weight)
+        dense[1].weight = nn.Parameter(thin.weight.detach().clone())
+        weight = thin.weight
+        for layer in dense:
+            torch.testing.assert_close(layer(x), thin(x))
+    torch.testing.assert_close(x @ weight.T, thin(x))
+
+
+def test_gradients_flow_through_the_weight_and_it_follows_the_factors():
+    thin, x = factorize(low_rank(nn.Linear(20, 12))), torch.randn(3, 20)
+    earlier, factors = thin.weight, [thin[0].weight, thin[1].weight]
+    thin[0].weight.data *= 2
+    torch.testing.assert_close(thin.weight, 2 * earlier)
+    outputs = thin(x), nn.functional.linear(x, thin.weight, thin.bias)
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), factors) for y in outputs))
+
+
+def test_a_transposed_convolution_takes_an_output_size():
+    layer, x = low_rank(nn.ConvTranspose1d(4, 12, 3, 2), "conv_transpose"), torch.randn(2, 4, 5)
+    thin = factorize(layer)
+    for size in [11], [12], None:
+        for same in thin, torch.jit.script(thin):
+            torch.testing.assert_close(same(x, output_size=size), layer(x, size))
+
+
+@pytest.mark.parametrize("widths", [(20, 12), (12, 20)])
+@pytest.mark.parametrize("own", [0, 2])
+def test_directions_beyond_the_weights_rank_can_train(widths, own):
+    layer, x = low_rank(nn.Linear(*widths), rank=own), torch.randn(30, widths[0])
+    thin = factorize(layer, rank=4)
+    torch.testing.assert_close(thin(x), layer(x))
+    (thin(x) * torch.randn(30, widths[1])).sum().backward()
+    assert thin[1].weight.grad.norm(dim=0).min() > 0.1
 
 
 @torch.no_grad()
@@ -161,7 +223,7 @@ def test_a_parent_that_reads_the_weight(device):
 def test_it_is_the_released_sequential():
     thin, x = factorize(low_rank(nn.Linear(20, 12))), torch.randn(3, 20)
     plain = nn.Sequential(nn.Linear(20, 2, bias=False), nn.Linear(2, 12))
-    plain.load_state_dict(thin.state_dict())
+    assert plain.load_state_dict(thin.state_dict(), strict=False) == ([], ["weight"])
     thin.load_state_dict(plain.state_dict())
     assert isinstance(thin, nn.Sequential) and [type(part) for part in thin] == [nn.Linear] * 2
     assert thin[:1](x).shape == (3, 2) and list(thin[:1].state_dict()) == ["0.weight"]
@@ -177,7 +239,7 @@ def test_an_embedding(kind, device):
     assert [p.shape for p in thin.parameters()] == [(30, 2), (2, 12)]
     assert (thin.num_embeddings, thin.embedding_dim, thin[0].padding_idx) == (30, 12, 1)
     torch.testing.assert_close(thin(tokens), layer(tokens))
-    torch.testing.assert_close(thin.weight, layer.weight)
+    torch.testing.assert_close(thin.weight.clone(), layer.weight)
 
 
 def test_bad_input():

@@ -8,7 +8,7 @@ from torch import nn
 
 import torchortho
 from tests.compression.models import assert_same
-from torchortho.compression import prune
+from torchortho.compression import prune, restore
 
 DEAD = [0, 3, 4]
 
@@ -56,6 +56,19 @@ def test_the_outputs_stay(name, activation, device):
     assert [8 * layer.weight.numel() for layer in pruned] == [5 * m.weight.numel() for m in pair]
     assert_same(through(*pruned, activation, x), through(first, second, activation, x), 1e-5)
     torch.testing.assert_close(pair.state_dict(), before, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_unread_units_go_too_and_the_result_is_restored(name):
+    make, shape = PAIRS[name]
+    (first, second), x = make(), torch.randn(shape)
+    reading = second.weight.data if hasattr(second, "nf") else second.weight.data.transpose(0, 1)
+    reading.unflatten(0, (8, -1))[[0, 1, 7]] = 0
+    pruned = nn.ModuleList(prune(killed(first), second, torch.sigmoid))
+    assert 8 * pruned[0].weight.numel() == 3 * first.weight.numel()
+    for pair in pruned, restore(nn.ModuleList(make()), pruned.state_dict()):
+        assert repr(pair) == repr(pruned)
+        assert_same(through(*pair, torch.sigmoid, x), through(first, second, torch.sigmoid, x))
 
 
 def test_after_training_with_disjoint_supports():

@@ -101,6 +101,7 @@ def test_a_state_that_does_not_fit_leaves_the_model_as_it_was(small):
         (without("encoder.norm1.bias"), "norm1.bias is missing"),
         ({**state, "extra": torch.ones(1)}, "extra is not in the model"),
         ({**state, "encoder.linear1.1.weight": torch.ones(7, 2)}, r"has shape \(7, 2\)"),
+        ({**state, "encoder.linear1.0.weight": torch.ones(1).expand(10**10, 24)}, "cannot have"),
         ({**state, "head.1.weight": state["head.1.weight"] + 1}, "the model ties them"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -108,3 +109,18 @@ def test_a_state_that_does_not_fit_leaves_the_model_as_it_was(small):
     with pytest.raises(TypeError, match=r"torch\.load.*load_file"):
         restore(model, "small.safetensors")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_only_hidden_units_may_be_fewer():
+    def network(*widths):
+        return nn.Sequential(*map(nn.Linear, widths, widths[1:]))
+
+    for widths in (6, 8, 2), (3, 8, 4), (6, 16, 4), (6, 2, 2):
+        model = network(6, 8, 4)
+        with pytest.raises(ValueError, match="has shape"):
+            restore(model, network(*widths).state_dict())
+        assert repr(model) == repr(network(6, 8, 4))
+    small, x = compress(network(20, 12, 9, 20), keep=0.5), torch.randn(3, 20)
+    with torch.device("meta"):
+        model = network(20, 40, 40, 20)
+    assert torch.equal(restore(model, small.state_dict())(x), small(x))

@@ -1,5 +1,6 @@
 """Each family of transformers' models: compressed, used, saved and opened again."""
 
+import copy
 import subprocess
 import sys
 
@@ -149,9 +150,10 @@ def test_no_dense_weight_is_built_and_the_result_saves_again(family, tmp_path):
     assert torch.equal(*(m.generate(batch["input_ids"], **options) for m in (again, small)))
 
 
-def test_lora_adapts_the_factors_and_the_merged_model_reloads(tmp_path):
+@pytest.mark.parametrize("tied", [False, True])
+def test_lora_adapts_the_factors_and_the_merged_model_reloads(tied, tmp_path):
     peft = pytest.importorskip("peft")
-    small = compress(lowered(pretrained("llama")))
+    small = compress(lowered(pretrained("llama", tie_word_embeddings=tied)))
     config = peft.LoraConfig(r=2, target_modules=["q_proj.0", "q_proj.1"], init_lora_weights=False)
     batch = batch_for(small)
     before = small(**batch).logits
@@ -159,7 +161,60 @@ def test_lora_adapts_the_factors_and_the_merged_model_reloads(tmp_path):
     wanted = adapted(**batch).logits
     assert not torch.allclose(wanted, before, atol=1e-5)
     adapted.merge_and_unload().save_pretrained(tmp_path)
-    assert_same(from_pretrained(type(small), tmp_path)(**batch).logits, wanted, 1e-5)
+    opened = from_pretrained(type(small), tmp_path)
+    assert opened.config.tie_word_embeddings == tied and size(opened) == size(small)
+    assert_same(opened(**batch).logits, wanted, 1e-5)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "llama", "t5", "gemma2"])
+@pytest.mark.parametrize("gradients", [True, False])
+def test_tokens_can_be_added_and_removed(family, gradients, tmp_path):
+    small, batch = copy.deepcopy(compress(pretrained(family), keep=0.5)), batch_for(family)
+    before, start = small(**batch).logits, size(small)
+    with torch.set_grad_enabled(gradients):
+        small.resize_token_embeddings(100, pad_to_multiple_of=8, mean_resizing=gradients)
+    assert small.config.vocab_size == small.get_input_embeddings().num_embeddings == 104
+    assert all(p.requires_grad for p in small.parameters())
+    small.save_pretrained(tmp_path)
+    opened = from_pretrained(type(small), tmp_path)
+    assert size(opened) == size(small)
+    assert_same(opened(**batch).logits[..., :96], before, 1e-5)
+    assert_same(opened(**batch).logits, small(**batch).logits, 1e-5)
+    opened.resize_token_embeddings(96)
+    assert size(opened) == start
+    assert_same(opened(**batch).logits, before, 1e-5)
+
+
+@pytest.mark.parametrize("name", ["mlp.c_fc.1.bias", "ln_2.weight", "attn.c_proj.weight"])
+@pytest.mark.parametrize("kind", ["GPT2LMHeadModel", "GPT2ForSequenceClassification"])
+def test_an_incomplete_folder_is_refused(name, kind, tmp_path):
+    compress(lowered(pretrained("gpt2")), "*.mlp").save_pretrained(tmp_path)
+    state = safetensors.load_file(tmp_path / "model.safetensors")
+    state = {k: v.clone() for k, v in state.items() if k != f"transformer.h.0.{name}"}
+    safetensors.save_file(state, tmp_path / "model.safetensors", {"format": "pt"})
+    with pytest.raises(ValueError, match=f"lacks transformer.h.0.{name}"):
+        from_pretrained(getattr(transformers, kind), tmp_path)
+
+
+def test_an_earlier_save_in_the_folder_never_wins(tmp_path):
+    model = pretrained("gpt2")
+    small = compress(model, keep=0.5)
+    model.save_pretrained(tmp_path)
+    small.save_pretrained(tmp_path, max_shard_size="8KB")
+    with pytest.raises(ValueError, match="left from an earlier save"):
+        from_pretrained(type(model), tmp_path)
+    small.save_pretrained(tmp_path)
+    assert size(from_pretrained(type(model), tmp_path)) == size(small)
+
+
+def test_a_factorized_layer_opens_only_by_our_loader(tmp_path):
+    model, batch = pretrained("gpt2"), batch_for("gpt2")
+    mlp = model.transformer.h[0].mlp
+    mlp.c_fc = torchortho.training.factorize(mlp.c_fc, rank=4)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError):
+        type(model).from_pretrained(tmp_path)
+    assert_same(from_pretrained(type(model), tmp_path)(**batch).logits, model(**batch).logits)
 
 
 def test_bad_input(tmp_path):

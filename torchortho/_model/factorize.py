@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._core import checks
-from torchortho._core.numerics import accumulator, full_precision, nonzero
+from torchortho._core.numerics import accumulator, fixed_noise, full_precision, nonzero
 from torchortho._linalg import Decomposition
 from torchortho._linalg.rank import numerical_rank
 from torchortho._model.shards import whole
@@ -24,17 +24,15 @@ class Basis:
         tall = rows.shape[-2] > rows.shape[-1]
         exact = rows.dtype == torch.float64
         parts = Decomposition(rows.mT if tall else rows, "svd" if exact else "gram")
-        self.sigma = parts.sigma
+        self.sigma, self.resolved = parts.sigma, parts.resolved().bool()
         vectors = parts.right.mT if tall else parts.left
         if tall and parts.implicit:
-            vectors = vectors @ (
-                parts.left * (parts.resolved() / nonzero(self.sigma))[..., None, :]
-            )
+            vectors = vectors @ (parts.left * (self.resolved / nonzero(self.sigma)).unsqueeze(-2))
         self.vectors = vectors.to(accumulator(rows.dtype))
 
-    def rank(self, tol: float | None = None) -> int:
+    def rank(self, tol: float | None = None, noise: Tensor | None = None) -> int:
         """Return the numerical rank, but at least 1. Of a stack of matrices, return the largest."""
-        return max(1, int(numerical_rank(self.sigma, self.shape, self.dtype, tol).max()))
+        return max(1, int(numerical_rank(self.sigma, self.shape, self.dtype, tol, noise).max()))
 
     def factors(
         self, rows: Tensor, rank: int, outward: Tensor | None = None, inward: Tensor | None = None
@@ -53,7 +51,12 @@ class Basis:
             nonzero(x.norm(dim=-1, keepdim=True, dtype=torch.float64)) for x in (right, left.mT)
         )
         balance = (right_norms / left_norms).sqrt().to(U)
-        return left * balance.mT, right / balance
+        left, right = left * balance.mT, right / balance
+        # A direction that is zero in both factors would never get a gradient. So where a matrix has
+        # fewer directions than the rank, the others start as LoRA's do: zero on one side only.
+        empty = ~self.resolved[..., :rank, None]
+        start = fixed_noise(right.shape[-2:], right) / right.shape[-1] ** 0.5
+        return left.masked_fill(empty.mT, 0), start.where(empty, right)
 
 
 def factorize(

@@ -5,18 +5,28 @@ Read as rows, a weight of shape ``(..., T, d)`` is ``left @ right``, with ``left
 """
 
 import copy
+import functools
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchortho._core import storage
 from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
+from torchortho._core.numerics import is_plain
 from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, derives_from
 from torchortho._model.shards import whole
 from torchortho._model.weight import Weight, computed_weights
+
+_READ_ONLY = (
+    "A thin layer's weight is the product of its factors, so a write to it would be lost. Write to "
+    "the factors, or to the dense model before compressing it; for a copy, call clone()."
+)
+#: The products that are still in use, by the address and dtype of their left factor.
+_PRODUCTS: weakref.WeakValueDictionary[tuple, Tensor] = weakref.WeakValueDictionary()
 
 
 def slot_of(model: nn.Module, name: str) -> tuple[nn.Module, str]:
@@ -39,28 +49,49 @@ class Factoring(NamedTuple):
         return self.left, self.right
 
 
-class _Deferred(Tensor):
-    """A tensor that is computed only when an operation needs its values.
-
-    T5, for one, asks a layer for ``weight.dtype`` at every token, and the product of the factors
-    would cost far more than the layer does.
-    """
+class _ReadOnly(Tensor):
+    """A tensor that raises when it, or a view of it, is written to."""
 
     compute: Callable[[], Tensor]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     # Tells transformers that there is nothing here to fill with random values.
     _is_hf_initialized = True
+    # Makes it an instance of nn.Parameter, as the dense weight is.
+    _is_param = True
 
-    @staticmethod
-    def __new__(cls, compute: Callable[[], Tensor], shape: tuple, like: Tensor) -> "_Deferred":
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
-        self.compute = compute
+    @classmethod
+    def of(cls, values: Tensor) -> Tensor:
+        self = values.as_subclass(cls)
+        self.compute = values.detach
         return self
 
     @classmethod
+    def deferred(cls, compute: Callable[[], Tensor], shape: tuple, like: Tensor) -> Tensor:
+        """Return one that is computed only when an operation needs its values.
+
+        T5, for one, asks a layer for ``weight.dtype`` at every token, and the product of the
+        factors would cost far more than the layer does.
+        """
+        self = Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+        self.compute = compute
+        return self.requires_grad_(like.requires_grad)
+
+    @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, lambda deferred: deferred.compute(), (args, kwargs or {}))
-        return func(*args, **kwargs)
+        written = (args[0], (kwargs or {}).get("out")) if func._schema.is_mutable else ()
+        if any(isinstance(leaf, cls) for leaf in tree_leaves(written)):
+            raise RuntimeError(_READ_ONLY)
+        args, kwargs = tree_map_only(cls, lambda tensor: tensor.compute(), (args, kwargs or {}))
+        if func is torch.ops.aten._transformer_encoder_layer_fwd.default:
+            # Autocast is off in here, and would otherwise match the input to the weights.
+            args = args[0].to(args[3].dtype), *args[1:]
+        result = func(*args, **kwargs)
+        return tree_map_only(Tensor, cls.of, result) if func.is_view else result
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "data":
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
 
     def tolist(self) -> list:
         return self.compute().tolist()
@@ -71,8 +102,11 @@ class _Deferred(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.compute())
 
+    def __format__(self, spec: str) -> str:
+        return format(self.compute(), spec)
+
     def __deepcopy__(self, memo: dict) -> Tensor:
-        return self.compute()
+        return self.compute().clone()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.compute().__reduce_ex__(protocol)
@@ -81,11 +115,12 @@ class _Deferred(Tensor):
 class Factored(storage.Versioned, nn.Module):
     """A module in which each weight named in ``factorings`` reads as the product of its factors.
 
-    If it is ``stamped``, its state holds the format's number under each dense weight's name. The
-    dense architecture then fails to load that state, where it might have kept a random weight.
+    Its state holds the format's number under each dense weight's name. The dense architecture then
+    fails to load that state, where it might have kept a random weight.
     """
 
-    stamped = False
+    #: False only while transformers loads a model, as it expects a parameter under every name.
+    stamped = True
 
     @torch.jit.unused
     def factors(self, attribute: str) -> tuple[Tensor, Tensor]:
@@ -106,15 +141,21 @@ class Factored(storage.Versioned, nn.Module):
             return super().__getattr__(name)
         held = self.factorings[name]
         left, right = self.factors(name)
-        if torch.is_grad_enabled() or torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if not is_plain(left) or torch.jit.is_tracing():
             return _product(left, right, held)
-        return _Deferred(
-            lambda: _product(left.detach(), right.detach(), held), held.dense_shape, left
-        )
+        if not torch.is_grad_enabled():
+            compute = functools.partial(_product, left.detach(), right.detach(), held)
+            return _ReadOnly.deferred(compute, held.dense_shape, self.get_parameter(held.left))
+        return _ReadOnly.of(_shared_if_tied(_product(left, right, held), left, self))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dict__.get("factorings", ()):
+            raise RuntimeError(_READ_ONLY)
+        super().__setattr__(name, value)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        for attribute in self.factorings if self.stamped else ():
+        for attribute in self.__dict__.get("factorings", ()) if self.stamped else ():
             destination[prefix + attribute] = torch.tensor(storage.current(), device="cpu")
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:
@@ -128,6 +169,15 @@ def _product(left: Tensor, right: Tensor, held: Factoring) -> Tensor:
     # Under autocast the product is a half tensor, but the weight keeps its parameters' dtype.
     rows = (left @ right).to(left.dtype)
     return from_matrix(rows, held.dense_shape, held.dense_layout).contiguous()
+
+
+def _shared_if_tied(product: Tensor, left: Tensor, layer: nn.Module) -> Tensor:
+    """Give tied layers' equal products one address, which is how PEFT tells that they are tied."""
+    vars(product)["layer"] = id(layer)
+    other = _PRODUCTS.setdefault((left.data_ptr(), left.dtype), product)
+    if vars(other)["layer"] != id(layer) and not left.is_meta and other.equal(product):
+        product.data = other.data
+    return product
 
 
 def is_stamp(value: Tensor | None) -> TypeGuard[Tensor]:
@@ -145,6 +195,16 @@ class ThinLayer(Factored, nn.Sequential):
 
     def __getattr__(self, name: str) -> Any:
         return self[-1].bias if name == "bias" else super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        (self[-1] if name == "bias" else super()).__setattr__(name, value)
+
+
+class ThinTransposed(ThinLayer):
+    """A transposed convolution, which takes an ``output_size``, and then a 1 × 1 convolution."""
+
+    def forward(self, input: Tensor, output_size: list[int] | None = None) -> Tensor:
+        return self[1](self[0](input, output_size))
 
 
 class ThinEmbedding(Factored, nn.Sequential):
@@ -179,6 +239,8 @@ def check_values(model: nn.Module) -> None:
 
 def obstacle(layer: Any) -> str | None:
     """Say why two thin layers cannot stand in for this one, or return None if they can."""
+    if isinstance(layer, Factored):
+        return "is a pair of factors already"
     kind = _kind(layer)
     if kind is None:
         return "is not a linear layer, a convolution or an embedding"
@@ -223,7 +285,8 @@ def thin_layer(weight: Weight, rank: int) -> Factored:
         )
         factors = "0.weight", "1.weight", ("embedding", "linear")
     else:
-        thin = ThinLayer(*_pair(layer, weight.shape, rank))
+        kind = ThinTransposed if isinstance(layer, TRANSPOSED) else ThinLayer
+        thin = kind(*_pair(layer, weight.shape, rank))
         for part in thin:
             part.weight = empty_factor(weight, part.weight.shape)
         bias = layer.bias
@@ -243,7 +306,8 @@ def thin_layer(weight: Weight, rank: int) -> Factored:
 def _narrowed(embedding: Any, table: nn.Parameter) -> nn.Module:
     """Copy an embedding, without its hooks, around another table."""
     narrow = copy.copy(embedding)
-    vars(narrow).pop("forward", None)  # Accelerate binds one to the original.
+    for name in "forward", "_old_forward", "_hf_hook":  # Accelerate binds these to the original.
+        vars(narrow).pop(name, None)
     nn.Module.__init__(narrow)
     for name, buffer in embedding.named_buffers():
         narrow.register_buffer(name, buffer.clone(), persistent=name in embedding.state_dict())

@@ -26,17 +26,16 @@ class RankOptions:
 
     def __init__(self, matrix: Matrix, rank: int) -> None:
         self.matrix, self.full = matrix, min(matrix.shape[-2:])
-        self.step = MULTIPLE if self.full >= WIDE else 1
-        self.lossless = top = self.rounded(rank)
+        step = MULTIPLE if self.full >= WIDE else 1
+        self.lossless = top = rank if rank * matrix.size_per_rank < matrix.size else self.full
         shrinking = (matrix.size - 1) // matrix.size_per_rank
         self.ranks = np.append(np.arange(1, min(top, shrinking + 1)), top)
         self.sizes = np.minimum(self.ranks * matrix.size_per_rank, matrix.size)
-        self.aligned = (self.ranks % self.step == 0) | (self.ranks == top)
+        self.aligned = (self.ranks % step == 0) | (self.ranks == top)
 
     def rounded(self, rank: int) -> int:
-        """Round a rank up to the weight's multiple, or to the full rank if it saves nothing."""
-        rank = -(-rank // self.step) * self.step
-        return rank if rank * self.matrix.size_per_rank < self.matrix.size else self.full
+        """Round a rank up to the weight's multiple, or to the rank that loses nothing."""
+        return int(self.ranks[self.aligned & (self.ranks >= min(rank, self.lossless))][0])
 
     def share(self, rank: int) -> float:
         return min(1.0, rank * self.matrix.size_per_rank / self.matrix.size)

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchortho._core import checks
 from torchortho._core.text import table
-from torchortho._model.names import Selector, unwrapped
+from torchortho._model.names import Selector
 from torchortho._model.thin import check_values
-from torchortho.compression._batches import Loss
-from torchortho.compression._layers import check_copyable, find_matrices, stamp
-from torchortho.compression._planner import Planner, Ranks, count
+from torchortho.compression._batches import Loss, started
+from torchortho.compression._huggingface import stamp
+from torchortho.compression._layers import copyable, count, find_matrices
+from torchortho.compression._planner import Planner, Ranks
 
 
 def compress(
@@ -25,6 +26,7 @@ def compress(
     data: Iterable | None = None,
     loss: Loss | None = None,
     exclude: Selector = None,
+    verbose: bool = True,
 ) -> Any:
     """Return a copy of the model in which weights are pairs of thin factors, and print a summary.
 
@@ -40,12 +42,12 @@ def compress(
         tol: Or drop each weight's singular values up to ``tol`` times its largest; with ``data``,
             those of its outputs.
         data: For ``keep`` or ``tol``, batches like those that the model will see, which are read
-            once. The cut then keeps what matters to each layer's outputs. A dict is passed as
-            keywords, and its ``attention_mask`` marks the padding; a tuple is the model's inputs,
-            then any labels.
+            once. The cut then keeps what matters to each layer's outputs. The manual says
+            how a batch is read.
         loss: ``loss(model, batch)``, a scalar. The cut then keeps what matters to it, and it
             divides ``keep`` between the layers. It alone reads the batches, which may be anything.
         exclude: Which weights to leave dense.
+        verbose: False prints nothing, and shows no progress bar.
 
     Returns:
         The smaller model, without any wrapper of DDP or ``torch.compile``. ``restore`` opens its
@@ -59,10 +61,11 @@ def compress(
     2.weight   2x32  dense      0
     2,146 parameters became 386 (18.0%).
     """
-    _check_limits(keep, tol)
-    _check_data(data, loss)
-    model = unwrapped(model)
-    check_copyable(model)
+    check_limits(keep, tol)
+    lossless = keep is None and tol is None
+    _check_data(data, loss, lossless)
+    data = None if data is None else started(data)[1]
+    model, verbose = copyable(model), checks.flag("verbose", verbose)
     check_values(model)
     matrices, reasons = find_matrices(model, select, exclude)
     listed = "".join(f" {name}: {why}." for name, why in list(reasons.items())[:3])
@@ -81,17 +84,17 @@ def compress(
             f"the whole model, or select more.{listed}"
         )
 
-    lossless = keep is None and tol is None
     # Tensors made in inference mode could neither be differentiated here nor fine-tuned later.
     with torch.inference_mode(False):
-        planner = Planner(model, matrices, keep, tol)
-        if data is None or lossless:
+        planner = Planner(model, matrices, keep, tol, verbose)
+        if data is None:
             choice = planner.from_weights()
         else:
             choice = planner.from_loss(data, loss) if loss else planner.from_outputs(data)
         small = stamp(planner.build(choice))
-    print(_summary(choice.ranks, reasons, count(model), count(small)))
-    if lossless and count(small) == count(model):
+    if verbose:
+        print(summary(_rows(choice.ranks), reasons, model, small))
+    if verbose and lossless and count(small) == count(model):
         print(
             "No weight has a low enough rank to shrink exactly. After training with mode='prox', "
             "call reg.finish() first; otherwise pass keep= or tol= to approximate."
@@ -99,7 +102,7 @@ def compress(
     return small
 
 
-def _check_limits(keep: float | None, tol: float | None) -> None:
+def check_limits(keep: float | None, tol: float | None) -> None:
     if keep is not None and tol is not None:
         raise ValueError(f"Got both keep={keep} and tol={tol}; pass one of them, or neither.")
     if keep is not None and checks.number("keep", keep, strict=True) > 1:
@@ -108,14 +111,9 @@ def _check_limits(keep: float | None, tol: float | None) -> None:
         raise ValueError(f"tol is relative to the largest singular value, so below 1; got {tol}.")
 
 
-def _check_data(data: object, loss: object) -> None:
-    if data is not None and (
-        isinstance(data, (Tensor, Mapping, str)) or not isinstance(data, Iterable)
-    ):
-        raise TypeError(
-            f"data must yield batches, as a list or a DataLoader does, but got a "
-            f"{type(data).__name__}. Pass [batch] for one, or `tensor.split(32)`."
-        )
+def _check_data(data: object, loss: object, lossless: bool) -> None:
+    if data is not None and lossless:
+        raise ValueError("Got data, which a lossless cut would ignore; pass keep= or tol= as well.")
     if loss is not None and (
         not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss"
     ):
@@ -127,14 +125,19 @@ def _check_data(data: object, loss: object) -> None:
         raise ValueError("Got a loss but no data; pass the batches to evaluate it on as data=.")
 
 
-def _summary(ranks: Ranks, reasons: Mapping[str, str], before: int, after: int) -> str:
-    rows = [("weight", "shape", "rank", "saved")]
+def _rows(ranks: Ranks) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = [("weight", "shape", "rank", "saved")]
     for matrix, rank in ranks.items():
         saved = max(0, matrix.size - rank * matrix.size_per_rank)
         name = matrix.names[0] + (" (tied)" if len(matrix.names) > 1 else "")
         shape = "x".join(map(str, matrix.shape))
         rows.append((name, shape, str(rank) if saved else "dense", f"{saved:,}"))
-    lines = [table(rows)]
+    return rows
+
+
+def summary(rows: list, reasons: Mapping[str, str], model: nn.Module, small: nn.Module) -> str:
+    """Return a table, then what was left alone and why, and then the two models' sizes."""
+    lines, before, after = [table(rows)], count(model), count(small)
     for reason in dict.fromkeys(reasons.values()):
         first, *others = (name for name, own in reasons.items() if own == reason)
         more = f" and {len(others)} more" if others else ""

@@ -110,8 +110,3 @@ def _unit_trace(M: Tensor) -> Tensor:
 def _diagonal(X: Tensor, M: Tensor) -> Tensor:
     """Return the diagonal of X M Xᵀ."""
     return ((X @ M) * X).sum(-1)
-
-
-def factors(rows: Tensor, basis: Basis, cut: Cut, rank: int) -> tuple[Tensor, Tensor]:
-    """Return the left and right factor of a cut."""
-    return basis.factors(rows, rank, cut.outward, cut.inward)

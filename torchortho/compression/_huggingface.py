@@ -1,21 +1,37 @@
-"""What transformers must be told about a model with thin layers, to save it and tie it again."""
+"""What transformers must be told about a changed model, to save it, tie it and resize it."""
 
-from collections.abc import Iterator
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from torchortho._model.kinds import derives_from
-from torchortho._model.thin import Factored, ThinLayer
+from torchortho._model.thin import Factored, ThinEmbedding, ThinLayer
 
 #: transformers applies the ``fusion_config`` of a saved model before it loads the weights, and
 #: quotes a name that it does not know in a ValueError. Unlike the stamps' mismatched shapes, that
 #: error holds under ``ignore_mismatched_sizes=True``.
 GUARD = "thin layers; open this model with torchortho.compression.from_pretrained"
+#: The endings of the settings that may state a feed-forward block's width.
+_WIDTHS = ("intermediate_size", "n_inner", "d_ff", "ffn_dim", "ffn_hidden_size", "hidden_dim")
+#: A width that no model has, by which to see what a setting governs.
+_MARKER = 8 * 1021
 
 
 def _pretrained_models(model: nn.Module) -> Iterator[Any]:
-    return (m for m in model.modules() if derives_from(m, "PreTrainedModel", "transformers"))
+    return filter(is_pretrained, model.modules())
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return derives_from(module, "PreTrainedModel", "transformers")
+
+
+def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[Any]:
+    """Return the modules that are wanted, and are not part of another one that is."""
+    return [model] if wanted(model) else [m for c in model.children() for m in outermost(c, wanted)]
 
 
 def declared_ties(model: nn.Module) -> dict[nn.Module, dict[str, str]]:
@@ -53,11 +69,72 @@ def _renamed(model: nn.Module, name: str) -> list[str]:
     return [name]
 
 
-def mark_configs(model: nn.Module) -> None:
-    """Make ``save_pretrained`` write the state as it is, with a config that names the loader."""
+def allow_resizing(owner: Any) -> None:
+    """Make ``resize_token_embeddings`` resize the factor that has a row for each token."""
+    for method in "_get_resized_embeddings", "_get_resized_lm_head":
+        setattr(owner, method, functools.partial(_resized, owner, method))
+
+
+def _resized(owner: Any, method: str, layer: Any, *args: Any, **kwargs: Any) -> nn.Module:
+    resize = functools.partial(getattr(type(owner), method), owner)
+    if not isinstance(layer, (ThinEmbedding, ThinLayer)):
+        return resize(layer, *args, **kwargs)
+    index, size = (1, "out_features") if isinstance(layer, ThinLayer) else (0, "num_embeddings")
+    layer[index] = resize(layer[index], *args, **kwargs)
+    tokens, held = len(layer[index].get_parameter("weight")), layer.factorings["weight"]
+    layer.factorings["weight"] = held._replace(dense_shape=(tokens, held.dense_shape[1]))
+    setattr(layer, size, tokens)
+    return layer
+
+
+def write_widths(model: nn.Module, widths: Mapping[nn.Module, int]) -> list[nn.Module]:
+    """Put the blocks' widths in the configs, and return the layers that those do not describe.
+
+    ``widths`` holds each layer of a block. A setting takes the widest block that it governs.
+    """
+    misfits = []
+    for owner in outermost(model, is_pretrained):
+        layers, before = dict(owner.named_modules()), _built_shapes(owner)
+        for config, key, value in list(_width_settings(owner.config)):
+            setattr(config, key, _MARKER)
+            changed = _built_shapes(owner).items() - before.items()
+            governed = [layers.get(name.rpartition(".")[0]) for name, _ in changed]
+            if governed and all(layer in widths for layer in governed):
+                value = max(widths[layer] for layer in governed)  # type: ignore[index]
+            setattr(config, key, value)
+            before = _built_shapes(owner) if governed else before
+        for name, layer in layers.items():
+            if layer in widths and before.get(f"{name}.weight") != layer.weight.shape:
+                misfits.append(layer)
+    return misfits
+
+
+def _width_settings(config: Any) -> Iterator[tuple[Any, str, int | None]]:
+    for key, value in vars(config).items():
+        if key.endswith(_WIDTHS) and isinstance(value, int | None):
+            yield config, key, value
+        elif key in config.sub_configs and value is not None:
+            yield from _width_settings(value)
+
+
+def _built_shapes(owner: Any) -> dict[str, torch.Size]:
+    """Return the shapes of the parameters that transformers builds from the model's config."""
+    with torch.device("meta"):
+        built = type(owner)(copy.deepcopy(owner.config))
+    return {name: parameter.shape for name, parameter in built.named_parameters()}
+
+
+def stamp(model: nn.Module, misfits: Collection[nn.Module] = ()) -> nn.Module:
+    """Mark what a model with thin layers or ``misfits`` stores, so that plain loading raises."""
+    for module in model.modules():
+        if isinstance(module, Factored):
+            module.stamped = True
     for owner in _pretrained_models(model):
-        if any(isinstance(module, Factored) for module in owner.modules()):
+        (getattr(owner.config, "fusion_config", None) or {}).pop(GUARD, None)
+    for owner in _pretrained_models(model):
+        if any(isinstance(module, Factored) or module in misfits for module in owner.modules()):
             fusions = getattr(owner.config, "fusion_config", None) or {}
             owner.config.fusion_config = {**fusions, GUARD: True}
-            # These would split, join and rename dense weights into an older layout of the model.
+            # On saving, these would split, join and rename dense weights into an older layout.
             owner._weight_conversions = []
+    return model

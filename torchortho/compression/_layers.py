@@ -2,6 +2,7 @@
 
 import copy
 import math
+import types
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from torchortho._core.layouts import Layout
 from torchortho._model.kinds import derives_from, known_layout
-from torchortho._model.names import Selector, join
+from torchortho._model.names import Selector, join, unwrapped
 from torchortho._model.select import Slot, select_ties
 from torchortho._model.shards import is_sharded
 from torchortho._model.thin import Factored, obstacle, slot_of, thin_layer
@@ -42,14 +43,31 @@ class Matrix(NamedTuple):
         return [Weight(name, *slot) for slot, name in slots.items()]
 
 
-def check_copyable(model: nn.Module) -> None:
-    """Refuse a model of which a copy with thin layers would not be a working model."""
+def count(model: nn.Module) -> int:
+    return sum(p.numel() for p in model.parameters())
+
+
+def copyable(given: object) -> nn.Module:
+    """Return the unwrapped model, or refuse one of which an altered copy would not work."""
+    model = unwrapped(given)
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise ValueError("The model has a lazy layer; run one forward pass first.")
     if any(map(is_sharded, model.parameters())):
         raise ValueError("The model is sharded; load its full state into an unsharded one first.")
-    if any(derives_from(module, "BaseTunerLayer", "peft") for module in model.modules()):
-        raise ValueError("The model has PEFT adapters; call `merge_and_unload()` first.")
+    for module in model.modules():
+        if derives_from(module, "BaseTunerLayer", "peft"):
+            raise ValueError("The model has PEFT adapters; call `merge_and_unload()` first.")
+        if "_hf_hook" in vars(module) and any(p.is_meta for p in module.parameters()):
+            raise ValueError(
+                "Accelerate has offloaded some of the model's weights. Load it without offloading, "
+                "as with device_map='cpu'."
+            )
+    return model
+
+
+def forward_name(module: nn.Module) -> str:
+    """Return the attribute that holds a module's own forward pass, which Accelerate renames."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
 def find_matrices(
@@ -86,9 +104,10 @@ def _loose_tensors(model: nn.Module) -> list[Tensor]:
 
 def _obstacle(slots: Sequence[Slot], loose: set[int]) -> str | None:
     for module, attribute in slots:
+        forward = getattr(module, forward_name(module))
         if holds_stack(module) and computed_weights(module):
             reason: str | None = "computes its weights"
-        elif "forward" in vars(module):
+        elif getattr(forward, "__func__", None) is not type(module).forward:
             reason = "has had its forward pass replaced"
         elif known_layout(module, attribute) is None:
             reason = "uses it in an unknown way"
@@ -114,6 +133,9 @@ def copy_sharing(model: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
     memo |= {id(t): t.detach().clone() for t in _loose_tensors(model) if not t.is_leaf}
     result = copy.deepcopy(model, memo)
     for module in result.modules():
+        if "_hf_hook" in vars(module):
+            for name in "to", "cuda":  # Accelerate's wrappers of these would move the original.
+                vars(module).pop(name, None)
         if isinstance(module, nn.RNNBase):
             module.flatten_parameters()  # cuDNN wants them in one block, which the copy has split.
     return result
@@ -121,17 +143,20 @@ def copy_sharing(model: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
 
 def install(model: nn.Module, ranks: Mapping[Matrix, int]) -> nn.Module:
     """Give these weights empty factors, in place, and return the model."""
-    ties = _huggingface.declared_ties(model)
+    ties = _huggingface.declared_ties(model) if ranks else {}
     for matrix, rank in ranks.items():
         shared: list[nn.Parameter] = []
         for weight in matrix.weights(model):
             thin = (factor_in_place if holds_stack(weight.module) else _make_thin)(weight, rank)
+            if forward_name(thin) in vars(thin):
+                setattr(thin, forward_name(thin), types.MethodType(type(thin).forward, thin))
             names = thin.factorings[weight.attribute].names
             shared = shared or [thin.get_parameter(name) for name in names]
             for name, factor in zip(names, shared, strict=True):
                 setattr(*slot_of(thin, name), factor)
     for owner, declared in ties.items():
         _huggingface.redeclare_ties(owner, declared)
+        _huggingface.allow_resizing(owner)
     return model
 
 
@@ -145,14 +170,9 @@ def _make_thin(weight: Weight, rank: int) -> Factored:
     for kind in (name for name in vars(nn.Module()) if name.startswith("_forward_")):
         hooks = getattr(layer, kind).items()
         getattr(thin, kind).update({key: hook for key, hook in hooks if hook not in computing})
+    if "_hf_hook" in vars(layer):
+        vars(thin).update(
+            {key: vars(layer)[key] for key in ("forward", "_old_forward", "_hf_hook")}
+        )
     layer.__class__, layer.__dict__ = type(thin), vars(thin)
     return layer
-
-
-def stamp(model: nn.Module) -> nn.Module:
-    """Mark what the model will store, so that the dense architecture refuses to load it."""
-    for module in model.modules():
-        if isinstance(module, Factored):
-            module.stamped = True
-    _huggingface.mark_configs(model)
-    return model

@@ -2,38 +2,27 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
-from tqdm import tqdm
 
 from torchortho._model.factorize import Basis
 from torchortho._model.thin import Factored, slot_of
-from torchortho.compression import _batches, _budget
-from torchortho.compression._cuts import Cut, factors, plain_cut, weighted_cut
-from torchortho.compression._layers import Matrix, copy_sharing, install
+from torchortho.compression import _budget
+from torchortho.compression._batches import Loss, moved, progress
+from torchortho.compression._cuts import Cut, plain_cut, weighted_cut
+from torchortho.compression._layers import Matrix, copy_sharing, count, install
 from torchortho.compression._recorder import Recorder
 
 #: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
 DAMPINGS = (1.0, 0.1)
-#: The most batches that are held back, to choose between cuts.
-HELD_BACK = 8
 #: The distance from the dense model's outputs only approximates quality. So without a loss, uneven
 #: ranks replace one ratio for all weights only if their squared error is under this share of its.
 CLEARLY_NEARER = 0.5
 
 Cuts = Mapping[Matrix, Cut]
 Ranks = Mapping[Matrix, int]
-
-
-def count(model: nn.Module) -> int:
-    return sum(p.numel() for p in model.parameters())
-
-
-def progress(items: Iterable, description: str) -> Any:
-    """Show a bar, once the loop has run for a second."""
-    return tqdm(items, description, delay=1, leave=False)
 
 
 class Choice(NamedTuple):
@@ -46,12 +35,17 @@ class Planner:
     """Chooses the cuts of one model, to meet ``keep`` or ``tol``, or else to lose nothing."""
 
     def __init__(
-        self, model: nn.Module, matrices: list[Matrix], keep: float | None, tol: float | None
+        self,
+        model: nn.Module,
+        matrices: list[Matrix],
+        keep: float | None,
+        tol: float | None,
+        verbose: bool,
     ) -> None:
-        self.model, self.tol = model, tol
+        self.model, self.tol, self.verbose = model, tol, verbose
         self.fixed = count(model) - sum(matrix.size for matrix in matrices)
         self.budget = None if keep is None else math.floor(keep * count(model)) - self.fixed
-        self.bases = {m: Basis(self._rows(m)) for m in progress(matrices, "Decomposing")}
+        self.bases = {m: Basis(self._rows(m)) for m in progress(matrices, "Decomposing", verbose)}
         self.options = {m: _budget.RankOptions(m, b.rank()) for m, b in self.bases.items()}
 
     def _rows(self, matrix: Matrix) -> Tensor:
@@ -68,7 +62,7 @@ class Planner:
         They are, for example, when one share leaves a classifier a rank far below its classes.
         """
         recorder = Recorder(self.model, self.bases, None)
-        held, _ = _feed(recorder, data)
+        held, _ = recorder.feed(data, self.verbose)
         cuts = self._cuts(recorder, None)
         divisions = self._one_ratio(cuts), self._by_spectra(cuts)
         trials = [self.build(Choice(cuts, ranks)).eval() for ranks in divisions]
@@ -77,14 +71,14 @@ class Planner:
         del cuts, trials
         return Choice(self._cuts(recorder, None), divisions[int(uneven < CLEARLY_NEARER * even)])
 
-    def from_loss(self, data: Iterable, loss: _batches.Loss) -> Choice:
+    def from_loss(self, data: Iterable, loss: Loss) -> Choice:
         """Take the cut and the division whose loss is least on held-back batches."""
         recorder = Recorder(self.model, self.bases, loss)
-        held, spared = _feed(recorder, data)
+        held, spared = recorder.feed(data, self.verbose)
 
         def total(cuts: Cuts, ranks: Ranks) -> float:
             trial = self.build(Choice(cuts, ranks)).eval().requires_grad_(False)
-            batches = (_batches.moved(batch, trial) for batch in held)
+            batches = (moved(batch, trial) for batch in held)
             value = sum(loss(trial, batch).item() for batch in batches)
             return value if math.isfinite(value) else math.inf
 
@@ -92,7 +86,7 @@ class Planner:
         cuts = self._cuts(recorder, None)
         even = self._one_ratio(cuts)
         results: list[tuple[float, float | None, Ranks]] = [(total(cuts, even), None, even)]
-        for damping in progress(DAMPINGS, "Comparing cuts"):
+        for damping in progress(DAMPINGS, "Comparing cuts", self.verbose):
             cuts = self._cuts(recorder, damping)
             results += [(total(cuts, r), damping, r) for r in self._divisions(cuts, even)]
         del cuts
@@ -127,7 +121,7 @@ class Planner:
         if self.tol is not None:
             for matrix, cut in cuts.items():
                 above = int((cut.gains > self.tol**2 * cut.gains[..., :1]).sum(-1).max())
-                ranks[matrix] = min(ranks[matrix], self.options[matrix].rounded(max(1, above)))
+                ranks[matrix] = self.options[matrix].rounded(above)
         return ranks
 
     def _divisions(self, cuts: Cuts, even: Ranks) -> list[Ranks]:
@@ -155,33 +149,10 @@ class Planner:
             cut = plain_cut(basis) if exact else choice.cuts[matrix]
             thin, attribute = slot_of(small, matrix.names[0])
             assert isinstance(thin, Factored)
-            thin.fill(attribute, *factors(self._rows(matrix), basis, cut, rank))
+            thin.fill(attribute, *basis.factors(self._rows(matrix), rank, cut.outward, cut.inward))
         return small
 
 
 def _gains(cut: Cut) -> np.ndarray:
     """Return what each rank saves in all the matrices of a stack, which share one rank."""
     return cut.gains.reshape(-1, cut.gains.shape[-1]).sum(0).cpu().numpy()
-
-
-def _feed(recorder: Recorder, data: Iterable) -> tuple[list[Any], bool]:
-    """Record the batches, but hold back every fourth, or ``HELD_BACK`` at a wider spacing.
-
-    Return those and True. If the data are too few to spare any, return all of them and False.
-    """
-    held: list[Any] = []
-    first, stride = [], 4
-    for number, batch in enumerate(progress(data, "Reading batches"), 1):
-        if number < 4:
-            first.append(batch)
-        if number % stride:
-            recorder.add(batch)
-            continue
-        held.append(batch)
-        if len(held) > HELD_BACK:
-            for released in held[::2]:
-                recorder.add(released)
-            held, stride = held[1::2], 2 * stride
-    if not first:
-        raise ValueError("data yielded no batch. A generator can be read only once.")
-    return held or first, bool(held)

@@ -1,4 +1,4 @@
-"""Removing the units whose weights are all zero."""
+"""Removing the dead units between two layers."""
 
 import copy
 import warnings
@@ -22,6 +22,7 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     A unit is dead if its weights are exactly zero, as the prox of ``DisjointSupport`` leaves them.
     It still puts out ``activation(bias)``, and that constant goes into the following layer's bias.
     No bias can replace a constant that meets zero padding, so such a unit stays, with a warning.
+    A unit is also dead if the following layer's weights for it are zero.
 
     Args:
         layer: A linear layer, GPT-2's ``Conv1D`` or a convolution without groups. Nothing but
@@ -48,8 +49,9 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     bias = rows.new_zeros(units) if first.bias is None else first.bias
     constants = _activated(activation, bias, rows.ndim - 2)
 
-    dead = ~rows.flatten(1).any(1)
-    if not _has_uniform_response(second) and (stuck := dead & (constants != 0)).any():
+    unread = ~reading.flatten(1).any(1)
+    dead = unread | ~rows.flatten(1).any(1)
+    if not _has_uniform_response(second) and (stuck := dead & ~unread & (constants != 0)).any():
         warnings.warn(
             f"{int(stuck.sum())} dead units stay: their output is a constant other than 0, whose "
             "effect varies with position under zero padding or in a transposed convolution, so "
@@ -69,25 +71,30 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     return first, second
 
 
+def irregular(layer: Any) -> str | None:
+    """Say why a layer's inputs or outputs cannot be removed, or return None if they can."""
+    if isinstance(layer, EMBEDDINGS):
+        return "is an embedding"
+    if getattr(layer, "groups", 1) != 1:
+        return "has groups"
+    return obstacle(layer) or ("computes its weight" if computed_weights(layer) else None)
+
+
 def _checked(name: str, layer: Any) -> Any:
-    """Return a copy of a layer whose units can be removed."""
-    reason = (
-        obstacle(layer)
-        or (isinstance(layer, EMBEDDINGS) and "is an embedding")
-        or (getattr(layer, "groups", 1) != 1 and "has groups")
-        or (computed_weights(layer) and "computes its weight from other parameters")
-    )
-    if reason:
+    if reason := irregular(layer):
         kind = type(layer).__name__
         raise TypeError(f"{name} must be a plain linear layer or convolution, but {kind} {reason}.")
     check_values(layer)
     return copy.deepcopy(layer)
 
 
+def inputs_first(layer: nn.Module) -> bool:
+    return isinstance(layer, TRANSPOSED) or derives_from(layer, "Conv1D", "transformers")
+
+
 def by_output(layer: Any) -> Tensor:
     """Return a view of a layer's weight with the outputs on its first axis, and then the inputs."""
-    swapped = isinstance(layer, TRANSPOSED) or derives_from(layer, "Conv1D", "transformers")
-    return layer.weight.transpose(0, 1) if swapped else layer.weight
+    return layer.weight.transpose(0, 1) if inputs_first(layer) else layer.weight
 
 
 def assign(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
@@ -95,7 +102,7 @@ def assign(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
     sizes = dict.fromkeys(("out_features", "out_channels", "nf"), weight.shape[0])
     sizes |= dict.fromkeys(("in_features", "in_channels", "nx"), weight.shape[1])
     vars(layer).update({name: size for name, size in sizes.items() if name in vars(layer)})
-    weight = weight if by_output(layer) is layer.weight else weight.transpose(0, 1)
+    weight = weight.transpose(0, 1) if inputs_first(layer) else weight
     for name, values in ("weight", weight), ("bias", bias):
         if values is not None:
             old = layer.weight if getattr(layer, name) is None else getattr(layer, name)

@@ -1,9 +1,7 @@
 """Second moments of what passes through each weight, summed batch by batch."""
 
-import contextlib
 import functools
-import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,30 +11,24 @@ from torchortho._core.numerics import full_precision
 from torchortho._model.factorize import Basis
 from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, is_fused_experts
 from torchortho._model.weight import Weight
-from torchortho.compression import _batches
+from torchortho.compression._batches import Loss, Reader, moved
 from torchortho.compression._cuts import Moments
-from torchortho.compression._layers import Matrix, copy_sharing
+from torchortho.compression._layers import Matrix, forward_name
 from torchortho.compression._stacks import dense_multiply, run_experts
 
 _ATTENTION_INPUTS = {"q_proj_weight": "query", "k_proj_weight": "key", "v_proj_weight": "value"}
 
 
-class Recorder:
-    """Runs a frozen copy of a model in evaluation mode, and keeps the sums of each weight."""
+class Recorder(Reader):
+    """Keeps the sums of each weight."""
 
-    def __init__(
-        self, model: nn.Module, bases: Mapping[Matrix, Basis], loss: _batches.Loss | None
-    ) -> None:
+    def __init__(self, model: nn.Module, bases: Mapping[Matrix, Basis], loss: Loss | None) -> None:
+        super().__init__(model)
         self.bases, self.loss = bases, loss
-        leaves = [p for matrix in bases for p in matrix.weights(model)[0].parameters()]
-        self.model = copy_sharing(model, leaves).eval().requires_grad_(False)
         self.sums: dict[Matrix, dict[bool, Moments]] = {matrix: {} for matrix in bases}
-        self.masks: list[Tensor] = []
         # This zero is added to every watched output. Differentiating by it alone sends a gradient
         # through all of them, and computes none for a weight.
-        self.anchor = torch.zeros((), device=leaves[0].device, requires_grad=True)
-
-        self.model.register_forward_pre_hook(self._read_masks, with_kwargs=True)
+        self.anchor = torch.zeros((), device=next(model.parameters()).device, requires_grad=True)
 
         watched = {(w.module, w.attribute): (m, w) for m in bases for w in m.weights(self.model)}
         for matrix, weight in watched.values():
@@ -57,11 +49,11 @@ class Recorder:
 
     def add(self, batch: Any) -> None:
         """Add one batch to the sums."""
-        with self._reading(batch) as batch:
-            if self.loss is None:
-                _batches.run(self.model, batch)
-                return
-            value = self.loss(self.model, batch)
+        if self.loss is None:
+            super().add(batch)
+            return
+        with self.reading(batch, gradients=True):
+            value = self.loss(self.model, moved(batch, self.model))
             if not isinstance(value, Tensor) or value.numel() != 1:
                 found = tuple(value.shape) if isinstance(value, Tensor) else type(value).__name__
                 raise TypeError(f"The loss must be a tensor of one number, but got {found}.")
@@ -75,31 +67,6 @@ class Recorder:
                     "the model that it is given, and not detach the result."
                 )
 
-    def add_and_compare(self, batch: Any, others: Sequence[nn.Module]) -> list[float]:
-        """Add one batch, and return each other model's squared distance from this one's output."""
-        with self._reading(batch) as batch:
-            own = _batches.run(self.model, batch)
-            distances = [0.0] * len(others)
-            for index, other in enumerate(others):
-                output = _batches.run(other, batch)
-                if own is not None and output is not None and output.shape == own.shape:
-                    distances[index] = self._tokens(output.float() - own).square().sum().item()
-            return distances
-
-    @contextlib.contextmanager
-    def _reading(self, batch: Any) -> Iterator[Any]:
-        """Give the batch on the model's device, and note its padding."""
-        batch = _batches.moved(batch, self.model)
-        self.masks = _batches.real_positions(batch, self.model)
-        # The fused path of torch's transformer layers calls no hook.
-        fused = torch.backends.mha.get_fastpath_enabled()
-        torch.backends.mha.set_fastpath_enabled(False)
-        try:
-            with torch.set_grad_enabled(self.loss is not None):
-                yield batch
-        finally:
-            torch.backends.mha.set_fastpath_enabled(fused)
-
     def moments(self, matrix: Matrix) -> list[Moments]:
         """Return a weight's sums for each way in which it was used; none, if it was not reached."""
         uses = list(self.sums[matrix].values())
@@ -109,10 +76,6 @@ class Recorder:
                 "Check the batches for NaN, and run a float16 model in bfloat16 or float32."
             )
         return uses
-
-    def _read_masks(self, model: nn.Module, args: tuple, kwargs: dict) -> None:
-        arguments = dict(zip(inspect.signature(model.forward).parameters, args, strict=False))
-        self.masks = _batches.real_positions(arguments | kwargs, model) or self.masks
 
     def _sums_of(self, matrix: Matrix, lookup: bool) -> Moments:
         if lookup not in self.sums[matrix]:
@@ -126,6 +89,8 @@ class Recorder:
         """Return the output, from which a backward pass will call ``on_gradient``."""
         if self.loss is not None and torch.is_grad_enabled():
             output = output + self.anchor.to(output)
+            # The loss may have called the model again by then, with other padding.
+            output.register_hook(lambda _, masks=self.masks: setattr(self, "masks", masks))
             output.register_hook(on_gradient)
         return output
 
@@ -147,20 +112,14 @@ class Recorder:
         _add_squares(sums.signal[item], rows, U)
         return self._watched(output, lambda g: _add_squares(sums.importance[item], as_rows(g), U))
 
-    def _tokens(self, x: Tensor) -> Tensor:
-        """Return ``(..., features)`` as one row for each position that is not padding."""
-        mask = _batches.mask_for(x.shape[:-1], self.masks)
-        rows = x.reshape(-1, x.shape[-1])
-        return rows if mask is None else rows[mask.to(x.device)]
-
     def _watch_layer(self, matrix: Matrix, layer: Any) -> None:
-        bias, as_rows = layer.bias, self._tokens
+        bias, as_rows = layer.bias, self.tokens
         if isinstance(layer, CONVOLUTIONS + TRANSPOSED):
             axes = len(layer.kernel_size)
             bias = None if bias is None else bias.view(-1, *[1] * axes)
 
             def as_rows(x: Tensor) -> Tensor:
-                rows = self._tokens(x.movedim(-1 - axes, -1))
+                rows = self.tokens(x.movedim(-1 - axes, -1))
                 return rows.unflatten(1, matrix.shape[:-1]).movedim(0, -2)
 
         layer.register_forward_hook(
@@ -174,11 +133,11 @@ class Recorder:
 
         def record(_: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
             sums = self._sums_of(matrix, lookup=True)
-            tokens = self._tokens([*args, *kwargs.values()][0].unsqueeze(-1)).flatten()
+            tokens = self.tokens([*args, *kwargs.values()][0].unsqueeze(-1)).flatten()
             sums.positions.add_(len(tokens))
             _add_squares(sums.importance, U[tokens.to(U.device)])
             return self._watched(
-                output, lambda g: _add_squares(sums.signal, self._tokens(g), reader)
+                output, lambda g: _add_squares(sums.signal, self.tokens(g), reader)
             )
 
         weight.module.register_forward_hook(record, with_kwargs=True, prepend=True)
@@ -202,7 +161,7 @@ class Recorder:
                     projections[argument] = own[name], weight.chunk(3)[item], item
 
         def as_rows(x: Tensor) -> Tensor:
-            return self._tokens(x if layer.batch_first or x.ndim == 2 else x.transpose(0, 1))
+            return self.tokens(x if layer.batch_first or x.ndim == 2 else x.transpose(0, 1))
 
         def before(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
             inputs = dict(zip(_ATTENTION_INPUTS.values(), args, strict=False))
@@ -227,15 +186,15 @@ class Recorder:
             output = dense_multiply(experts, name, expert, x)
             if name not in own:
                 return output
-            real = ... if mask is None else mask.to(tokens.device)[tokens]
+            real = ... if mask is None else mask[tokens]
             return self._record(own[name], output, None, lambda y: y[real], expert)
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            mask = _batches.mask_for(hidden_states.shape[:-1], self.masks)
+            mask = self.mask_for(hidden_states)
             watched = functools.partial(multiply, mask)
             return run_experts(experts, watched, hidden_states, top_k_index, top_k_weights)
 
-        experts.forward = forward
+        setattr(experts, forward_name(experts), forward)
 
 
 def _add_squares(total: Tensor, rows: Tensor, basis: Tensor | None = None) -> None:

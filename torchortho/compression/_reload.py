@@ -1,4 +1,4 @@
-"""Opening a stored model: its state's names and shapes say which layers are thin, and how thin."""
+"""Opening a stored model: its state's names and shapes say which layers are thin or narrow."""
 
 import itertools
 import json
@@ -11,18 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchortho._model.kinds import EMBEDDINGS
-from torchortho._model.names import join, unwrapped
-from torchortho._model.thin import check_stamp, is_stamp, slot_of
-from torchortho.compression._huggingface import GUARD
-from torchortho.compression._layers import (
-    Matrix,
-    check_copyable,
-    copy_sharing,
-    find_matrices,
-    install,
-    stamp,
-)
+from torchortho._model.kinds import EMBEDDINGS, TRANSPOSED
+from torchortho._model.names import join
+from torchortho._model.thin import Factored, check_stamp, is_stamp, slot_of
+from torchortho.compression._huggingface import GUARD, stamp
+from torchortho.compression._layers import Matrix, copy_sharing, copyable, find_matrices, install
+from torchortho.compression._prune import assign, by_output, inputs_first, irregular
 from torchortho.compression._stacks import holds_stack
 
 Lookup = Callable[[str], Tensor | None]
@@ -30,15 +24,15 @@ _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token
 
 
 def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
-    """Give a model of the original architecture the thin layers and values of a compressed one.
+    """Give a model of the original architecture the layers and values of a smaller one.
 
     A state that does not fit raises ``ValueError``, and leaves the model as it was.
 
     Args:
         model: A model built like the one that was compressed, which is changed in place. It may be
             on the meta device, and then moves to the state's.
-        state_dict: The compressed model's state, from this or an earlier release. One name of a
-            tied weight is enough, as ``safetensors.torch.save_model`` writes it.
+        state_dict: The state of a compressed, narrowed or pruned model, from this or an earlier
+            release. One name of a tied weight is enough, as ``safetensors`` saves it.
 
     Returns:
         The model, without any wrapper of DDP or ``torch.compile``.
@@ -57,15 +51,16 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
             "is restore(model, small.state_dict()); read a file with `torch.load` or "
             "`safetensors.torch.load_file`."
         )
-    model = unwrapped(model)
-    check_copyable(model)
-    matrices = find_matrices(model)[0]
-    found = {matrix: _stored_rank(model, matrix, state_dict.get) for matrix in matrices}
-    ranks = {matrix: rank for matrix, rank in found.items() if rank is not None}
-    rehearsal = stamp(install(copy_sharing(model, model.parameters()), ranks))
-    state = _fitted(state_dict, rehearsal)
+    model = copyable(model)
 
-    model = stamp(install(model, ranks))
+    def reshaped(target: nn.Module) -> nn.Module:
+        _narrow_as_stored(target, state_dict.get)
+        found = {m: _stored_rank(target, m, state_dict.get) for m in find_matrices(target)[0]}
+        return install(target, {matrix: rank for matrix, rank in found.items() if rank})
+
+    # A rehearsal on a copy finds any fault before the model itself changes.
+    state = _fitted(state_dict, reshaped(copy_sharing(model, model.parameters())))
+    stamp(reshaped(model))
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if tensor.is_meta and name in state:
             real = torch.empty_like(tensor, device=state[name].device)
@@ -74,6 +69,36 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
             torch.utils.swap_tensors(tensor, real)  # Unlike assignment, this keeps ties.
     model.load_state_dict(state)
     return model
+
+
+def _narrow_as_stored(model: nn.Module, stored: Lookup) -> None:
+    """Give empty parameters of the stored size to the layers that have lost hidden units.
+
+    Such units go from one layer's outputs and, in the same proportion, from another's inputs. Any
+    other difference in size is left for the loading to refuse.
+    """
+    shares: dict[Any, list[float]] = {}
+    for path, layer in model.named_modules():
+        if irregular(layer):
+            continue
+        dense, first, second = (stored(join(path, part, "weight")) for part in ("", "0", "1"))
+        if dense is not None and dense.ndim > 1:
+            sizes = dense.shape[1::-1] if inputs_first(layer) else dense.shape[:2]
+        elif first is not None and second is not None and min(first.ndim, second.ndim) > 1:
+            sizes = torch.Size([len(second), first.shape[not isinstance(layer, TRANSPOSED)]])
+        else:
+            continue
+        shares[path, layer] = [a / b for a, b in zip(sizes, by_output(layer).shape, strict=False)]
+    outputs, inputs = ({pair[axis] for pair in shares.values()} for axis in (0, 1))
+    for (path, layer), pair in shares.items():
+        pair = [share if 0 < share < 1 and share in outputs & inputs else 1 for share in pair]
+        if pair != [1, 1]:
+            old = by_output(layer)
+            rows, columns = round(pair[0] * old.shape[0]), round(pair[1] * old.shape[1])
+            # prune gives a layer a bias if it needs one.
+            biases = layer.bias, stored(join(path, "bias")), stored(join(path, "1.bias"))
+            bias = old.new_empty(rows) if any(b is not None for b in biases) else None
+            assign(layer, old.new_empty(rows, columns, *old.shape[2:]), bias)
 
 
 def _factor_names(model: nn.Module, name: str) -> tuple[str, str]:
@@ -92,7 +117,13 @@ def _stored_rank(model: nn.Module, matrix: Matrix, stored: Lookup) -> int | None
         if is_stamp(entry := stored(name)):
             check_stamp(entry)
         if (right := stored(_factor_names(model, name)[1])) is not None:
-            return max(1, right.numel() // (math.prod(matrix.shape[:-2]) * matrix.shape[-1]))
+            rank = max(1, right.numel() // (math.prod(matrix.shape[:-2]) * matrix.shape[-1]))
+            if rank > min(matrix.shape[-2:]):
+                raise ValueError(
+                    f"The stored factors of {name} have rank {rank}, which a weight of shape "
+                    f"{matrix.shape} cannot have. The state is damaged, or is another model's."
+                )
+            return rank
     return None
 
 
@@ -127,10 +158,11 @@ def _fitted(given: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any]:
 
 
 def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
-    """Open what ``compress(model).save_pretrained(folder)`` wrote, as a model of class ``cls``.
+    """Open what a compressed, narrowed or pruned model's ``save_pretrained`` wrote.
 
-    The dense weights are never built, and only safetensors files are read. It needs transformers
-    5.6 or later.
+    The dense weights are never built, and only safetensors files are read. A folder that lacks a
+    tensor raises ``ValueError``, unless that belongs to a new head. It needs transformers 5.6 or
+    later.
 
     Args:
         cls: A model class of transformers, or an Auto class.
@@ -158,16 +190,22 @@ def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
 
     def build(self: Any, *args: Any, **kwargs: Any) -> None:
         cls.__init__(self, *args, **kwargs)
-        _install_stored(self, state)
+        _install_stored(self, _renamed(state, self))
 
     # transformers builds the model on the meta device and then loads it. A subclass of the same
     # name and module puts the thin layers in between the two steps.
     loader: Any = type(cls.__name__, (cls,), {"__init__": build, "__module__": cls.__module__})
-    loaded = loader.from_pretrained(folder, **{**options, "use_safetensors": True})
-    model = loaded[0] if options.get("output_loading_info") else loaded
+    forced = {"use_safetensors": True, "output_loading_info": True}
+    model, info = loader.from_pretrained(folder, **options | forced)
     model.__class__ = cls
-    stamp(model)
-    return loaded
+    missing = set(info["missing_keys"])
+    if cls.__name__ not in (config.architectures or ()):
+        prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
+        missing = {name for name in missing if name.startswith(prefix) and "pooler." not in name}
+    if missing:
+        raise ValueError(f"The saved model lacks {', '.join(sorted(missing)[:4])}; save it again.")
+    stamp(model, set(model.modules()) if GUARD in (fusions or ()) else ())
+    return (model, info) if options.get("output_loading_info") else model
 
 
 def _mapped_state(folder: Any, variant: str | None, hub: dict[str, Any]) -> dict[str, Tensor]:
@@ -180,15 +218,33 @@ def _mapped_state(folder: Any, variant: str | None, hub: dict[str, Any]) -> dict
 
     single = join("model", variant or "", "safetensors")
     index = find(join("model.safetensors.index", variant or "", "json"), required=False)
-    if index is None or find(single, required=False):
+    if index is None:
         return load_file(find(single))
     with open(index) as file:
         shards = set(json.load(file)["weight_map"].values())
+    # Saving one file deletes an earlier save's shards but not their index, whereas saving shards
+    # leaves the earlier file, which transformers would then prefer.
+    if find(single, required=False):
+        if any(find(shard, required=False) for shard in shards):
+            raise ValueError(
+                f"{folder} holds shards and also {single}, which is probably left from an earlier "
+                "save. Delete that file, or save to an empty folder."
+            )
+        return load_file(find(single))
     return {name: t for shard in shards for name, t in load_file(find(shard)).items()}
 
 
+def _renamed(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
+    """Add each tensor under its name in the model; transformers saves some under older ones."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
+    return {rename_source_key(name, rules, [])[0]: t for name, t in state.items()} | state
+
+
 def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
-    """Give a model of transformers, which has no values or ties yet, a state's thin layers."""
+    """Give a model of transformers, which has no values or ties yet, a state's smaller layers."""
     prefix = f"{model.base_model_prefix}."
 
     def stored(name: str) -> Tensor | None:
@@ -196,6 +252,7 @@ def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
         spellings = name, prefix + name, name.removeprefix(prefix)
         return next((state[key] for key in spellings if key in state), None)
 
+    _narrow_as_stored(model, stored)
     ranks = {}
     for matrix in _tied_unless_stored(model, stored):
         rank = _stored_rank(model, matrix, stored)
@@ -205,7 +262,9 @@ def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
             raise ValueError(f"The saved model lacks a factor of {matrix.names[0]}; save it again.")
         if rank is not None:
             ranks[matrix] = rank
-    install(model, ranks)
+    for module in install(model, ranks).modules():
+        if isinstance(module, Factored):
+            module.stamped = False
     stamps = [re.escape(name) + "$" for name, value in state.items() if is_stamp(value)]
     # It is a set in later releases of transformers, and a list or None in earlier ones.
     ignored = model._keys_to_ignore_on_load_unexpected
