@@ -1,5 +1,6 @@
 """Narrowed models of transformers and sentence-transformers: saved, and opened without us."""
 
+import copy
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.compression.models import OTHERS, assert_same, auto_class, batch_for, pretrained, size
 from torchortho.compression import compress, from_pretrained, narrow, prune, restore
+from torchortho.compression._batches import Reader
 from torchortho.compression._blocks import find_blocks
 from torchortho.compression._prune import by_output
 
@@ -56,6 +58,21 @@ def test_dead_units_go_and_uneven_widths_open_by_our_loaders(family, tmp_path, c
     opened.save_pretrained(tmp_path)
     with pytest.raises(ValueError, match=r"torchortho\.compression\.from_pretrained"):
         auto_class(family).from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+
+
+def test_a_shift_of_all_the_logits_does_not_choose_the_damping(monkeypatch):
+    model, batch = pretrained("llama"), batch_for("llama")
+    shifted = copy.deepcopy(model)
+    shifted.lm_head.weight.data += torch.randn(32)
+    (plain,), (centred,) = (
+        Reader(model).add_and_compare(batch, [shifted], c) for c in (False, True)
+    )
+    assert centred < 1e-6 * plain
+    asked = []
+    monkeypatch.setattr(Reader, "add_and_compare", lambda *args: asked.append(args[-1]) or [0.0])
+    for part in model, model.model:
+        narrow(part, width=8, data=[{"input_ids": batch["input_ids"]}] * 4)
+    assert asked == [True, False]
 
 
 def test_uneven_widths_can_be_evened_or_compressed(tmp_path):

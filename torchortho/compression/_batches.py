@@ -157,14 +157,21 @@ class Reader:
         with self.reading(batch):
             return run(self.model, batch)
 
-    def add_and_compare(self, batch: Any, others: Sequence[nn.Module]) -> list[float]:
-        """Run one batch, and return each other model's squared distance from the first output."""
+    def add_and_compare(
+        self, batch: Any, others: Sequence[nn.Module], centred: bool = False
+    ) -> list[float]:
+        """Run one batch, and return each other model's squared distance from the first output.
+
+        If ``centred``, a shift of all of a position's outputs does not count, as under a softmax.
+        """
         with self.reading(batch):
             own, distances = run(self.model, batch)[:1], [0.0] * len(others)
             for index, other in enumerate(others):
                 for a, b in zip(own, run(other, batch), strict=False):
                     if a.shape == b.shape:
-                        distances[index] = self.tokens(b.float() - a).square().sum().item()
+                        errors = self.tokens(b.float() - a)
+                        errors -= centred * errors.mean(1, keepdim=True)
+                        distances[index] = errors.square().sum().item()
             return distances
 
     def feed(self, data: Iterable, verbose: bool) -> tuple[list[Any], bool]:

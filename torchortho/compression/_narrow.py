@@ -18,7 +18,7 @@ from torchortho.compression._blocks import Block, find_blocks, hidden_units, mad
 from torchortho.compression._budget import MULTIPLE, SLACK, WIDE
 from torchortho.compression._compress import check_limits, summary
 from torchortho.compression._elimination import Statistics
-from torchortho.compression._huggingface import stamp, write_widths
+from torchortho.compression._huggingface import is_pretrained, stamp, write_widths
 from torchortho.compression._layers import copy_sharing, copyable, count, find_matrices
 from torchortho.compression._prune import by_output, irregular
 
@@ -197,7 +197,8 @@ def _refitted(model: nn.Module, widths: Widths, first: Any, data: Any, verbose: 
     best = 0
     if spared:
         trials = [cut(Reader(model).model, caution) for caution in CAUTIONS]
-        errors = [statistics.add_and_compare(batch, trials) for batch in held]
+        logits = is_pretrained(model) and type(model).can_generate()  # type: ignore[attr-defined]
+        errors = [statistics.add_and_compare(batch, trials, logits) for batch in held]
         best = np.sum(errors, axis=0).argmin()
         del trials
         statistics.check()
