@@ -96,6 +96,7 @@ nav:
           - docs/benchmarks/structure.md
           - docs/benchmarks/lora.md
           - docs/benchmarks/compression.md
+          - docs/benchmarks/narrow.md
           - docs/benchmarks/solvers.md
           - docs/benchmarks/estimators.md
           - docs/benchmarks/completion.md

@@ -10,7 +10,7 @@ A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a
 - ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
 - ``optim`` holds proximal and other optimizers, and ``solve`` fits one of the ``losses``.
 - ``estimators`` holds multitask models and matrix completion for scikit-learn.
-- ``compression`` turns a model of low rank into a smaller one.
+- ``compression`` makes a smaller model, or a LoRA adapter, to ship.
 """
 
 import importlib

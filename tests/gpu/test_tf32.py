@@ -81,3 +81,10 @@ def test_a_small_weight_ends_training_in_its_set(constraint, gpu):
         optimizer.step()
     reg.finish()
     assert constraint(layer.weight.detach().cpu()) == 0
+
+
+@torch.no_grad()
+def test_a_thin_layers_weight_has_its_rank(gpu):
+    thin = to.training.factorize(torch.nn.Linear(40, 30, device=gpu), rank=3)
+    sigma = torch.linalg.svdvals(thin.weight.cpu().double())
+    assert sigma[3] < 1e-6 * sigma[0]

@@ -222,6 +222,10 @@ OBJECTS = {
         lambda: factorize(filled(nn.Embedding(5, 4).double()), rank=2),
         lambda thin: {"weight": thin.weight, "at": thin(torch.tensor([4, 1]))},
     ),
+    "ThinTransposed": (
+        lambda: factorize(filled(nn.ConvTranspose1d(4, 5, 3, stride=2).double()), rank=2),
+        lambda thin: {"weight": thin.weight, "at": thin(values(4, 3), output_size=[8])},
+    ),
     "ThinMultiheadAttention": (
         lambda: compress(filled(nn.MultiheadAttention(6, 2).double()), keep=0.6),
         observe_attention,

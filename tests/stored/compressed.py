@@ -8,7 +8,7 @@ import json
 import torch
 from torch import nn
 
-from torchortho.compression import compress, from_pretrained, restore
+from torchortho.compression import compress, from_pretrained, narrow, restore
 
 TOKENS = torch.tensor([[3, 7, 11, 5]])
 _COMMON = {"vocab_size": 16, "bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3}
@@ -24,7 +24,7 @@ PRETRAINED = {
         "num_local_experts": 3,
     },
 }
-NAMES = ["module", *PRETRAINED]
+NAMES = ["module", "uneven", *PRETRAINED]
 
 
 class Network(nn.Module):
@@ -47,6 +47,12 @@ def save(name, place):
     if name == "module":
         place.mkdir(parents=True)
         save_model(compress(Network(), keep=0.5), place / "model.safetensors")
+    elif name == "uneven":
+        config = transformers.GPT2Config(**_COMMON, **PRETRAINED["gpt2"] | {"n_layer": 2})
+        model = transformers.GPT2LMHeadModel(config)
+        for block, dead in zip(model.transformer.h, (3, 5), strict=True):
+            block.mlp.c_proj.weight.data[:dead] = 0
+        compress(narrow(model), "*.attn", keep=0.9).save_pretrained(place)
     else:
         config = transformers.AutoConfig.for_model(name, **_COMMON, **PRETRAINED[name])
         model = transformers.AutoModelForCausalLM.from_config(config)

@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchortho._core import storage
 from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
 from torchortho._core.numerics import is_plain
+from torchortho._core.products import tf32_off
 from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, derives_from
 from torchortho._model.shards import whole
 from torchortho._model.weight import Weight, computed_weights
@@ -144,7 +145,7 @@ class Factored(storage.Versioned, nn.Module):
         if not is_plain(left) or torch.jit.is_tracing():
             return _product(left, right, held)
         if not torch.is_grad_enabled():
-            compute = functools.partial(_product, left.detach(), right.detach(), held)
+            compute = functools.partial(tf32_off()(_product), left.detach(), right.detach(), held)
             return _ReadOnly.deferred(compute, held.dense_shape, self.get_parameter(held.left))
         return _ReadOnly.of(_shared_if_tied(_product(left, right, held), left, self))
 
