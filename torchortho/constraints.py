@@ -354,7 +354,9 @@ class Ball(Constraint):
 
     def _traits(self) -> Traits:
         stated, ball = super()._traits(), traits_of(self.norm)
-        if ball.vector_prox and "project" in ball.builtin_operators:
+        # A tracked basis underestimates the largest values, on which a norm with p > 2 depends.
+        is_trackable = ball.family and ball.family.p <= 2
+        if ball.vector_prox and is_trackable and "project" in ball.builtin_operators:
             stated = stated._replace(vector_prox=partial(ball.vector_prox, radius=self.radius))
         if (of_norm := ball.conjugate) is None:
             return stated

@@ -102,6 +102,16 @@ def test_a_copy_of_model_optimizer_and_regularizer_stays_attached(mode, order, c
     assert copies[2].steps == reg.steps == 7
 
 
+@pytest.mark.parametrize("end", ["remove", "attach"])
+def test_a_copied_attachment_ends_without_touching_the_original(end):
+    model = network()
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.1)
+    *copies, twin, handle = copy.deepcopy((model, optimizer, reg, reg.attach(optimizer)))
+    handle.remove() if end == "remove" else twin.attach(copies[1], "prox")
+    train(model, optimizer, 2), train(*copies, 3)
+    assert (reg.steps, twin.steps) == (2, 0 if end == "remove" else 3)
+
+
 def test_bad_attachments_leave_the_optimizer_alone():
     model = network()
     optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm())

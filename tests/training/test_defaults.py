@@ -1,11 +1,21 @@
 """Calls that once gave a wrong result in silence, and now give the right one or are refused."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
 
-from tests.training.common import MODES, adam, network, task, train
-from torchortho import L1Norm, Orthogonality, Regularizer, TraceNorm, constraints, optim
+from tests.training.common import MODES, adam, assert_same, network, task, train
+from torchortho import (
+    L1Norm,
+    OperatorNorm,
+    Orthogonality,
+    Regularizer,
+    TraceNorm,
+    constraints,
+    optim,
+)
 
 TARGET = torch.tensor([8.0, 4.0, 1.0]).diag()
 
@@ -139,7 +149,100 @@ def test_a_state_of_rows_that_were_read_in_the_former_way_loads(layer, penalty, 
     with former.attach(optimizer, "prox"):
         optimizer.step()
     reg = Regularizer(layer, penalty, layer)
-    reg.load_state_dict(former.state_dict())
+    reg.load_state_dict(former.state_dict() | {"torchortho_format": 2})
     with reg.attach(optimizer, "prox"):
         optimizer.step()
     assert reg.steps == 2 and reg() == 0
+
+
+def pull(model, optimizer, steps):
+    for _ in range(steps):
+        for p in filter(lambda p: p.requires_grad, model.parameters()):
+            p.grad = p.detach() - torch.arange(p.numel()).square().sin().view_as(p)
+        optimizer.step()
+    return model
+
+
+@pytest.mark.parametrize("row", [0.0, 1.0])
+def test_a_prox_leaves_a_padding_row_as_it_finds_it(row):
+    table = nn.Embedding(6, 4, padding_idx=0)
+    reg = Regularizer(table, TraceNorm(), table, alpha=0.1, reference={"weight": torch.randn(6, 4)})
+    reg.attach(optimizer := adam(table.parameters()), "prox")
+    table.weight.data[0] = row
+    table(torch.arange(6)).sum().backward()
+    optimizer.step()
+    assert (table.weight[0] == row).all()
+
+
+@pytest.mark.parametrize("kind", ["padding in use", "square transposed"])
+def test_a_run_resumes_exactly_with_the_rows_that_it_read(kind):
+    def start(loaded):
+        if kind == "padding in use":
+            layer, penalty = nn.Embedding(6, 4, padding_idx=0), constraints.Rank(2)
+            layer.weight.data[0] = loaded
+        else:
+            layer, penalty = nn.ConvTranspose1d(4, 4, 3), constraints.SpectralBound()
+        optimizer, reg = adam(layer.parameters()), Regularizer(layer, penalty, layer)
+        reg.attach(optimizer, "prox", every=3)
+        return layer, optimizer, reg
+
+    unbroken, resumed = start(1.0), start(0.0)
+    pull(*unbroken[:2], 7)
+    for part, saved in zip(resumed, unbroken, strict=True):
+        part.load_state_dict(copy.deepcopy(saved.state_dict()))
+    assert_same(pull(*resumed[:2], 5), pull(*unbroken[:2], 5), 0)
+
+
+def test_a_state_from_before_a_weight_was_unfrozen_loads_afterwards():
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.1)
+    reg.attach(optimizer, "prox")
+    train(model, optimizer, 2)
+    saved = reg.state_dict()
+    train(model.requires_grad_(True), optimizer, 2)
+    reg.load_state_dict(saved)
+    assert (reg.steps, len(reg.names)) == (2, 3)
+
+
+def test_a_weight_that_the_saved_run_left_out_is_not_drawn_to_a_fresh_start():
+    trained, fresh = (nn.ModuleList([nn.GRU(8, 8), nn.Linear(8, 2)]) for _ in range(2))
+    saved = Regularizer(trained, TraceNorm(), "1", alpha=0.1, reference="initial").state_dict()
+    reg = Regularizer(fresh, TraceNorm(), reference="initial")
+    fresh.load_state_dict(trained.state_dict())
+    reg.load_state_dict(saved | {"steps": 5})
+    reg.attach(optimizer := adam(fresh.parameters()), "prox")
+    with pytest.raises(ValueError, match=r"0\.weight_.h_l0 is no longer anything like"):
+        optimizer.step()
+
+
+def test_a_ramp_starts_after_loading_a_run_that_had_none():
+    model = network()
+    optimizer, first = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.0)
+    with first.attach(optimizer):
+        train(model, optimizer, 30)
+    before, reg = model[0].weight.detach().clone(), Regularizer(model, constraints.Rank(1))
+    reg.load_state_dict(first.state_dict())
+    reg.attach(optimizer, "prox", ramp=100)
+    assert (train(model, optimizer, 1)[0].weight - before).norm() < 0.1 * before.norm()
+
+
+def test_one_axis_weights_take_a_reference_and_may_be_excluded():
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))
+    assert Regularizer(model, L1Norm(), nn.BatchNorm1d, reference="initial")() == 0
+    assert Regularizer(model, TraceNorm(), exclude=["*.bias", "1.weight"]).names == ("0.weight",)
+
+
+def test_joined_rows_cannot_be_wide():
+    with pytest.raises(ValueError, match="'wide' cannot serve"):
+        Regularizer(network(), Orthogonality(), layout="wide", joined=True)
+
+
+def test_a_large_weight_stays_in_a_ball_of_the_operator_norm():
+    layer = nn.Linear(64, 64)
+    ball = constraints.Ball(OperatorNorm(), 0.5)
+    optimizer = optim.ProxAdam([layer.weight], 0.02, penalty=ball)
+    for _ in range(5):
+        layer.weight.grad = torch.randn(64, 64)
+        optimizer.step()
+        assert torch.linalg.matrix_norm(layer.weight, 2) < 0.5001

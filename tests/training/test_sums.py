@@ -3,13 +3,14 @@
 import copy
 import io
 import itertools
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 import torchortho as to
-from tests.training.common import adam, assert_same, network, task, train
+from tests.training.common import Ridge, adam, assert_same, network, task, train
 from torchortho import GroupLasso, L1Norm, Regularizer, TraceNorm, couplings, optim
 from torchortho.constraints import NonNegative, Orthonormal, Rank, Sparse, SpectralBound, UnitRows
 from torchortho.losses import LeastSquares
@@ -247,3 +248,41 @@ def test_a_batch_norms_scales_reach_exact_zeros_and_no_matrix_penalty():
     assert torch.equal(model.ln.weight == 0, expected == 0)
     with pytest.raises(ValueError, match="matches no weight with two or more axes"):
         Regularizer(model, TraceNorm(), "bn")
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("order", [1, -1])
+def test_orthogonal_rows_and_zeros_are_both_kept(way, order):
+    target, W = torch.randn(5, 30), 0.1 * torch.randn(5, 30)
+    parts = [to.Orthogonality(gamma=0), 0.3 * L1Norm()][::order]
+    fit(way, parts, W, lambda W: W - target, 300, 0.05)()
+    units = nn.functional.normalize(W.double())
+    assert (units @ units.T).triu(1).abs().max() < 1e-6
+    assert (W == 0).float().mean() > 0.1
+
+
+def test_finish_tells_two_references_apart():
+    model = network()
+    optimizer, ball = adam(model.parameters()), to.constraints.Ball(TraceNorm(), 0.1)
+    for constraint in Rank(2), ball:
+        start = model[0].weight.detach().clone()
+        reg = Regularizer(model, constraint, "0", reference="initial")
+        reg.attach(optimizer, "prox")
+        train(model, optimizer, 20)
+    reg.finish()
+    assert torch.linalg.matrix_norm(model[0].weight - start, "nuc") < 0.1 + 1e-9
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_finish_names_no_structure_that_was_never_there(order):
+    model = network()
+    optimizer = adam(model.parameters())
+    ridge = Regularizer(model, Ridge(), "0", alpha=1e-4, reference="initial")
+    for reg in [ridge, Regularizer(model, L1Norm(), "0", alpha=0.03)][::order]:
+        reg.attach(optimizer, "prox")
+    train(model, optimizer, 100)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        reg.finish()
+    assert (model[0].weight == 0).any() != bool(caught)
+    assert not any("Ridge" in str(one.message) for one in caught)

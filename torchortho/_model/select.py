@@ -279,8 +279,9 @@ def _without(
     chosen: Sequence[_Candidate],
     candidates: Sequence[_Candidate],
 ) -> list[_Candidate]:
-    # A layer that has no weight, such as a norm, may be excluded too.
-    items = [(c.place.path, c.name) for c in candidates] + [(p.path, None) for p in places(model)]
+    # A bias, or a layer that has no weight, may be excluded too.
+    named = [(c.place.path, c.name) for c in [*candidates, *_candidates(model, vectors=True)]]
+    items = named + [(place.path, None) for place in places(model)]
     found = Index(items).require("exclude", exclude, _WEIGHT)
     excluded = {candidates[position].identity for position in found if position < len(candidates)}
     kept = [c for c in chosen if c.identity not in excluded]

@@ -89,7 +89,7 @@ class Weight:
     bound_factor = 1.0
     #: An embedding's padding row of zeros, which torch never updates. The rows leave it out.
     padding: int | None = None
-    #: The shape of the rows as format 2 read them, where that differs.
+    #: The shape of the rows as format 2 read them, if they are now read in another layout.
     former_shape: tuple[int, ...] | None = None
 
     def __init__(
@@ -115,13 +115,13 @@ class Weight:
         with torch.no_grad():
             self.stored_shape = tuple(self.tensor().shape)
         try:
-            self.shape = tuple(self.as_rows(torch.empty(self.stored_shape, device="meta")).shape)
+            self.leave_out(None)
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None
 
-    def leave_out(self, padding: int) -> None:
-        """Take that row of an embedding for its padding."""
-        self.padding, self.former_shape = padding, self.shape
+    def leave_out(self, padding: int | None) -> None:
+        """Take that row of an embedding for its padding, or with None take every row."""
+        self.padding = padding
         self.shape = tuple(self.as_rows(torch.empty(self.stored_shape or (), device="meta")).shape)
 
     def refresh(self, shards: dict[tuple[nn.Module, str], nn.Parameter]) -> None:
@@ -174,9 +174,12 @@ class Weight:
         return self.reference
 
     def from_rows(self, rows: Tensor) -> Tensor:
-        """Return the stored weight whose ``rows`` are these."""
+        """Return the stored weight whose ``rows`` are these. A padding row stays as it is."""
         stored = self.as_stored(rows)
-        return stored if self.reference is None else stored + self.origin(self.tensor())
+        stored = stored if self.reference is None else stored + self.origin(self.tensor())
+        if self.padding is None:
+            return stored
+        return stored.where(self.as_stored(torch.ones_like(rows)) != 0, self.tensor())
 
     def rounding(self) -> Tensor | None:
         """Bound the spectral norm of what rounding W leaves in each matrix of W − W₀.

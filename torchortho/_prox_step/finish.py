@@ -6,13 +6,14 @@ Each prox spoils what the others left, so after them the structures are settled 
 import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from torchortho._core.numerics import working
 from torchortho._core.warn import warn_caller
 from torchortho._prox_step.driver import Driver, Target
 from torchortho.constraints import Constraint
-from torchortho.penalties._settle import settle
+from torchortho.penalties._settle import lacking, settle
 
 
 def sharing(targets: Sequence[Target]) -> list[list[Target]]:
@@ -31,24 +32,26 @@ def finish_together(driver: Driver, group: Sequence[Target]) -> None:
         return driver.close(group, final=True)
     if not any(one.step.is_pending(*one.read(), coarse=one.is_update) for one in group):
         return
-    # The settling is done on the rows of one target. A rank can be kept only in those.
-    main = max(group, key=lambda one: (math.prod(one.step.shape), _has_rank(one)))
-    is_alike = all(one.source == main.source for one in group)
-    shape = main.step.shape if is_alike else (-1, main.step.shape[-1])
-    before, kept, given_up = [one.rows().clone() for one in group], [], []
+    # The settling is done on the rows of one target. Only zeros are kept in others.
+    main = max(group, key=lambda one: (math.prod(one.step.shape), _needs_its_rows(one)))
+    before, own = [one.rows().clone() for one in group], main.rows()
+    alike = [one for one in group if one.source == main.source and one.rows().equal(own)]
+    shape = main.step.shape if alike == list(group) else (-1, main.step.shape[-1])
+    kept, others = [], []
     for one in group:
+        # Another prox may have filled in its zeros, by too little to change the rows' length.
+        one.state.unsettled = torch.ones_like(one.step.length(one.rows()))
         driver.close([one], final=True)
-        penalty = one.step.traits.penalty
         if one.step.constrains:
             continue
         # Zeros are the same in any layout, but those of W − W₀ are not those of W.
-        has_own_rows = one.source == main.source and (is_alike or len(main.step.shape) == 2)
-        if has_own_rows or not (_has_rank(one) or one.is_update or main.is_update):
-            kept.append((penalty, main.rows().reshape(shape).clone()))
+        has_own_rows = one in alike and len(shape) == len(main.step.shape)
+        if has_own_rows or not (_needs_its_rows(one) or one.is_update or main.is_update):
+            kept.append((one.step.traits.penalty, main.rows().reshape(shape).clone()))
         else:
-            given_up.append(f"the structure of {penalty!r}")
+            others.append((one, one.rows().clone()))
     sets = [
-        one.step.traits.penalty if is_alike else _Through(main, one)
+        one.step.traits.penalty if alike == list(group) else _Through(main, one)
         for one in group
         if one.step.constrains
     ]
@@ -61,15 +64,19 @@ def finish_together(driver: Driver, group: Sequence[Target]) -> None:
     main.write(rows.reshape(main.step.shape))
     for one in group:
         one.state.size = one.step.length(one.rows())
-    if lost := lost + given_up:
+    for one, point in others:
+        lost += lacking(one.rows(), one.step.traits.penalty, point)
+    if lost:
         warn_caller(
             f"The structures on {next(iter(main.names.values()))} cannot all hold exactly, so "
             f"finish() gave up {' and '.join(lost)}. Every constraint holds."
         )
 
 
-def _has_rank(target: Target) -> bool:
-    return target.step.vector_prox is not None and not target.step.constrains
+def _needs_its_rows(target: Target) -> bool:
+    """Say whether it is a penalty that gives a rank or orthogonal rows."""
+    step = target.step
+    return bool(step.vector_prox or step.traits.pairs == "products") and not step.constrains
 
 
 class _Through(Constraint):

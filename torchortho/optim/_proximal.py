@@ -199,6 +199,7 @@ class ProxSGD(_Proximal):
 
     Each prox leaves a subgradient of the penalty, which is added to the next gradient. So the
     objective stays ``loss + alpha·penalty`` under momentum, as it would not with a plain prox.
+    ``momentum``, ``dampening``, ``weight_decay`` and ``nesterov`` are as in torch.
 
     Args:
         params: Parameters or groups of them, as for any optimizer of torch.
@@ -207,10 +208,6 @@ class ProxSGD(_Proximal):
             follows ``torch.optim.SGD`` exactly.
         alpha: The penalty's strength. A constraint needs none.
         layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
-        momentum: As in torch.
-        dampening: As in torch.
-        weight_decay: As in torch.
-        nesterov: As in torch.
     """
 
     def __init__(
@@ -226,17 +223,9 @@ class ProxSGD(_Proximal):
         weight_decay: float = 0.0,
         nesterov: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "penalty": penalty,
-            "alpha": alpha,
-            "layout": layout,
-            "momentum": momentum,
-            "dampening": dampening,
-            "weight_decay": weight_decay,
-            "nesterov": nesterov,
-        }
-        super().__init__(params, defaults)
+        shared = {"lr": lr, "penalty": penalty, "alpha": alpha, "layout": layout}
+        own = {"momentum": momentum, "dampening": dampening, "nesterov": nesterov}
+        super().__init__(params, {**shared, **own, "weight_decay": weight_decay})
 
     def _check_settings(self, group: Group) -> None:
         super()._check_settings(group)
@@ -266,22 +255,9 @@ class ProxSGD(_Proximal):
 class ProxAdam(_Proximal):
     """Adam followed by a prox, which gives exact zeros, rank or orthogonality.
 
-    Each prox leaves a subgradient of the penalty, which is added to the next gradient. So the
-    objective stays ``loss + alpha·penalty`` under Adam's scaling, as it would not with a plain
-    prox.
-
-    Args:
-        params: Parameters or groups of them, as for any optimizer of torch.
-        lr: The learning rate.
-        penalty: A constraint, any penalty with a ``prox``, or a sum of those. A group with None
-            follows ``torch.optim.Adam`` exactly.
-        alpha: The penalty's strength. A constraint needs none.
-        layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
-        betas: As in torch.
-        eps: As in torch.
-        weight_decay: As in torch.
-        amsgrad: As in torch.
-        decoupled_weight_decay: As in torch, where it makes AdamW.
+    The objective stays ``loss + alpha·penalty`` under Adam's scaling, by the method of ``ProxSGD``.
+    ``penalty``, ``alpha`` and ``layout`` are as there, and the other arguments as in
+    ``torch.optim.Adam``, which a group with no penalty follows exactly.
     """
 
     def __init__(
@@ -298,18 +274,9 @@ class ProxAdam(_Proximal):
         amsgrad: bool = False,
         decoupled_weight_decay: bool = False,
     ) -> None:
-        defaults = {
-            "lr": lr,
-            "penalty": penalty,
-            "alpha": alpha,
-            "layout": layout,
-            "betas": betas,
-            "eps": eps,
-            "weight_decay": weight_decay,
-            "amsgrad": amsgrad,
-            "decoupled_weight_decay": decoupled_weight_decay,
-        }
-        super().__init__(params, defaults)
+        shared = {"lr": lr, "penalty": penalty, "alpha": alpha, "layout": layout}
+        decay = {"weight_decay": weight_decay, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, shared | decay | {"betas": betas, "eps": eps, "amsgrad": amsgrad})
 
     def _check_settings(self, group: Group) -> None:
         super()._check_settings(group)

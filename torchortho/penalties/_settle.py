@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchortho._core.numerics import NOISE, full_precision, working
+from torchortho._core.numerics import NOISE, full_precision, nonzero, widest, working
 from torchortho._linalg import Decomposition, exact_method
 from torchortho._linalg.anderson import Anderson
 from torchortho._linalg.decomposition import spectral_shrink
@@ -43,10 +43,10 @@ class Settled(NamedTuple):
 def settle(
     W: Tensor, constraints: Sequence[Penalty], kept: Sequence[tuple[Penalty, Tensor]] = ()
 ) -> Settled:
-    """Return rows near W on which every constraint holds, with the penalties' zeros and rank.
+    """Return rows near W on which every constraint holds, with the penalties' structures.
 
     Each matrix is settled alone, and one that is not finite stays as it is. Where the structures
-    cannot all be kept, zeros come before a rank.
+    cannot all be kept, zeros come before a rank or orthogonal rows.
 
     Args:
         W: Rows ``(..., T, d)`` or one vector, which are left as they are.
@@ -67,6 +67,15 @@ def settle(
     return Settled(rows.to(W.dtype), sorted(set(given_up)))
 
 
+def lacking(W: Tensor, penalty: Penalty, point: Tensor) -> list[str]:
+    """Name the structures that a penalty's prox left in ``point``, and that W does not have."""
+    found = set()
+    for X, P in zip(*(working(x).reshape(-1, *x.shape[-2:]) for x in (W, point)), strict=True):
+        noise = NOISE * torch.finfo(W.dtype).eps * _length(X)
+        found |= {s.name for s in _structures(penalty, P) if _length(s.project(X) - X) > noise}
+    return sorted(found)
+
+
 def _set_of(constraint: Penalty) -> _Set:
     traits = traits_of(constraint)
     order = 0 if traits.vector_prox or traits.multipliers else 1 if traits.item_axes == 2 else 2
@@ -74,7 +83,7 @@ def _set_of(constraint: Penalty) -> _Set:
 
 
 def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
-    """Return the sets of matrices that have the rank, or the zeros, of ``point``."""
+    """Return the sets of matrices that have the rank, zeros or orthogonal rows of ``point``."""
     if not point.isfinite().all():
         return []
     if (spectral := traits_of(penalty).vector_prox) and not spectral(point.shape).centred:
@@ -86,6 +95,11 @@ def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
         name = f"the rank of {penalty!r}"
         cut = _Set(name, lambda X: spectral_shrink(X, "auto", live.mul)[0].to(X.dtype), 0)
         return [] if live.all() else [cut]
+    if traits_of(penalty).pairs == "products":
+        units = torch.nn.functional.normalize(point.to(widest(point.device)), dim=1)
+        pairs = (units @ units.mT).abs() <= NOISE * torch.finfo(point.dtype).eps
+        name = f"the orthogonal rows of {penalty!r}"
+        return [_Set(name, functools.partial(_orthogonal, pairs), 0)] if pairs.any() else []
     # A constraint on the rows' lengths may forbid the zero rows, and allow the other zeros.
     dead = ~point.any(-1, keepdim=True)
     masks = {"zero rows": dead, "zeros": (point == 0) & ~dead}
@@ -98,6 +112,15 @@ def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
         for name, mask in masks.items()
         if mask.any()
     ]
+
+
+def _orthogonal(pairs: Tensor, W: Tensor) -> Tensor:
+    """Make these pairs of rows orthogonal, by Newton steps that take each pair by itself."""
+    X = W.to(widest(W.device))
+    for _ in range(3):
+        gram = X @ X.mT
+        X = X - (pairs * gram / nonzero(gram.diagonal() + gram.diagonal().unsqueeze(1))) @ X
+    return X.to(W.dtype)
 
 
 def _settled(

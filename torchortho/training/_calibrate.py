@@ -33,15 +33,10 @@ def calibrated(
             f"{penalty!r} is a constraint, on which alpha has no effect; there is "
             'nothing to calibrate. Attach it with mode="prox".'
         )
-    if callable(alpha):
+    if not isinstance(alpha, float):
         raise ValueError(
-            "calibrate would replace the schedule. Calibrate first, as in "
-            "`peak = reg.calibrate(loss)`, and then set `reg.alpha` to a schedule using `peak`."
-        )
-    if isinstance(alpha, Tensor):
-        raise ValueError(
-            "calibrate would replace the tensor alpha. Calibrate first, and start the tensor "
-            "at the result."
+            f"calibrate would replace the {'schedule' if callable(alpha) else 'tensor alpha'}. "
+            "Calibrate first, as in `peak = reg.calibrate(loss)`, and then set `reg.alpha` from it."
         )
     if loss is not None and not isinstance(loss, Tensor):
         raise TypeError(f"loss must be a scalar tensor, but got {type(loss).__name__}.")
@@ -51,14 +46,15 @@ def calibrated(
             f"requires_grad={loss.requires_grad}; reduce it, outside torch.no_grad()."
         )
     terms = [term for term in selection.current() if term.parameters()]
-    own = penalty_gradient_length(without_constraints(penalty), terms)
+    soft = without_constraints(penalty)
+    own = math.hypot(*(_penalty_gradient_length(soft, batch) for batch in batches(soft, terms)))
     if not 0 < own < math.inf:
         raise ValueError(
             f"The penalty's gradient has length {own}, which fixes no alpha. Weights that "
             "start at zero, orthogonal or at their reference have none: calibrate after a few "
             "steps."
         )
-    task = loss_gradient_length(loss, selection.model, terms)
+    task = _loss_gradient_length(loss, selection.model, terms)
     if not 0 < task < math.inf:
         raise ValueError(
             f"The loss's gradient on the selected weights has length {task}, which fixes no "
@@ -72,17 +68,12 @@ def _length(gradients: Iterable[Tensor]) -> float:
     return math.hypot(*map(float, lengths))
 
 
-def penalty_gradient_length(penalty: Penalty, terms: Sequence[Term]) -> float:
-    """Return ‖∇penalty‖, one batch at a time."""
-
-    def length(batch: Sequence[Term]) -> float:
-        gradients = differentiate(penalty, batch, operands(batch))[1:]
-        return _length(gradient for *_, gradient in per_parameter(batch, gradients))
-
-    return math.hypot(*map(length, batches(penalty, terms)))
+def _penalty_gradient_length(penalty: Penalty, batch: Sequence[Term]) -> float:
+    gradients = differentiate(penalty, batch, operands(batch))[1:]
+    return _length(gradient for *_, gradient in per_parameter(batch, gradients))
 
 
-def loss_gradient_length(loss: Tensor | None, model: nn.Module, terms: Sequence[Term]) -> float:
+def _loss_gradient_length(loss: Tensor | None, model: nn.Module, terms: Sequence[Term]) -> float:
     """Return ‖∇loss‖ over the terms' parameters; with no ``loss``, read it from ``.grad``."""
     parameters = list(dict.fromkeys(p for term in terms for p in term.parameters()))
     if loss is None:

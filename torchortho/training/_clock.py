@@ -16,7 +16,7 @@ class Clock:
 
     def __init__(self, alpha: Alpha | None) -> None:
         self.steps = self.ramp = 0
-        #: The count at the first attached step, from which the ramp runs; None until then.
+        #: The count at the ramp's first step; None until then.
         self.ramp_start: int | None = None
         #: Whether the count is what a trainer's callback left, rather than one that the user set.
         self.left_by_trainer = False

@@ -1,6 +1,6 @@
 """Reference weights W₀, with which a penalty acts on the update W − W₀."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import torch
@@ -50,13 +50,13 @@ def refer(weights: Sequence[Weight], model: nn.Module, reference: Reference) -> 
 
 
 @torch.no_grad()
-def check_initial(weights: Sequence[Weight]) -> None:
+def check_initial(weights: Iterable[Weight]) -> None:
     """Raise if a weight is further from its initial copy than from zero.
 
     Unrelated weights are, and fine-tuned ones are not. Shards are left out, as the ranks might
     disagree on them.
     """
-    for weight in weights:
+    for weight in sorted(weights, key=lambda weight: weight.name):
         tensor = weight.tensor()
         if weight.reference is None or tensor.is_meta or is_sharded(tensor):
             continue
@@ -80,7 +80,8 @@ def _of_model(weights: Sequence[Weight], model: nn.Module) -> dict[str, Any]:
     for weight in weights:
         module = modules.get(weight.name.rpartition(".")[0])
         if module is not None and weight.attribute in dir(module):
-            other = Weight(weight.name, module, weight.attribute, Layout("batch"))
+            layout = Layout(weight.layout.name and "batch")  # Any that fits the axes will do.
+            other = Weight(weight.name, module, weight.attribute, layout)
             other.refresh(shards)
             found[weight.name] = other.tensor()
     return found

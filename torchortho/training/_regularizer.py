@@ -25,6 +25,7 @@ from torchortho.training._report import Report, describe
 from torchortho.training._run import Handle, Run
 from torchortho.training._selection import Chosen, Selection, in_order
 from torchortho.training._step.modes import Options
+from torchortho.training._step.watcher import note_clipping
 from torchortho.training._terms import Joined, Term, bound_of, total_value
 
 
@@ -193,7 +194,9 @@ class Regularizer:
             norm: What ``clip_grad_norm_`` returned: the gradients' norm before clipping.
             max_norm: The norm that they were clipped to.
         """
-        self._run.clipped(norm, checks.number("max_norm", max_norm, strict=True, finite=False))
+        max_norm = checks.number("max_norm", max_norm, strict=True, finite=False)
+        for optimizer in self._run.optimizers().values():
+            note_clipping(optimizer, norm, max_norm)
 
     def finish(self) -> None:
         """Apply the pending prox in full, so that the structure is exact whichever step was last.
@@ -280,6 +283,8 @@ def check_arguments(model: object, penalty: object) -> None:
 
 
 def _choose(model: nn.Module, reference: Reference, joined: bool, **selectors: Any) -> Chosen:
+    if joined and selectors["layout"] == "wide":
+        raise ValueError("joined=True stacks rows, so 'wide' cannot serve; pass 'columns' or none.")
     weights, frozen = select_weights(model, **selectors)
     if joined:
         weights = in_order(model, [*weights, *(one.weight() for one in frozen)])

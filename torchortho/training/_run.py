@@ -1,7 +1,6 @@
 """The parts of a regularizer, and how it passes from one mode to another."""
 
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torchortho.training._step.gradient import Decoupled, Gradient
 from torchortho.training._step.modes import Attached, Options
 from torchortho.training._step.proximal import Proximal
 from torchortho.training._step.schedule import Scheduled
-from torchortho.training._step.watcher import Watcher, note_clipping
+from torchortho.training._step.watcher import Watcher
 from torchortho.training._step.wrappers import unwrap, warn_of_averages
 
 MODES: dict[str, type[Attached]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
@@ -26,14 +25,12 @@ MODES: dict[str, type[Attached]] = {"grad": Gradient, "prox": Proximal, "decoupl
 class Handle:
     """What ``attach`` returns. It ends the attachment by ``remove()``, or as a context manager."""
 
-    def __init__(self, undo: Callable[[], None]) -> None:
-        self._undo: Callable[[], None] | None = undo
+    def __init__(self, run: "Run", number: int) -> None:
+        self._run, self._number = run, number
 
     def remove(self) -> None:
         """Stop acting on the optimizer's steps. A second call does nothing."""
-        undo, self._undo = self._undo, None
-        if undo is not None:
-            undo()
+        self._run.detach(self._number)
 
     def __enter__(self) -> "Handle":
         return self
@@ -49,7 +46,9 @@ class Run:
         self.penalty, self.selection, self.clock = penalty, selection, clock
         #: It outlasts its attachment, so that it can still be finished and saved.
         self.mode: Attached = Proximal(penalty, selection, clock, Options())
-        self._optimizers: list[weakref.ref[Optimizer]] = []
+        self._attachments: dict[int, tuple[weakref.ref[Optimizer], Attached]] = {}
+        # The number of the latest attachment, and of the one that came with a copy.
+        self._latest = self._inherited = 0
         self._scheduled: Scheduled | None = None
         # The mode and the ramp of the last attachment. With any other, the ramp starts again.
         self._ramped: tuple[type, int] | None = None
@@ -72,13 +71,15 @@ class Run:
     def attach(self, optimizer: Optimizer, name: str, options: Options) -> Handle:
         inner = unwrap(optimizer)
         kind = MODES[checks.choice("mode", name, MODES)]
-        if any(held() is inner for held in self._optimizers):
+        same = next((n for n, one in self.optimizers().items() if one is inner), self._inherited)
+        if same != self._inherited:
             raise ValueError(
                 "This Regularizer is attached to that optimizer already, and would count twice; "
                 "call remove() on the first handle."
             )
         mode = kind(self.penalty, self.selection, self.clock, options)
         mode.check(inner)
+        self.detach(self._inherited)
         if name == "prox":
             warn_of_averages(optimizer)
         if self._ramped not in (None, (kind, options.ramp)):
@@ -89,35 +90,35 @@ class Run:
         if self._scheduled is not None:
             self._scheduled.leave()
             self._scheduled.stop_expecting()
-        watcher, held = self._watch(inner, mode), self._optimizers[-1]
-        mode.warn_of_leftover([one for one in watcher.modes if one is not mode])
+        self._latest += 1
+        self._watch(inner, mode)
+        mode.warn_of_leftover([one for one in mode.peers if one is not mode])
         mode.expect_a_step(
             "the penalty has never acted, as the optimizer that it is attached to has not run its "
             "step(). Attach it to the optimizer that does; or if the update is made in the "
             "backward pass or by other methods, add `reg()` to the loss instead."
         )
+        return Handle(self, self._latest)
 
-        def undo() -> None:
-            watcher.remove(mode)
+    def _watch(self, optimizer: Optimizer, mode: Attached) -> None:
+        Watcher.of(optimizer).add(mode)
+        self._attachments[self._latest] = weakref.ref(optimizer), mode
+        self.mode, self.clock.ramp = mode, mode.options.ramp
+
+    def detach(self, number: int) -> None:
+        if number in self._attachments:
+            held, mode = self._attachments.pop(number)
+            if (optimizer := held()) is not None:
+                Watcher.of(optimizer).remove(mode)
             mode.stop_expecting()
-            self._optimizers.remove(held)
             self.clock.update_schedule()
 
-        return Handle(undo)
-
-    def _watch(self, optimizer: Optimizer, mode: Attached) -> Watcher:
-        watcher = Watcher.of(optimizer)
-        watcher.add(mode)
-        self._optimizers.append(weakref.ref(optimizer))
-        self.mode, self.clock.ramp = mode, mode.options.ramp
-        return watcher
+    def optimizers(self) -> dict[int, Optimizer]:
+        """Return those that still exist, by the numbers of their attachments."""
+        return {n: one for n, (held, _) in self._attachments.items() if (one := held()) is not None}
 
     def is_attached(self) -> bool:
-        return any(held() is not None for held in self._optimizers)
-
-    def clipped(self, norm: float | Tensor, max_norm: float) -> None:
-        for optimizer in filter(None, (held() for held in self._optimizers)):
-            note_clipping(optimizer, norm, max_norm)
+        return any(held() is not None for held, _ in self._attachments.values())
 
     def before_loss(self) -> None:
         """Note that the penalty is about to be computed while it is not attached."""
@@ -151,14 +152,14 @@ class Run:
             Run.__init__(self, self.penalty, selection, self.clock)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The optimizers go along, so that one which is copied together with this stays attached.
+        """The optimizer goes along, so that if it is copied together with this, it stays attached.
 
-        Any other is dropped as soon as the copy is complete, which leaves the copy detached.
+        Otherwise it is dropped as soon as the copy is complete, which leaves the copy detached.
         """
         return {
             "parts": (self.penalty, self.selection, self.clock),
             "mode": (type(self.mode), self.mode.options, self.mode.saved()),
-            "optimizers": [one for held in self._optimizers[-1:] if (one := held()) is not None],
+            "latest": (self._latest, self.optimizers().get(self._latest)),
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -166,5 +167,7 @@ class Run:
         kind, options, saved = state["mode"]
         self.mode = kind(*state["parts"], options)
         self.mode.load(saved)
-        for optimizer in state["optimizers"]:
+        self._latest, optimizer = state["latest"]
+        if optimizer is not None:
+            self._inherited = self._latest
             self._watch(optimizer, self.mode)

@@ -11,11 +11,13 @@ from torch.optim import Optimizer
 
 from torchortho._core.numerics import widest
 from torchortho._core.warn import warn_caller
+from torchortho._model.kinds import is_special
 from torchortho._model.names import places
 from torchortho._model.select import Frozen
 from torchortho._model.shards import fsdp_shards, is_sharded
 from torchortho._model.weight import Weight
-from torchortho.training._reference import check_initial, refer
+from torchortho.training._reference import refer
+from torchortho.training._step.wrappers import groups_by_id
 from torchortho.training._terms import Term
 
 #: A model's terms, and the selected weights that have none yet because they are frozen.
@@ -40,8 +42,13 @@ class Selection:
         self.has_initial = arguments["reference"] is not _COPIED and any(
             weight.reference is not None for term in self.terms for weight in term.weights
         )
+        # A LoRA's factors may well move further than their own length.
+        whole = [term for term in self.terms if self.has_initial and not term.is_product]
+        #: The weights whose copies the next step will check, unless a saved state replaces them.
+        self.unchecked = {weight for term in whole for weight in term.weights}
         #: Whether no selector was given.
         self.is_default = arguments["select"] is None
+        self._once_frozen = {one.name for one in frozen}
         self._wait_for(frozen)
         self._find_layers()
 
@@ -70,10 +77,10 @@ class Selection:
         leaves = leaves[:count] if count else [p for p in leaves if not is_sharded(p)]
         return tuple(map(_sum, leaves))
 
-    def check_start(self) -> None:
-        """Raise, before the first step, if other weights were loaded over the initial ones."""
-        if self.has_initial:  # A LoRA's factors may well move further than their own length.
-            check_initial([w for t in self.current() if not t.is_product for w in t.weights])
+    def may_be_new(self, term: Term) -> bool:
+        """Say whether a state may lack a term: it was frozen, or format 2's default left it out."""
+        was_left_out = self.is_default and is_special(term.weights[0].module)
+        return was_left_out or term.name in self._once_frozen
 
     def join_unfrozen(self, optimizer: Optimizer | None) -> None:
         """Take in the waiting weights that are trained now, by ``optimizer`` if it is given."""
@@ -159,8 +166,7 @@ class Selection:
         self._slots = [slot for one in frozen for slot in one.slots]
 
     def _join_unfrozen(self, optimizer: Optimizer | None) -> None:
-        groups = [] if optimizer is None else optimizer.param_groups
-        held, shards = {id(p) for group in groups for p in group["params"]}, fsdp_shards(self.model)
+        held, shards = groups_by_id(optimizer) if optimizer else {}, fsdp_shards(self.model)
         joining, strays = set(), []
         for one in self._frozen:
             leaves = [own[key] for own, key in one.slots if key in own]

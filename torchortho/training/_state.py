@@ -1,5 +1,6 @@
 """A regularizer's ``state_dict``: what is in it, and the checks before any of it is loaded."""
 
+import contextlib
 import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from torchortho._core import checks, storage
-from torchortho._model.kinds import is_special
 from torchortho._model.shards import whole
 from torchortho._prox_step.state import Entries, check_entries, in_turn, prox_shapes
 from torchortho.penalties._traits import traits_of
@@ -15,7 +15,7 @@ from torchortho.training._reference import only_reference, split_references, wit
 from torchortho.training._run import Run
 from torchortho.training._terms import Term
 
-# The name, among those of the weights, under which a ramp that began in mid-run is saved.
+# The name, among those of the weights, under which the start of a ramp is saved.
 _CLOCK = "(clock)"
 _KEYS = {"alpha", "steps", "shapes", "state"}
 
@@ -24,7 +24,7 @@ def save(run: Run) -> dict[str, Any]:
     terms, clock = run.selection.current(), run.clock
     alpha = clock.alpha if isinstance(clock.alpha, float) and clock.is_chosen else None
     state = with_references(terms, _copied(run.mode.saved()))
-    if clock.ramp and clock.ramp_start:
+    if clock.ramp_start is not None:
         state[_CLOCK] = {"ramp_start": clock.ramp_start}
     saved = {"alpha": alpha, "steps": clock.steps, "shapes": _shapes(terms)}
     # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
@@ -34,7 +34,7 @@ def save(run: Run) -> dict[str, Any]:
 def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
     if not isinstance(saved, Mapping):
         raise TypeError(f"state_dict must be a dict, but got {type(saved).__name__}.")
-    saved = storage.upgraded(owner, saved)
+    is_old, saved = saved.get(storage.KEY, 1) in (1, 2), storage.upgraded(owner, saved)
     if saved.keys() != _KEYS:
         raise ValueError(
             f"Expected a Regularizer.state_dict(), with keys {sorted(_KEYS)}, "
@@ -44,25 +44,32 @@ def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
     shapes = dict(saved["shapes"])
     late = run.selection.waiting_terms(shapes)
     terms, state = [*run.selection.current(), *late], dict(saved["state"])
-    start = state.pop(_CLOCK, {}).get("ramp_start", 0 if saved["steps"] else None)
+    start = state.pop(_CLOCK, {}).get("ramp_start", 0 if is_old and saved["steps"] else None)
     start = None if start is None else checks.integer("The saved ramp_start", start, 0)
-    # Before format 3, the default selection left out experts, routers and recurrent layers.
-    if run.selection.is_default:
-        terms = [t for t in terms if t.name in shapes or not is_special(t.weights[0].module)]
-    for term, weight in ((term, term.weights[0]) for term in terms):
+    terms = [term for term in terms if term.name in shapes or not run.selection.may_be_new(term)]
+    for term, weight in ((term, term.weights[0]) for term in terms if is_old):
         if weight.former_shape and shapes.get(term.name) == [list(weight.former_shape)]:
             # The prox starts afresh on rows that are now read in another way.
             shapes[term.name] = [list(weight.shape)]
             state[term.name] = only_reference(state.get(term.name, {}))
-    _check(run, terms, shapes, state)
-    references, rest = split_references(terms, state, run.selection.has_initial)
-    alpha = None if saved["alpha"] is None else checks.number("The saved alpha", saved["alpha"])
-    run.clock.set_steps(saved["steps"])
+    with contextlib.ExitStack() as on_error:
+        for term in terms:
+            for weight, shape in zip(term.weights, shapes.get(term.name, ()), strict=False):
+                if weight.padding is not None and tuple(shape) != weight.shape:
+                    # The saved run counted the padding row among the rows, and this one goes on so.
+                    on_error.callback(weight.leave_out, weight.padding)
+                    weight.leave_out(None)
+        _check(run, terms, shapes, state)
+        references, rest = split_references(terms, state, run.selection.has_initial)
+        alpha = None if saved["alpha"] is None else checks.number("The saved alpha", saved["alpha"])
+        run.clock.set_steps(saved["steps"])
+        on_error.pop_all()
     run.clock.ramp_start = start
     run.load(_copied(rest))
     run.selection.join(late)
     for weight, reference in references:
         weight.refer(reference)
+        run.selection.unchecked.discard(weight)
     if alpha is not None and isinstance(run.clock.alpha, float):
         run.set_alpha(alpha)
 

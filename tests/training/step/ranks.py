@@ -155,7 +155,7 @@ def fsdp_with_the_term_before_the_forward_pass():
 
 def fsdp_refuses_an_optimizer_made_before_sharding():
     model = network()
-    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm())
+    optimizer, reg = adam(model.parameters()), Regularizer(model, TraceNorm(), alpha=0.1)
     reg.attach(optimizer)
     with pytest.raises(ValueError, match="after `fully_shard`"):
         run(fsdp(model), optimizer, 1)

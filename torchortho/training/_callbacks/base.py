@@ -18,7 +18,7 @@ from torchortho.training._regularizer import Regularizer, run_of
 from torchortho.training._report import distance
 from torchortho.training._run import MODES, Handle
 from torchortho.training._step.modes import Options
-from torchortho.training._step.wrappers import averaging, unwrap
+from torchortho.training._step.wrappers import averaging, groups_by_id, unwrap
 from torchortho.training._terms import total_value, without_constraints
 
 # For the callbacks that are attached to each optimizer: their keys, and their names in the logs.
@@ -85,12 +85,7 @@ class Attacher:
         self._detach()
         regularizer = self._regularizer
         own = {id(p) for term in self._run.selection.current() for p in term.parameters()}
-        optimizer = max(
-            optimizers,
-            key=lambda one: sum(
-                id(p) in own for group in one.param_groups for p in group["params"]
-            ),
-        )
+        optimizer = max(optimizers, key=lambda one: len(own & groups_by_id(one).keys()))
         in_use = _IN_USE.setdefault(unwrap(optimizer), {})
         if self._keys[0] in in_use:
             raise ValueError(

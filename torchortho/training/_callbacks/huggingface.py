@@ -24,10 +24,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
 
     Args:
         regularizer: A ``Regularizer`` or ``LoRARegularizer`` of the Trainer's model.
-        mode: As in ``Regularizer.attach``.
-        every: As in ``Regularizer.attach``.
-        ramp: As in ``Regularizer.attach``.
-        process_group: As in ``Regularizer.attach``.
+        mode: As in ``Regularizer.attach``, as are ``every``, ``ramp`` and ``process_group``.
         log: At the Trainer's logging steps, log ``penalty/<class>/value`` (without alpha) and
             ``penalty/<class>/alpha``, or a constraint's ``penalty/<class>/distance``.
     """

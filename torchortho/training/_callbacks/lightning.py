@@ -55,10 +55,7 @@ class LightningCallback(Attacher, Callback):
 
     Args:
         regularizer: A ``Regularizer`` or ``LoRARegularizer`` of the module that is trained.
-        mode: As in ``Regularizer.attach``.
-        every: As in ``Regularizer.attach``.
-        ramp: As in ``Regularizer.attach``.
-        process_group: As in ``Regularizer.attach``.
+        mode: As in ``Regularizer.attach``, as are ``every``, ``ramp`` and ``process_group``.
         log: At the Trainer's logging steps, log ``penalty/<class>/value`` (without alpha) and
             ``penalty/<class>/alpha``, or a constraint's ``penalty/<class>/distance``.
     """
@@ -123,10 +120,7 @@ class LightningCallback(Attacher, Callback):
     ) -> None:
         last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         # The last validation and checkpoint come next.
-        last = trainer.global_step >= trainer.max_steps > 0 or (
-            last_epoch and trainer.is_last_batch
-        )
-        if last:
+        if trainer.global_step >= trainer.max_steps > 0 or (last_epoch and trainer.is_last_batch):
             self._finish()
         step, every = trainer.global_step, trainer.log_every_n_steps
         if self._log and trainer.loggers and every and step // every > self._logged // every:

@@ -17,9 +17,11 @@ from torchortho._prox_step.state import Entries
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import parts_of, traits_of
 from torchortho.training._clock import Clock
+from torchortho.training._reference import check_initial
 from torchortho.training._selection import Selection
 from torchortho.training._step.plan import Plan
 from torchortho.training._step.ranks import check_group
+from torchortho.training._step.wrappers import groups_by_id
 from torchortho.training._terms import Term
 
 HALF = (torch.float16, torch.bfloat16)
@@ -194,13 +196,13 @@ class Attached(Mode):
         raise NotImplementedError
 
     def warn_of_leftover(self, others: Sequence[Mode]) -> None:
-        """Warn if another mode gives the same rows a penalty of this class.
+        """Warn if another mode gives the same rows a penalty of the same classes.
 
         That is what running a notebook's cell again leaves behind.
         """
         own = {term.source() for term in self.selection.current()}
         for other in others:
-            if not isinstance(other, Attached) or type(other.penalty) is not type(self.penalty):
+            if not isinstance(other, Attached) or _classes(other.penalty) != _classes(self.penalty):
                 continue
             if shared := [t.name for t in other.selection.current() if t.source() in own]:
                 warn_caller(
@@ -219,11 +221,13 @@ class Attached(Mode):
                 "zero the weights. Pass alpha= to the Regularizer, or call reg.calibrate(loss)."
             )
         self.selection.join_unfrozen(optimizer)
-        if self.clock.steps == 0:
-            self.selection.check_start()
+        if self.selection.unchecked:
+            self.selection.current()
+            check_initial(self.selection.unchecked)
+            self.selection.unchecked.clear()
         super().before_step(optimizer)
         if self.clock.ramp_start is None or self.clock.ramp_start > self.clock.steps:
-            self.clock.ramp_start = self.clock.steps
+            self.clock.ramp_start = self.clock.steps if self.options.ramp else None
         #: Whether the step under way is an n-th one.
         self.due = (self.clock.steps + 1) % self.options.every == 0
 
@@ -235,8 +239,7 @@ class Attached(Mode):
         now += [term.fingerprint() for term in terms]
         if now == self._fingerprint:
             return
-        held = {id(p): index for index, group in enumerate(groups) for p in group["params"]}
-        terms = [term for term in terms if term.parameters()]
+        held, terms = groups_by_id(optimizer), [term for term in terms if term.parameters()]
         for term in terms:
             if not all(id(p) in held for p in term.parameters()):
                 raise ValueError(
@@ -271,3 +274,7 @@ class Attached(Mode):
         """Return −1 if the optimizer climbs the closure's value, and otherwise 1."""
         first = optimizer.param_groups[self.group_of[self.plan.batches[0][0].name]]
         return -1.0 if first.get("maximize") else 1.0
+
+
+def _classes(penalty: Penalty) -> set[type]:
+    return {type(part) for _, part in parts_of(penalty)}

@@ -66,21 +66,14 @@ class Team(NamedTuple):
         if isinstance(outline[0], Exception):
             raise value if owner == self.rank else outline[0]
         result = tree_map_only(_Blank, lambda blank: blank.allocate(device), outline[0])
-        for blank, tensor, sent in _aligned(
-            outline[0], result, value if owner == self.rank else None
-        ):
-            if sent is not None:
-                tensor.copy_(sent)
-            for group, source in sources:
-                dist.broadcast(tensor.permute(blank.order), group=group, group_src=source)
+        blanks = tree_leaves(outline[0])
+        given = tree_leaves(value if owner == self.rank else result)
+        for blank, tensor, own in zip(blanks, tree_leaves(result), given, strict=True):
+            if isinstance(blank, _Blank):
+                tensor.copy_(own)  # On the other ranks the two are one, and this does nothing.
+                for group, source in sources:
+                    dist.broadcast(tensor.permute(blank.order), group=group, group_src=source)
         return result
-
-
-def _aligned(outline: Any, result: Any, value: Any) -> list[tuple[_Blank, Tensor, Any]]:
-    blanks = tree_leaves(outline)
-    sent = [None] * len(blanks) if value is None else tree_leaves(value)
-    leaves = zip(blanks, tree_leaves(result), sent, strict=True)
-    return [leaf for leaf in leaves if isinstance(leaf[0], _Blank)]
 
 
 def check_group(group: object) -> Any:

@@ -75,6 +75,11 @@ def unwrap(optimizer: Any) -> Optimizer:
     return inner
 
 
+def groups_by_id(optimizer: Optimizer) -> dict[int, int]:
+    """Return, by the ``id`` of each parameter that the optimizer holds, the index of its group."""
+    return {id(p): i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+
+
 def averaging(optimizer: Any) -> list[Any]:
     """Return the schedule-free ones, whose ``eval()`` puts an average in the weights' place."""
     return [
