@@ -24,10 +24,7 @@ class DeviceCoupling(NamedTuple):
 class Coupling(Versioned):
     """A symmetric, non-negative T × T matrix K that weighs each pair of rows.
 
-    ``groups`` and ``tree`` return one, to be passed to a penalty as ``K``.
-
-    Attributes:
-        size: T, the number of rows.
+    ``groups`` and ``tree`` return one, to be passed to a penalty as ``K``. Its ``size`` is T.
     """
 
     size: int
@@ -140,13 +137,11 @@ class Groups(_Stored):
         within_group = self.gamma - sign * self.within
         across_groups = within_group + sign * (self.within - self.between) * sizes
         root = np.sqrt(counts * sizes)
-        constant = np.linalg.eigvalsh(
-            np.diag(across_groups) + sign * self.between * np.outer(root, root)
-        )
+        reduced = np.diag(across_groups) + sign * self.between * np.outer(root, root)
+        constant = np.linalg.eigvalsh(reduced)
         least = min([*constant, *across_groups[counts > 1], *[within_group] * int(sizes.max() > 1)])
-        return _snap(
-            least, 16 * (self.gamma + self.within * sizes.max() + self.between * self.size)
-        )
+        scale = self.gamma + self.within * sizes.max() + self.between * self.size
+        return _snap(least, 16 * scale)
 
     def weighs_lengths(self) -> bool:
         return self.gamma > 0

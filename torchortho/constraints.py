@@ -36,11 +36,7 @@ __all__ = [
 
 
 class Constraint(Builtin):
-    """The base of the constraints. A subclass describes its set by defining ``nearest``.
-
-    Keep each constructor argument in an attribute of the same name, as for any ``Penalty``, and
-    define ``is_convex`` if the set is convex.
-    """
+    """The base of the constraints. A subclass defines ``nearest``, and may define ``is_convex``."""
 
     def nearest(self, W: Tensor) -> Tensor:
         """Return the point of the set that is nearest to W.
@@ -53,15 +49,8 @@ class Constraint(Builtin):
     def _project(self, W: Tensor) -> Tensor:
         raise NotImplementedError(f"{type(self).__name__} must define nearest(W).")
 
-    def _soft_penalty(self) -> str | None:
-        """Name the penalty that draws weights towards the set by its gradient."""
-        return None
-
     def _traits(self) -> Traits:
-        stated = super()._traits()
-        return stated._replace(
-            is_constraint=True, soft_penalty=self._soft_penalty(), distance=self._distance
-        )
+        return super()._traits()._replace(is_constraint=True, distance=self._distance)
 
     def _checked(self, name: str, W: Tensor) -> Tensor:
         return checks.penalised(name, W, traits_of(self).least_axes)
@@ -121,25 +110,20 @@ class _Scaled(Constraint):
 
 
 class Orthonormal(_Scaled):
-    """``W Wᵀ = scale²·I``: orthogonal rows of one length, or such columns when T > d.
+    """``W Wᵀ = scale²·I``: orthogonal rows of length ``scale`` > 0, or such columns when T > d.
 
     A training step costs a few matrix products. ``prox`` costs one SVD, and is not differentiable.
-
-    Args:
-        scale: That length, above 0.
 
     >>> Orthonormal().prox(torch.tensor([[3.0, 0.0], [0.0, 0.5]])).diagonal()
     tensor([1., 1.])
     """
 
-    def _soft_penalty(self) -> str:
-        return f"Orthogonality(power=2, target={self.scale**2:g})"
-
     def _traits(self) -> Traits:
         def multipliers(shape: tuple[int, ...]) -> OrthonormalRows:
             return OrthonormalRows(float(self.scale), self.prox, shape[0] > shape[1])
 
-        return super()._traits()._replace(multipliers=multipliers)
+        soft = f"Orthogonality(power=2, target={self.scale**2:g})"
+        return super()._traits()._replace(soft_penalty=soft, multipliers=multipliers)
 
     def _project(self, W: Tensor) -> Tensor:
         if W.shape[-2] > W.shape[-1]:
@@ -151,36 +135,28 @@ class Orthonormal(_Scaled):
 
 
 class SpectralBound(Constraint):
-    """``σ₁ ≤ bound`` for the largest singular value, which makes a linear layer Lipschitz.
+    """A positive ``bound`` on the largest singular value σ₁, which makes a linear layer Lipschitz.
 
     A ``Regularizer`` with no ``layout`` bounds a convolution itself, on inputs of any size. Given
     ``layout="conv"``, it bounds only the matrix of filters.
-
-    Args:
-        bound: A number above 0.
 
     >>> SpectralBound(1.0).prox(torch.tensor([[3.0, 0.0], [0.0, 0.5]])).diagonal()
     tensor([1.0000, 0.5000])
     """
 
-    bound: float
-
     def __init__(self, bound: float = 1.0) -> None:
         super().__init__(bound=bound)
 
-    def _derive(self, **settings: Any) -> dict[str, Any]:
+    def _derive(self, **settings: Any) -> None:
         checks.number("bound", settings["bound"], strict=True)
-        return {}
-
-    def _soft_penalty(self) -> str:
-        return "OperatorNorm()"
 
     def _traits(self) -> Traits:
         def conjugate(alpha: float, radius: float | None, W: Tensor) -> Conjugate:
             return OfNorm(TraceNorm().norm, False, alpha, self.bound)
 
         clip = VectorProx(lambda sigma, _: sigma.clamp_max(self.bound), bound=float(self.bound))
-        return super()._traits()._replace(conjugate=conjugate, vector_prox=lambda shape: clip)
+        stated = super()._traits()._replace(soft_penalty="OperatorNorm()")
+        return stated._replace(conjugate=conjugate, vector_prox=lambda shape: clip)
 
     def _project(self, W: Tensor) -> Tensor:
         return spectral_shrink(W, "auto", lambda sigma: sigma.clamp_max(self.bound))[0]
@@ -229,9 +205,6 @@ class Rank(_Counted):
     tensor([3., 0.])
     """
 
-    def _soft_penalty(self) -> str:
-        return "TraceNorm()" if self.k is None else f"LowRank({self.k})"
-
     def _rank(self, T: int, d: int) -> int:
         return min(T, d, self._count(T * d / (T + d)))
 
@@ -245,7 +218,8 @@ class Rank(_Counted):
 
             return VectorProx(keep_largest, rank=k)
 
-        return super()._traits()._replace(vector_prox=vector_prox)
+        soft = "TraceNorm()" if self.k is None else f"LowRank({self.k})"
+        return super()._traits()._replace(soft_penalty=soft, vector_prox=vector_prox)
 
     def _project(self, W: Tensor) -> Tensor:
         k, side = self._rank(*W.shape[-2:]), min(W.shape[-2:])
@@ -256,11 +230,9 @@ class Rank(_Counted):
 
 
 class Sparse(_Counted):
-    """A bound on the number of non-zeros in each row, given as ``k`` or as ``keep``.
+    """At most ``k`` ≥ 1 non-zeros in each row.
 
-    Args:
-        k: That number, from 1.
-        keep: A share in (0, 1]. A row of d entries keeps ``⌊keep·d⌋``, but at least 1.
+    Given a share ``keep`` in (0, 1] instead, a row of d entries keeps ``⌊keep·d⌋``, but at least 1.
 
     >>> Sparse(2).prox(torch.tensor([3.0, 0.5, -2.0]))
     tensor([ 3.,  0., -2.])
@@ -268,8 +240,9 @@ class Sparse(_Counted):
 
     _item_axes = 1
 
-    def _soft_penalty(self) -> str:
-        return "L1Norm()" if self.k is None else f"KSparse({self.k})"
+    def _traits(self) -> Traits:
+        soft = "L1Norm()" if self.k is None else f"KSparse({self.k})"
+        return super()._traits()._replace(soft_penalty=soft)
 
     def _project(self, W: Tensor) -> Tensor:
         index = W.abs().topk(min(W.shape[-1], self._count(W.shape[-1])), sorted=False).indices
@@ -277,10 +250,9 @@ class Sparse(_Counted):
 
 
 class UnitRows(_Scaled):
-    """Rows of one length, as in a sparse autoencoder's decoder.
+    """Rows of length ``scale`` > 0, as in a sparse autoencoder's decoder.
 
-    Args:
-        scale: That length, above 0. A row of zeros gets it in its first entry.
+    A row of zeros gets that length in its first entry.
 
     >>> UnitRows().prox(torch.tensor([[3.0, 4.0]]))
     tensor([[0.6000, 0.8000]])
@@ -324,11 +296,8 @@ class NonNegative(Constraint):
 class Ball(Constraint):
     """``norm.norm(W) ≤ radius``: a bound on any norm that has a projection.
 
-    Args:
-        norm: Such as ``TraceNorm()``. A norm of vectors bounds each row, and ``squared`` is
-            ignored. It is kept as the attribute ``norm``, in place of the method that other
-            penalties have.
-        radius: A number from 0.
+    The norm's ``squared`` is ignored, and a norm of vectors bounds each row. The attribute ``norm``
+    holds it, in place of the method that other penalties have.
 
     >>> Ball(TraceNorm(), 2.0).prox(torch.tensor([[3.0, 0.0], [0.0, 0.5]])).diagonal()
     tensor([2., 0.])
@@ -349,11 +318,9 @@ class Ball(Constraint):
         checks.number("radius", settings["radius"])
         return {"_item_axes": traits_of(norm).item_axes}
 
-    def _soft_penalty(self) -> str:
-        return repr(self.norm)
-
     def _traits(self) -> Traits:
-        stated, ball = super()._traits(), traits_of(self.norm)
+        ball = traits_of(self.norm)
+        stated = super()._traits()._replace(soft_penalty=repr(self.norm))
         # A tracked basis underestimates the largest values, on which a norm with p > 2 depends.
         is_trackable = ball.family and ball.family.p <= 2
         if ball.vector_prox and is_trackable and "project" in ball.builtin_operators:

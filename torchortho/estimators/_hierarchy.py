@@ -23,7 +23,6 @@ from torchortho.losses._base import Datafit
 from torchortho.losses._columns import measure
 from torchortho.losses._data import as_tensor
 from torchortho.losses._hinge import Hinge
-from torchortho.penalties._base import Penalty
 from torchortho.penalties._orthogonality import Orthogonality
 
 # The constant feature, relative to the rows' spread. A larger one would slow the solver on text.
@@ -125,13 +124,14 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
 
     _search_tol, _search_iterations = 1e-2, 100
 
-    def _own_penalty(self, penalty: Penalty | None) -> Penalty:
-        if penalty is None:
+    def set_params(self, **params: Any) -> Self:
+        nested = any(name.startswith("penalty__") for name in params)
+        if nested and params.get("penalty", self.penalty) is None:
             raise ValueError(
                 "The default penalty is built from the tree in fit, so it has no parameters to "
                 "set. Pass one, such as Orthogonality(couplings.tree(parents, strength=0.5))."
             )
-        return own_penalty(penalty)
+        return super().set_params(**params)
 
     def _negligible(self, count: float) -> float:
         return count**-0.5  # Two standard errors of an error rate, at most.

@@ -1,7 +1,6 @@
 """Linear models for many tasks at once, coupled by a penalty on their weights."""
 
 import functools
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,6 +15,7 @@ from sklearn.utils import Tags, check_array
 from torchortho import solvers
 from torchortho._core import checks
 from torchortho._core.arrays import missing, on_host
+from torchortho._core.warn import warn_caller
 from torchortho.estimators import _inputs
 from torchortho.estimators._ids import check_twins
 from torchortho.estimators._linear import Fold, LinearModel
@@ -60,12 +60,10 @@ def _warn_of_unequal_scales(design: Design, names: np.ndarray) -> None:
     tasks = tasks[spreads[tasks].argsort()]
     if len(tasks) and (ratio := spreads[tasks[-1]] / spreads[tasks[0]]) > _MOST_UNEQUAL:
         low, high = names[tasks[[0, -1]]].tolist()
-        warnings.warn(
+        warn_caller(
             f"The targets of task {high!r} have {ratio:.3g} times the scale of task {low!r}'s, "
             "so they decide alpha and the shared directions alone. Divide each task's targets "
-            "by their standard deviation, unless that is meant.",
-            UserWarning,
-            stacklevel=3,
+            "by their standard deviation, unless that is meant."
         )
 
 
@@ -202,7 +200,7 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
 
     It minimises `‖Y − X Wᵀ − b‖²/(2n) + alpha·penalty(W)` over the observed targets. W has one row
     per task, the intercepts b are not penalised, and n is the number of rows of X, or their total
-    weight. ``fit`` gives the two layouts of the data.
+    weight. ``fit`` gives the two layouts of the data. ``solver`` and ``tol`` are as in ``solve``.
 
     Args:
         penalty: A penalty on the (T, d) weights; by default
@@ -211,8 +209,6 @@ class MultiTaskRegressor(RegressorMixin, MultiTask):
         fit_intercept: Give each task an intercept.
         cv: For ``alpha="auto"``: a number of shuffled folds, each with its share of every task; a
             scikit-learn splitter; or a list of (training rows, validation rows).
-        solver: As in ``torchortho.solve``.
-        tol: As in ``torchortho.solve``.
         max_iter: The most iterations of a fit. Stopping short of ``tol`` gives scikit-learn's
             ``ConvergenceWarning``.
         random_state: Seeds the folds.

@@ -36,13 +36,8 @@ def check_device(device: Any) -> torch.device:
 class Penalised(Versioned, BaseEstimator):
     """An estimator with a ``penalty``, whose own parameters can be set as ``penalty__k``."""
 
-    penalty: Penalty | None
-
     def set_params(self, **params: Any) -> Self:
         """Set parameters. ``penalty__k`` changes a copy of the penalty, or of the default one."""
         if any(name.startswith("penalty__") for name in params):
-            params["penalty"] = self._own_penalty(params.get("penalty", self.penalty))
+            params["penalty"] = own_penalty(params.get("penalty", self.penalty))
         return super().set_params(**params)
-
-    def _own_penalty(self, penalty: Penalty | None) -> Penalty:
-        return own_penalty(penalty)

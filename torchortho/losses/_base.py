@@ -88,10 +88,6 @@ class Loss:
         device: That of the data, and of the weight.
     """
 
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
     def __init_subclass__(cls) -> None:
         # The solvers use closed forms, and would silently ignore a method that was overridden.
         if not cls.__module__.startswith("torchortho."):

@@ -1,8 +1,7 @@
 """Parameter groups, float32 masters and saved state, shared by all the optimizers."""
 
-import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -140,10 +139,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         return loss, active
 
     def _read(self, param: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the tensor to update in place of ``param``, and its dense gradient.
-
-        That tensor is ``param`` itself, or the float32 master of a half-precision parameter.
-        """
+        """Return ``param``, or in half precision its float32 master, and the dense gradient."""
         return self._master(param), self._gradient(param)
 
     @staticmethod
@@ -183,15 +179,8 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load a saved state. Each group keeps the penalty that it has now."""
-        with self._loading():
-            super().load_state_dict(state_dict)
-
-    @contextlib.contextmanager
-    def _loading(self) -> Iterator[None]:
-        """Keep the penalties, and the dtypes that torch would change to each parameter's own.
-
-        Hooks do this, so that a user's hooks run outside them and see nothing unusual.
-        """
+        # Hooks keep the penalties, and the dtypes that torch would change to each parameter's own.
+        # So a user's hooks run outside them, and see nothing unusual.
         objects = [group[self._object] for group in self.param_groups]
         loaded: dict[str, Any] = {}
 
@@ -212,9 +201,8 @@ class PenalizedOptimizer(torch.optim.Optimizer):
             return saved
 
         def restore(_: torch.optim.Optimizer) -> None:
-            for group, saved, own in zip(
-                self.param_groups, loaded["param_groups"], objects, strict=True
-            ):
+            groups = zip(self.param_groups, loaded["param_groups"], objects, strict=True)
+            for group, saved, own in groups:
                 group[self._object] = own
                 for param, key in zip(group["params"], saved["params"], strict=True):
                     for name, value in loaded["state"].get(key, {}).items():
@@ -225,7 +213,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
             self.register_load_state_dict_pre_hook(remember),
             self.register_load_state_dict_post_hook(restore, prepend=True),
         ):
-            yield
+            super().load_state_dict(state_dict)
 
 
 def _upgraded(owner: type, saved: dict[str, Any]) -> dict[str, Any]:

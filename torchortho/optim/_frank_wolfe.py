@@ -23,11 +23,8 @@ class FrankWolfe(PenalizedOptimizer):
     0. A start outside the ball is scaled onto it when its group is added. So is a weight that a new
     norm, layout or lower radius leaves outside, at its next step.
 
-    Args:
-        params: Parameters or groups of them, as for any optimizer of torch.
-        norm: A norm with an ``lmo``, such as ``TraceNorm()``. Every group needs one.
-        radius: The bound on the unsquared norm of each parameter and batch item by itself.
-        layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
+    ``params`` and ``layout`` are as in ``ProxSGD``. Every group needs a ``norm`` with an ``lmo``,
+    such as ``TraceNorm()``. ``radius`` bounds it, unsquared, for each parameter and batch item.
     """
 
     _object = "norm"

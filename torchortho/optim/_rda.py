@@ -1,7 +1,6 @@
 """Regularised dual averaging, as Zhou, Xiao and Wu use it for orthogonal transfer."""
 
 import functools
-import operator
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torchortho._core import checks
 from torchortho._core.layouts import LayoutName, as_matrix, from_matrix
 from torchortho.optim._base import Closure, Group, PenalizedOptimizer
 from torchortho.penalties._base import Penalty, value_and_subgradient
-from torchortho.penalties._traits import settings_of, traits_of
+from torchortho.penalties._traits import Traits, traits_of
 
 
 class RDA(PenalizedOptimizer):
@@ -23,12 +22,9 @@ class RDA(PenalizedOptimizer):
     hinge: with a squared loss whose curvature is far above σ, the iterates grow enormously before
     they settle.
 
-    Args:
-        params: Parameters or groups of them, as for any optimizer of torch.
-        penalty: A strictly convex ``Orthogonality`` (gamma > T − 1) or ``DisjointSupport`` (gamma >
-            1), or either with such a K. Every group needs one.
-        alpha: The penalty's strength, above 0.
-        layout: How a parameter becomes rows, as in ``as_matrix``. More than two axes need one.
+    ``params`` and ``layout`` are as in ``ProxSGD``. Every group needs an ``alpha`` above 0 and a
+    strictly convex ``penalty``: ``Orthogonality`` with gamma > T − 1, ``DisjointSupport`` with
+    gamma > 1, or either with such a K.
     """
 
     def __init__(
@@ -58,8 +54,8 @@ class RDA(PenalizedOptimizer):
             state["sound"] = False
 
     @functools.cached_property
-    def _moduli(self) -> dict[tuple[Penalty, int], tuple[list[Any], float]]:
-        """By penalty and number of rows: its settings when last asked, and its strong convexity."""
+    def _moduli(self) -> dict[tuple[Penalty, int], tuple[Traits, float]]:
+        """By penalty and number of rows: its traits when last asked, and its strong convexity."""
         return {}
 
     def _convexity(self, penalty: Penalty, rows: Tensor) -> float:
@@ -72,11 +68,10 @@ class RDA(PenalizedOptimizer):
                 f"target and no normalize, and with its own forward; got {penalty!r}. Use ProxSGD "
                 "or Subgradient for that."
             )
-        key, settings = (penalty, rows.shape[-2]), settings_of(penalty)
-        known = self._moduli.get(key)
-        if known is None or not all(map(operator.is_, known[0], settings)):
-            known = self._moduli[key] = settings, traits.strong_convexity(rows.shape[-2])
-        return known[1]
+        key = penalty, rows.shape[-2]
+        if key not in self._moduli or self._moduli[key][0] is not traits:
+            self._moduli[key] = traits, traits.strong_convexity(rows.shape[-2])
+        return self._moduli[key][1]
 
     @torch.no_grad()
     def step(self, closure: Closure = None, *, loss: float | Tensor | None = None) -> Any:

@@ -48,15 +48,13 @@ class Subgradient(PenalizedOptimizer):
                 if group["penalty"] is None:
                     weight.sub_(gradient, alpha=rate)
                 else:
-                    self._penalized_step(group, weight, gradient, rate, state)
+                    self._move(group, weight, gradient, rate, state)
                 self._write(param, weight)
         return loss
 
-    def _penalized_step(
-        self, group: Group, weight: Tensor, gradient: Tensor, rate: float, state: dict
-    ) -> None:
-        pull = _gradient(group, weight)
-        weight.sub_(gradient.add(pull, alpha=group["alpha"]), alpha=rate)
+    def _move(self, group: Group, weight: Tensor, slope: Tensor, rate: float, state: dict) -> None:
+        """Step a penalised weight, given the loss's gradient as ``slope``."""
+        weight.sub_(slope.add(_gradient(group, weight), alpha=group["alpha"]), alpha=rate)
 
 
 class ProjectedSubgradient(Subgradient):
@@ -79,14 +77,12 @@ class ProjectedSubgradient(Subgradient):
     def _forget(self, state: dict[str, Any]) -> None:
         state.pop("bound", None)
 
-    def _penalized_step(
-        self, group: Group, weight: Tensor, gradient: Tensor, rate: float, state: dict
-    ) -> None:
+    def _move(self, group: Group, weight: Tensor, slope: Tensor, rate: float, state: dict) -> None:
         bound = state["bound"] if "bound" in state else weight.abs()
         # The penalty's gradient is KV at positive entries, but 0 at entries that are 0.
         pull = _gradient(group, bound.clamp_min(torch.finfo(bound.dtype).tiny))
         new, state["bound"] = project_abs_bound(
-            weight.sub(gradient, alpha=rate), bound.sub(pull, alpha=rate * group["alpha"])
+            weight.sub(slope, alpha=rate), bound.sub(pull, alpha=rate * group["alpha"])
         )
         weight.copy_(new)
 

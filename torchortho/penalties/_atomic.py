@@ -21,10 +21,8 @@ def _check_weights(weights: Any) -> Weights:
     pair = checks.native(weights)
     if not isinstance(pair, (list, tuple)) or len(pair) != 2:
         raise ValueError(f"weights must be two positive numbers, one per row; got {weights!r}.")
-    return (
-        checks.number("weights[0]", pair[0], strict=True),
-        checks.number("weights[1]", pair[1], strict=True),
-    )
+    first, second = (checks.number(f"weights[{i}]", pair[i], strict=True) for i in (0, 1))
+    return first, second
 
 
 def check_rows(name: str, W: Tensor) -> Tensor:
@@ -99,9 +97,7 @@ class AtomicNorm(Norm):
     orthogonal rows and unit Frobenius norm (Vervier et al., Theorem 1). Its dual is
     ``(‖g₁ + g₂‖ + ‖g₁ − g₂‖)/2``. Every operator costs O(d).
 
-    Args:
-        weights: Two positive numbers, by which the rows are scaled first.
-        squared: Give half the square of the norm.
+    The rows are first scaled by the two positive ``weights``. ``squared`` gives half the square.
 
     >>> AtomicNorm()(torch.tensor([[3.0, 0.0], [0.0, 4.0]]))
     tensor(5.)

@@ -33,12 +33,8 @@ class Penalty(nn.Module):
     ``(..., d)``. Leading axes are a batch. Only ``forward`` reduces it, and every other method
     gives one result for each item. An operator that a penalty lacks raises ``NotImplementedError``.
 
-    A subclass needs only ``forward`` to be used by its gradient, and ``prox`` for the proximal
-    optimizers and solvers. Keep each constructor argument in an attribute of the same name, so that
-    scikit-learn can clone it. A subclass that overrides ``forward`` is another penalty: the
-    operators that it inherits raise, unless its own methods call them.
-
-    ``P + Q`` and ``c * P`` make a ``Sum``.
+    A subclass needs only ``forward``, and ``prox`` for the proximal optimizers and solvers. The
+    manual's page "Your own penalty" gives the rules. ``P + Q`` and ``c * P`` make a ``Sum``.
 
     Args:
         reduction: How ``forward`` reduces the batch: ``"sum"``, ``"mean"`` or ``"none"``.

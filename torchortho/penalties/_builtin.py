@@ -14,6 +14,9 @@ from torchortho._core.storage import Versioned
 from torchortho.penalties._base import REDUCTIONS, Penalty, forget_traits, reduce
 from torchortho.penalties._traits import Traits
 
+#: A prox or a projection, given the weights and a step or radius for each item.
+Operator = Callable[[Tensor, Tensor], Tensor]
+
 
 class Builtin(Versioned, Penalty):
     """A penalty of this library, whose settings are checked whenever one of them changes.
@@ -112,13 +115,7 @@ class Builtin(Versioned, Penalty):
     def _checked(self, name: str, W: Tensor) -> Tensor:
         return checks.penalised(name, W, self._item_axes)
 
-    def _operate(
-        self,
-        W: Tensor,
-        name: str,
-        amount: float | Tensor,
-        operator: Callable[[Tensor, Tensor], Tensor],
-    ) -> Tensor:
+    def _operate(self, W: Tensor, name: str, amount: float | Tensor, operator: Operator) -> Tensor:
         """Run ``operator(W, amount)`` with a checked step or radius for each batch item."""
         batch, dtype = W.shape[: W.ndim - self._item_axes], widest(W.device)
         # A mixed derivative in the weights and the amount would pass the guard on each of them.
@@ -159,9 +156,7 @@ def check_warm_start(state: object) -> None:
         raise TypeError(f"state must be a dict, empty at first, but got {type(state).__name__}.")
 
 
-def on_unit_scale(
-    W: Tensor, amount: Tensor, degree: int, operator: Callable[[Tensor, Tensor], Tensor]
-) -> Tensor:
+def on_unit_scale(W: Tensor, amount: Tensor, degree: int, operator: Operator) -> Tensor:
     """Apply a homogeneous operator to finite entries of at most 1, in the widest dtype.
 
     ``amount`` has the batch's shape, and scales as the weights to the power ``degree``, 0 or 1.
@@ -174,7 +169,6 @@ def on_unit_scale(
     if not certainly_on_cpu(finite):
         unit, each = torch.where(finite, unit, 0.0), torch.where(finite, each, 1.0)
     if degree:
-        each = (each / torch.where(finite, scale, 1.0)).clamp_max(
-            torch.finfo(each.dtype).max ** 0.5
-        )
+        limit = torch.finfo(each.dtype).max ** 0.5
+        each = (each / torch.where(finite, scale, 1.0)).clamp_max(limit)
     return operator(unit, each.reshape(amount.shape)) * torch.where(finite, scale, torch.nan)

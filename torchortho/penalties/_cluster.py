@@ -15,7 +15,7 @@ from torchortho._linalg.decomposition import of_singular_values, spectral_direct
 from torchortho._linalg.rows import lengths
 from torchortho.penalties._box import Box, box_norms, box_path, check_box, dual_formula, shrink_box
 from torchortho.penalties._builtin import arguments, on_unit_scale
-from torchortho.penalties._conjugates import Conjugate, OfNorm
+from torchortho.penalties._conjugates import Conjugate
 from torchortho.penalties._norm import Goal, Norm, as_penalty, at_any_scale
 from torchortho.penalties._prox.step_search import Path, Point, follow
 from torchortho.penalties._spectral import check_method
@@ -115,7 +115,9 @@ class ClusterNorm(Norm):
         )
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate:
-        return OfNorm(self.dual, bool(self.squared), alpha, radius, free_mean=not self._weight)
+        conjugate = super()._conjugate(alpha, radius, W)
+        conjugate.free = conjugate.free_mean = not self._weight
+        return conjugate
 
     def _norm(self, W: Tensor) -> Tensor:
         return _norms(W, self._box, self._weight, self.method)

@@ -81,9 +81,8 @@ def _nearest(rows: Tensor, scales: Tensor | None, count: int, signed: bool) -> T
         scores, columns = _candidates(tile, count, signed or rows.is_cpu)
         columns = columns + starts[other]
         if (earlier := best[own]) is not None:
-            scores, columns = (
-                torch.cat(x, -1) for x in zip(earlier, (scores, columns), strict=True)
-            )
+            scores = torch.cat([earlier[0], scores], -1)
+            columns = torch.cat([earlier[1], columns], -1)
         scores, places = scores.topk(min(count, scores.shape[-1]))
         best[own] = scores, columns.gather(-1, places)
 

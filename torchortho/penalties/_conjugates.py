@@ -15,6 +15,8 @@ from torchortho._core.autograd import value_and_gradient
 from torchortho._core.numerics import dot, fixed_noise
 from torchortho.penalties._base import Penalty
 
+Dual = Callable[[Tensor], Tensor]
+
 # How far towards its diagonal a singular matrix of multipliers may be moved.
 _SHRINKAGES = (0.0, *(10.0 ** (power / 2) for power in range(-28, 1)))
 
@@ -51,7 +53,7 @@ class Conjugate:
 
     free = True
     free_mean = curved = one_sided = unsquared = False
-    dual: Callable[[Tensor], Tensor] | None = None
+    dual: Dual | None = None
 
     def free_part(self, G: Tensor) -> Tensor:
         return G
@@ -67,19 +69,11 @@ class Conjugate:
 class OfNorm(Conjugate):
     """A norm, its square, or the constraint to its ball."""
 
-    dual: Callable[[Tensor], Tensor]
+    dual: Dual
+    free = False
 
-    def __init__(
-        self,
-        dual: Callable[[Tensor], Tensor],
-        squared: bool,
-        alpha: float,
-        radius: float | None,
-        *,
-        free_mean: bool = False,
-    ) -> None:
+    def __init__(self, dual: Dual, squared: bool, alpha: float, radius: float | None) -> None:
         self.dual, self.squared, self.alpha, self.radius = dual, squared, alpha, radius
-        self.free = self.free_mean = free_mean
         self.unsquared = radius is None and not squared
 
     def free_part(self, G: Tensor) -> Tensor:

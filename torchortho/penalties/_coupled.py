@@ -10,7 +10,7 @@ from torchortho._core import checks, numerics
 from torchortho._core.autograd import in_forward_mode, not_differentiable, tracked
 from torchortho._core.numerics import accumulator, full_precision, is_plain, power_of_two_below
 from torchortho._coupling import Dense, DeviceCoupling, Form, Uniform, Unread
-from torchortho.penalties._builtin import Builtin
+from torchortho.penalties._builtin import Builtin, Operator
 
 #: A checked ``K``, or else a checked ``gamma``: a number, ``"convex"`` or a tensor.
 Given = Form | float | str | Tensor
@@ -142,7 +142,7 @@ def couple(z: Tensor, terms: DeviceCoupling) -> Tensor:
 
 
 class Coupled(Builtin):
-    """A penalty ½Ω_K² that weighs each pair of rows by K."""
+    """A penalty ½Ω_K² that weighs each pair of rows by the K of a subclass's ``_coupling``."""
 
     @property
     def _given(self) -> Given:
@@ -150,9 +150,6 @@ class Coupled(Builtin):
         if isinstance(self._checked_coupling, Unread):
             return Unread(self.K)
         return self.gamma if isinstance(self.gamma, Tensor) else self._checked_coupling
-
-    def _coupling(self, T: int) -> Form:
-        raise NotImplementedError
 
     def _factor(self, T: int) -> float:
         """Return the number by which the penalty multiplies K."""
@@ -175,13 +172,7 @@ class Coupled(Builtin):
             )
         return least * self._factor(T)
 
-    def _operate(
-        self,
-        W: Tensor,
-        name: str,
-        amount: float | Tensor,
-        operator: Callable[[Tensor, Tensor], Tensor],
-    ) -> Tensor:
+    def _operate(self, W: Tensor, name: str, amount: float | Tensor, operator: Operator) -> Tensor:
         result = super()._operate(W, name, amount, operator)
         learned = self._given.matrix if isinstance(self._given, Unread) else self._given
         if not isinstance(learned, Tensor) or not tracked(learned):

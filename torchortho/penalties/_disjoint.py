@@ -122,13 +122,8 @@ class DisjointSupport(Coupled):
     sharply, and ``gamma=0`` leaves the rows' lengths alone. The cost is O(T·d) unless K is a dense
     matrix.
 
-    The penalty kills units, and on every layer at once it can collapse a network: put it on a head
-    or on a single layer.
-
-    Args:
-        K: A symmetric, non-negative T × T matrix, or a coupling from ``torchortho.couplings``.
-        gamma: In place of ``K``: the diagonal of a coupling that is 1 elsewhere. ``"convex"`` is 1.
-            A tensor, here or as ``K``, gets a gradient if it requires one.
+    ``K`` and ``gamma`` are as for ``Orthogonality``, except that ``gamma="convex"`` is 1. On every
+    layer at once the penalty can collapse a network, so put it on a head or a single layer.
 
     >>> DisjointSupport(gamma=0)(torch.tensor([[1.0, 0.0, 2.0], [0.0, 5.0, -3.0]]))
     tensor(6.)

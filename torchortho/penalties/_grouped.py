@@ -29,11 +29,9 @@ def group_lasso(W: Tensor, *, squared: bool = False, reduction: str = "sum") -> 
 class Grouped(Lifted):
     """A penalty on vectors, applied to the rows' lengths of ``(..., T, d)``: it removes whole rows.
 
-    It has each operator that ``base`` has, and those only rescale the rows.
-
-    Args:
-        base: ``KSupportNorm(k)`` for about k live rows; ``KSparse(k)`` or ``constraints.Sparse(k)``
-            for at most k; or any penalty on vectors that grows with its entries' magnitudes.
+    It has each operator that ``base`` has, and those only rescale the rows. ``base`` is any penalty
+    on vectors that grows with its entries' magnitudes: ``KSupportNorm(k)`` for about k live rows,
+    and ``KSparse(k)`` or ``constraints.Sparse(k)`` for at most k.
 
     >>> from torchortho import KSparse
     >>> Grouped(KSparse(1)).prox(torch.tensor([[3.0, 4.0], [1.0, 1.0]]), 1.0)
@@ -79,8 +77,7 @@ class Grouped(Lifted):
 class GroupLasso(Grouped):
     """The sum of the rows' lengths of ``(..., T, d)``, also called the ℓ₂,₁ norm.
 
-    Args:
-        squared: Give half the square of the norm.
+    ``squared`` gives half the square of the norm.
 
     >>> GroupLasso()(torch.tensor([[3.0, 4.0], [0.0, 1.0]]))
     tensor(6.)

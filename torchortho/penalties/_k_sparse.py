@@ -62,10 +62,7 @@ class KSparse(Builtin):
     It is ``½(‖w‖²_(k) − ‖w‖²)`` for the k-support norm ``‖·‖_(k)``. The gradient is
     ``sign(w)·(τ − |w|)₊`` for that norm's threshold τ, so the large entries are not shrunk. It is
     not convex, but ``prox`` is the global minimum: from a step of 1 on, it keeps the k largest
-    entries.
-
-    Args:
-        k: A whole number from 1.
+    entries. ``k`` is a whole number from 1.
 
     >>> KSparse(2)(torch.tensor([10.0, 1.0, 1.0]))
     tensor(1.)
@@ -101,9 +98,7 @@ class LowRank(NamedSpectral):
     trace norm it leaves the k leading directions unshrunk, and with enough alpha the rank is k. It
     is not convex, and of the operators it has ``prox`` alone.
 
-    Args:
-        k: A whole number from 1.
-        method: ``"auto"``, ``"svd"`` or ``"gram"``, as for ``Spectral``.
+    ``k`` is a whole number from 1, and ``method`` is an exact one of ``Spectral``.
 
     >>> LowRank(1)(torch.tensor([[3.0, 0.0], [0.0, 0.5]]))
     tensor(1.5000)
@@ -112,7 +107,7 @@ class LowRank(NamedSpectral):
     _base_class = KSparse
 
     def __init__(self, k: int, *, method: str = "auto", reduction: str = "sum") -> None:
-        super().__init__(k=k, method=method, reduction=reduction)
+        Builtin.__init__(self, k=k, method=method, reduction=reduction)
 
     def _values(self, W: Tensor) -> Tensor:
         return _low_ranks(W, int(self.k), self.method)

@@ -192,9 +192,7 @@ class KSupportNorm(Norm):
 class L1Norm(KSupportNorm):
     """The sum of the magnitudes, or lasso. It takes a weight of any shape, and makes it sparse.
 
-    Args:
-        squared: Give half the square of the norm, for each vector of ``(..., d)``.
-        reduction: ``"sum"``, ``"mean"`` or ``"none"``, over the vectors.
+    ``squared`` gives half the square of the norm, for each vector of ``(..., d)``.
 
     >>> L1Norm().prox(torch.tensor([3.0, -0.5]), 1.0)
     tensor([2., 0.])

@@ -33,7 +33,9 @@ def each(base: Penalty, name: str, sizes: Tensor, *amounts: Tensor) -> Tensor:
 
 
 def _is_l1(traits: Traits) -> bool:
-    return traits.family is not None and traits.family.is_l1
+    """Say whether the penalty is the sum of the magnitudes, unsquared."""
+    family = traits.family
+    return family is not None and 1 in (family.k, family.p) and family[2:6] == (0, 1, False, None)
 
 
 def base_values(base: Penalty, sizes: Tensor) -> Tensor:

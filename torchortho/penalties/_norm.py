@@ -84,10 +84,7 @@ def variational_square(w: Tensor, theta: Tensor, free: Tensor, p: float = 2.0) -
 
 
 class Norm(Builtin):
-    """A norm ‖·‖ as a penalty, or ½‖·‖² if ``squared``."""
-
-    def _norm(self, W: Tensor) -> Tensor:
-        raise NotImplementedError
+    """A norm ‖·‖ as a penalty, or ½‖·‖² if ``squared``. A subclass's ``_norm`` gives ‖·‖."""
 
     def _dual_formula(self, G: Tensor) -> tuple[Tensor, Tensor]:
         """For G of unit scale: the dual norm in plain operations, and its gradient."""

@@ -296,8 +296,6 @@ class Orthogonality(Coupled):
         Given ``other``, with rows ``(..., T′, d)``, it is ``Σ |wᵢ·vⱼ|^power`` over the pairs of one
         row from each. That ignores ``gamma``, and refuses ``K`` and ``target``.
         """
-        if other is None:
-            return super().forward(W)
         values = _values(self._checked("W", W), other, self._given, self._options, self.squared)
         return reduce(values, self.reduction)
 

@@ -1,9 +1,9 @@
 """Several structures on one weight, made to hold together by alternating projections."""
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -46,15 +46,11 @@ def settle(
     """Return rows near W on which every constraint holds, with the penalties' structures.
 
     Each matrix is settled alone, and one that is not finite stays as it is. Where the structures
-    cannot all be kept, zeros come before a rank or orthogonal rows.
+    cannot all be kept, zeros come before a rank or orthogonal rows. Constraints that do not meet
+    near W raise a ``ValueError``.
 
-    Args:
-        W: Rows ``(..., T, d)`` or one vector, which are left as they are.
-        constraints: Any constraints, but no sums.
-        kept: Each penalty, with the point that its last prox left. The point has W's shape.
-
-    Raises:
-        ValueError: If the constraints do not meet near W.
+    W is rows ``(..., T, d)`` or one vector, and is left as it is. ``constraints`` holds no sums.
+    ``kept`` pairs each penalty with the point, of W's shape, that its last prox left.
     """
     sets = [_set_of(constraint) for constraint in sorted(constraints, key=repr)]
     rows, given_up = working(W).clone(), []
@@ -79,7 +75,7 @@ def lacking(W: Tensor, penalty: Penalty, point: Tensor) -> list[str]:
 def _set_of(constraint: Penalty) -> _Set:
     traits = traits_of(constraint)
     order = 0 if traits.vector_prox or traits.multipliers else 1 if traits.item_axes == 2 else 2
-    return _Set(repr(constraint), functools.partial(constraint.prox, step=1.0), order)
+    return _Set(repr(constraint), partial(constraint.prox, step=1.0), order)
 
 
 def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
@@ -89,9 +85,8 @@ def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
     if (spectral := traits_of(penalty).vector_prox) and not spectral(point.shape).centred:
         wide = point if len(point) <= point.shape[1] else point.mT
         sigma = Decomposition(wide, exact_method("auto", wide), vectors=False).sigma
-        live = torch.arange(len(sigma), device=sigma.device) < numerical_rank(
-            sigma, point.shape, point.dtype
-        )
+        rank = numerical_rank(sigma, point.shape, point.dtype)
+        live = torch.arange(len(sigma), device=sigma.device) < rank
         name = f"the rank of {penalty!r}"
         cut = _Set(name, lambda X: spectral_shrink(X, "auto", live.mul)[0].to(X.dtype), 0)
         return [] if live.all() else [cut]
@@ -99,16 +94,12 @@ def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
         units = torch.nn.functional.normalize(point.to(widest(point.device)), dim=1)
         pairs = (units @ units.mT).abs() <= NOISE * torch.finfo(point.dtype).eps
         name = f"the orthogonal rows of {penalty!r}"
-        return [_Set(name, functools.partial(_orthogonal, pairs), 0)] if pairs.any() else []
+        return [_Set(name, partial(_orthogonal, pairs), 0)] if pairs.any() else []
     # A constraint on the rows' lengths may forbid the zero rows, and allow the other zeros.
     dead = ~point.any(-1, keepdim=True)
     masks = {"zero rows": dead, "zeros": (point == 0) & ~dead}
     return [
-        _Set(
-            f"the {name} of {penalty!r}",
-            functools.partial(Tensor.masked_fill, mask=mask, value=0),
-            3,
-        )
+        _Set(f"the {name} of {penalty!r}", partial(Tensor.masked_fill, mask=mask, value=0), 3)
         for name, mask in masks.items()
         if mask.any()
     ]
@@ -123,9 +114,7 @@ def _orthogonal(pairs: Tensor, W: Tensor) -> Tensor:
     return X.to(W.dtype)
 
 
-def _settled(
-    W: Tensor, constraints: list[_Set], structures: list[_Set]
-) -> tuple[Tensor, list[str]]:
+def _settled(W: Tensor, constraints: list[_Set], structures: list[_Set]) -> Settled:
     """Try all the structures at once, and failing that, add them one by one."""
     start = _meet(W, constraints, _PATIENCE)
     if start is None:
@@ -141,18 +130,18 @@ def _settled(
         return _meet(start, constraints + chosen, _LITTLE_PATIENCE, reach)
 
     if (best := keeping(structures) if structures else start) is not None:
-        return best, []
+        return Settled(best, [])
     best, chosen = start, list[_Set]()
     for one in structures:
         if len(chosen) + 1 < len(structures) and (X := keeping([*chosen, one])) is not None:
             best, chosen = X, [*chosen, one]
-    return best, [one.name for one in structures if one not in chosen]
+    return Settled(best, [one.name for one in structures if one not in chosen])
 
 
 def _meet(W: Tensor, sets: list[_Set], patience: int, reach: float = math.inf) -> Tensor | None:
     """Return a point within ``reach`` of W that is in every set to rounding, if one is found."""
     sets, eps = sorted(sets, key=lambda one: one.order), torch.finfo(W.dtype).eps
-    anderson = functools.cache(lambda: Anderson(W, memory=5))
+    anderson = cache(lambda: Anderson(W, memory=5))
     X = best = W
     least = halved = last = math.inf
     safe, stale = None, 0

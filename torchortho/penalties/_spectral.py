@@ -117,8 +117,8 @@ def operator_norm(
     W: Tensor, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
 ) -> Tensor:
     """Return ``OperatorNorm(...)(W)`` for matrices ``(..., T, d)``."""
-    options: dict[str, Any] = {"squared": squared, "method": method, "reduction": reduction}
-    return spectral_k_support_norm(W, math.inf, math.inf, **options)
+    k = p = math.inf
+    return spectral_k_support_norm(W, k, p, squared=squared, method=method, reduction=reduction)
 
 
 class Spectral(Lifted):
@@ -138,10 +138,8 @@ class Spectral(Lifted):
     The polar methods need a ``KSupportNorm`` base. They leave the operators, and k above half the
     smaller side, to ``"auto"``.
 
-    Args:
-        base: ``KSupportNorm``, ``BoxNorm``, or a ``Penalty`` of your own that ignores the order and
-            the signs of its entries. Its ``squared`` applies.
-        method: One of those above.
+    ``base`` is a ``KSupportNorm``, a ``BoxNorm``, or a ``Penalty`` of your own that ignores the
+    order and the signs of its entries. Its ``squared`` applies.
 
     >>> Spectral(KSupportNorm(1))(torch.eye(2, dtype=torch.bfloat16))
     tensor(2.)
@@ -194,8 +192,10 @@ class NamedSpectral(Spectral):
     #: The base's arguments that are not among the settings.
     _fixed: ClassVar[dict[str, float]] = {}
 
-    def __init__(self, **settings: Any) -> None:
-        Norm.__init__(self, **settings)
+    def __init__(
+        self, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
+    ) -> None:
+        Norm.__init__(self, squared=squared, method=method, reduction=reduction)
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
         method = settings.pop("method")
@@ -207,12 +207,8 @@ class NamedSpectral(Spectral):
 class SpectralKSupportNorm(NamedSpectral):
     """The (k, p)-support norm of the singular values: the tightest convex proxy for rank ≤ k.
 
-    Args:
-        k: Any real number from 1, which gives the trace norm. From the smaller side upwards it is
-            the Schatten p-norm.
-        p: From 1 up to ``float("inf")``, as for ``KSupportNorm``.
-        squared: Give half the square of the norm.
-        method: How the singular values are found, as for ``Spectral``.
+    ``method`` is as for ``Spectral``, and the other arguments are those of ``KSupportNorm``. k = 1
+    gives the trace norm, and any k from the smaller side upwards gives the Schatten p-norm.
 
     >>> round(SpectralKSupportNorm(2, squared=True)(torch.diag(torch.tensor([10.0, 1, 1]))).item())
     52
@@ -227,18 +223,13 @@ class SpectralKSupportNorm(NamedSpectral):
         method: str = "auto",
         reduction: str = "sum",
     ) -> None:
-        super().__init__(k=k, p=p, squared=squared, method=method, reduction=reduction)
+        Norm.__init__(self, k=k, p=p, squared=squared, method=method, reduction=reduction)
 
 
 class SpectralBoxNorm(NamedSpectral):
     """The box norm of the singular values: a light ridge on about k of them, a heavy on the rest.
 
-    Args:
-        a: From 0. The heavy ridge is 1/a, as for ``BoxNorm``.
-        b: Above ``a``. The light ridge is 1/b.
-        k: Any real number from 1.
-        squared: Give half the square of the norm.
-        method: ``"auto"``, ``"svd"`` or ``"gram"``, as for ``Spectral``.
+    ``method`` is an exact one of ``Spectral``, and the other arguments are those of ``BoxNorm``.
     """
 
     _base_class = BoxNorm
@@ -253,15 +244,13 @@ class SpectralBoxNorm(NamedSpectral):
         method: str = "auto",
         reduction: str = "sum",
     ) -> None:
-        super().__init__(a=a, b=b, k=k, squared=squared, method=method, reduction=reduction)
+        Norm.__init__(self, a=a, b=b, k=k, squared=squared, method=method, reduction=reduction)
 
 
 class TraceNorm(NamedSpectral):
     """The sum of the singular values of ``(..., T, d)``, also called the nuclear norm.
 
-    Args:
-        squared: Give half the square of the norm.
-        method: How the singular values are found, as for ``Spectral``.
+    ``squared`` gives half the square of the norm, and ``method`` is as for ``Spectral``.
 
     >>> TraceNorm().prox(torch.diag(torch.tensor([2.0, 0.25])), 0.5).diagonal()
     tensor([1.5000, 0.0000])
@@ -269,26 +258,14 @@ class TraceNorm(NamedSpectral):
 
     _fixed: ClassVar[dict[str, float]] = {"k": 1}
 
-    def __init__(
-        self, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
-    ) -> None:
-        super().__init__(squared=squared, method=method, reduction=reduction)
-
 
 class OperatorNorm(NamedSpectral):
     """The largest singular value of ``(..., T, d)``, also called the spectral norm.
 
-    Args:
-        squared: Give half the square of the norm.
-        method: How the singular values are found, as for ``Spectral``.
+    ``squared`` gives half the square of the norm, and ``method`` is as for ``Spectral``.
 
     >>> OperatorNorm()(torch.diag(torch.tensor([2.0, 0.25])))
     tensor(2.)
     """
 
     _fixed: ClassVar[dict[str, float]] = {"k": math.inf, "p": math.inf}
-
-    def __init__(
-        self, *, squared: bool = False, method: str = "auto", reduction: str = "sum"
-    ) -> None:
-        super().__init__(squared=squared, method=method, reduction=reduction)

@@ -32,11 +32,6 @@ class Family(NamedTuple):
     mean_weight: float | None = None
     method: str = "auto"
 
-    @property
-    def is_l1(self) -> bool:
-        """Whether it is the sum of the magnitudes, unsquared."""
-        return 1 in (self.k, self.p) and self[2:6] == (0, 1, False, None)
-
 
 class VectorProx(NamedTuple):
     """A prox that keeps a matrix's singular vectors, as a function of its singular values."""

@@ -1,4 +1,4 @@
-"""Plots, drawn with matplotlib. Each takes ``ax=`` and returns the axes that it drew on."""
+"""Plots, drawn with matplotlib. Each draws on ``ax=`` or a new figure, and returns the axes."""
 
 from torchortho.plot._solvers import convergence, path
 from torchortho.plot._weights import gram, spectrum, support

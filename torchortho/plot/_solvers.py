@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchortho._core import checks
-from torchortho.plot._figure import new_axes
+from torchortho.plot._weights import new_axes
 from torchortho.solvers import Solution
 
 Fits = Solution | Sequence[Solution] | Mapping[str, Solution]
@@ -28,11 +28,8 @@ def convergence(fits: Fits, *, x: str = "iteration", ax: Any = None) -> Any:
     """Draw each run's excess objective (solid) and proved gap (dashed), and return the axes.
 
     The excess is measured from the least objective among the runs with the same alpha or radius.
-
-    Args:
-        fits: A solution, several, or a mapping from labels to solutions.
-        x: ``"iteration"`` or ``"seconds"``.
-        ax: Matplotlib axes to draw on; by default those of a new figure.
+    ``fits`` is a solution, several, or a mapping from labels to solutions, and ``x`` is
+    ``"iteration"`` or ``"seconds"``.
     """
     checks.choice("x", x, ("iteration", "seconds"))
     runs = _solutions(list(fits.values()) if isinstance(fits, Mapping) else fits)
@@ -76,7 +73,6 @@ def path(fits: Sequence[Solution], show: str = "singular values", *, ax: Any = N
         fits: What ``torchortho.solvers.path`` returns.
         show: ``"singular values"``, ``"weights"``, ``"row norms"``, or the ``"cosines"`` between
             rows. Of more than 500 curves, the 500 that stray furthest from 0 are drawn.
-        ax: Matplotlib axes to draw on; by default those of a new figure.
     """
     view, runs = _VIEWS[checks.choice("show", show, _VIEWS)], _solutions(fits)
     if len({(fit.weight.shape, fit.alpha is None) for fit in runs}) > 1:

@@ -15,7 +15,6 @@ from torchortho._core.numerics import nonzero, peak
 from torchortho._linalg.rank import numerical_rank
 from torchortho._model.kinds import derives_from
 from torchortho._model.select import all_weights
-from torchortho.plot._figure import new_axes
 from torchortho.solvers import Solution
 from torchortho.training._regularizer import Regularizer, run_of
 from torchortho.training._report import item_name
@@ -203,6 +202,17 @@ def _limited(panels: list[_Panel]) -> list[_Panel]:
             "layer or a narrower Regularizer; a convolution's weight tensor needs layout='conv'."
         )
     return panels
+
+
+def new_axes(count: int = 1) -> list[Any]:
+    """Return the axes of a new figure, in a grid. Only this imports matplotlib."""
+    from matplotlib import pyplot
+
+    columns = count if count <= 3 else math.ceil(count**0.5)
+    lines = math.ceil(count / columns)
+    size = (4.4 * columns, 3.6 * lines) if count > 1 else None
+    figure = pyplot.figure(figsize=size, layout="constrained")
+    return [figure.add_subplot(lines, columns, index + 1) for index in range(count)]
 
 
 @torch.no_grad()

@@ -43,10 +43,8 @@ def cut(data: Observations, fit: Fit, level: float) -> Triplets:
     # Short of the optimum, the first of these can exceed the last of the leading values.
     spectrum = np.append(spectrum, unit * values)
     order = np.argsort(-spectrum, kind="stable")
-    left, right = (
-        torch.cat([old, old.new_tensor(new)], dim=1)[:, order.tolist()]
-        for old, new in ((left, U), (right, V))
-    )
+    left = torch.cat([left, left.new_tensor(U)], dim=1)[:, order.tolist()]
+    right = torch.cat([right, right.new_tensor(V)], dim=1)[:, order.tolist()]
     return Triplets(left, spectrum[order], right)
 
 

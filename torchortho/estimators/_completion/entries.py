@@ -52,10 +52,9 @@ class Side:
     def __init__(self, places: csr_array, values: Tensor, flip: np.ndarray) -> None:
         self.shape = places.shape
         self.values = values
-        self.offsets, self.columns, self.flip = (
-            torch.as_tensor(array, device=values.device)
-            for array in (places.indptr, places.indices, flip)
-        )
+        self.offsets = torch.as_tensor(places.indptr, device=values.device)
+        self.columns = torch.as_tensor(places.indices, device=values.device)
+        self.flip = torch.as_tensor(flip, device=values.device)
         self.rows = torch.repeat_interleave(self.offsets.diff())
         self.occupied = (self.offsets.diff() > 0).to(values.dtype)
         self.rounding = 4 * torch.finfo(values.dtype).eps * float(values.square().sum())

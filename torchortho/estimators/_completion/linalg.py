@@ -93,11 +93,9 @@ def regress_rows(
         for rows in np.split(members, range(batch, len(members), batch)):
             used = slots < counts[rows, None]
             places = np.where(used, entries.indptr[rows, None] + slots, 0)
-            columns, values, mask = (
-                torch.as_tensor(array, device=device)
-                for array in (entries.indices[places], entries.data[places], used)
-            )
-            designs = table[columns] * mask[..., None]
+            columns = torch.as_tensor(entries.indices[places], device=device)
+            values = torch.as_tensor(entries.data[places], device=device)
+            designs = table[columns] * torch.as_tensor(used, device=device)[..., None]
             system, target = designs.mT @ designs + penalty, designs.mT @ values[..., None]
             solution = torch.cholesky_solve(target, torch.linalg.cholesky(system))
             result[rows] = solution[..., 0].cpu().numpy()

@@ -13,10 +13,6 @@ from torchortho.penalties._prox.k_support import shrink_exclusive
 _MAX_ITERATIONS = 20_000
 
 
-def _column_sums(z: Tensor) -> Tensor:
-    return z.sum(-2, keepdim=True)
-
-
 def _uniform_prox(z: Tensor, decay: Tensor, step: Tensor) -> Tensor:
     """Minimise ½‖x − z‖² + ½·decay·‖x‖² + step·Σ_{i<j} xᵢxⱼ along the last axis, globally."""
     ridge = 1 + decay - step
@@ -52,7 +48,7 @@ def iterative_prox(
     tolerance = torch.finfo(z.dtype).eps ** 0.75
 
     def objective(x: Tensor) -> Tensor:
-        return _column_sums(x * (x + step * couple(x, terms) - 2 * z))
+        return (x * (x + step * couple(x, terms) - 2 * z)).sum(-2, keepdim=True)
 
     # A slight tilt parts tied entries, which would otherwise settle on a saddle together.
     tilt = torch.linspace(1, 0.999, z.shape[-2], dtype=z.dtype, device=z.device).unsqueeze(-1)
@@ -66,7 +62,7 @@ def iterative_prox(
         slope = ahead + step * couple(ahead, terms) - z
         movable = ((ahead > 0) | (slope < 0)).to(z.dtype)
         new = (ahead - slope / (1 + step * couple(movable, terms))).clamp_min(0)
-        age = (age + 1) * (_column_sums(slope * (new - x)) <= 0)
+        age = (age + 1) * ((slope * (new - x)).sum(-2, keepdim=True) <= 0)
         if iteration % 4 == 0:
             error = torch.where(ahead > 0, slope.abs(), -slope)
             if finished(error <= tolerance):

@@ -51,10 +51,7 @@ def _splits(W: Tensor) -> bool:
 
 def times(M: Tensor, W: Tensor) -> Tensor:
     """Return M W with W's strides. It serves as a gradient, so bfloat16 factors are enough."""
-    if W.stride(-1) != 1:
-        left, right = W.mT, M.mT
-    else:
-        left, right = M, W
+    left, right = (W.mT, M.mT) if W.stride(-1) != 1 else (M, W)
     if _splits(W):
         left, right = left.bfloat16(), right.bfloat16()
     product = add_product(W.new_empty(*left.shape[:2], right.shape[2]), left, right, 0.0)
@@ -107,9 +104,11 @@ def _longest_row(M: Tensor) -> Tensor:
     return torch.linalg.vector_norm(M, dim=2, keepdim=True).amax(1, keepdim=True)
 
 
-#: ``one_round(G, total, brake)`` returns the next correction, and whether that settles each item.
-#: ``total`` sums the earlier ones. Dividing by ``brake``, 1 or ∞, stops the items that are settled.
-_Round = Callable[[Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+#: The next correction, and whether that settles each item.
+_Outcome = tuple[Tensor, Tensor]
+#: In ``one_round(G, total, brake)``, ``total`` sums the earlier corrections. Dividing by ``brake``,
+#: 1 or ∞, stops the items that are settled.
+_Round = Callable[[Tensor, Tensor | None, Tensor | None], _Outcome]
 
 
 def _iterate(
@@ -168,9 +167,7 @@ class OrthogonalRows:
         repeated: list[Tensor] = []
         start = W if not _splits(W) else W.clone()
 
-        def one_round(
-            G: Tensor, total: Tensor | None, brake: Tensor | None
-        ) -> tuple[Tensor, Tensor]:
+        def one_round(G: Tensor, total: Tensor | None, brake: Tensor | None) -> _Outcome:
             squares = G.diagonal(dim1=1, dim2=2).clamp_min(torch.finfo(G.dtype).tiny).unsqueeze(2)
             G.diagonal(dim1=1, dim2=2).zero_()
             lengths = squares.sqrt()
@@ -183,11 +180,10 @@ class OrthogonalRows:
                 repeated.append((closest > 1 - 1e-6) & has_saddle)
             squares = squares * (damping if brake is None else damping * brake)
             E = G.div_(torch.add(squares, squares.mT, out=cosines))
-            E = (
+            if total is None:
                 E.clamp_(low, high)
-                if total is None
-                else E.add_(total).clamp_(low, high).sub_(total)
-            )
+            else:
+                E.add_(total).clamp_(low, high).sub_(total)
             moves = torch.linalg.vector_norm(torch.mul(E, lengths.mT, out=cosines), dim=2)
             lengths = lengths.maximum(shortest * lengths.amax(1, keepdim=True))
             move = (moves.unsqueeze(2) / lengths).amax(1, keepdim=True) * damping
@@ -226,9 +222,7 @@ class OrthonormalRows:
         last_move = _tolerances(W.dtype, final)[0]
         start = W if not _splits(W) else W.clone()
 
-        def one_round(
-            G: Tensor, total: Tensor | None, brake: Tensor | None
-        ) -> tuple[Tensor, Tensor]:
+        def one_round(G: Tensor, total: Tensor | None, brake: Tensor | None) -> _Outcome:
             G.diagonal(dim1=1, dim2=2).sub_(self.square)
             error = G if self.square == 1 else G.div_(self.square)
             last, divisor = ~(_longest_row(error) > 2 * last_move), 2 * _damping(error)

@@ -122,8 +122,7 @@ class Ranked:
             stop = torch.searchsorted(self.sorted, high).maximum(start)
             inner = self.sums.gather(-1, stop) - self.sums.gather(-1, start) - (stop - start) * low
             enough = ((d - stop - k) * (high - low) + inner.clamp_min(0) >= 0) & (tried <= d)
-            counts = (
-                counts + enough.unflatten(-1, (2, ways - 1)).sum(-1, keepdim=True) * ways**level
-            )
+            passed = enough.unflatten(-1, (2, ways - 1)).sum(-1, keepdim=True)
+            counts = counts + passed * ways**level
         under_high = counts[..., 1, :]
         return counts[..., 0, :].minimum(under_high), under_high

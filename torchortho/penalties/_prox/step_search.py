@@ -39,11 +39,7 @@ def step_at(s: Tensor) -> Tensor:
 
 
 def follow(
-    trace: Callable[[Tensor], Path],
-    z: Tensor,
-    amount: Tensor,
-    goal: Goal,
-    limit: Tensor | None = None,
+    trace: Callable[[Tensor], Path], z: Tensor, amount: Tensor, goal: Goal, limit: Tensor | None
 ) -> Tensor:
     """Solve ``goal`` for vectors ``z`` on the path that ``trace(z)`` returns.
 

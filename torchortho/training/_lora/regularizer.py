@@ -39,17 +39,14 @@ class LoRARegularizer(Regularizer):
     - ``Orthogonality`` gives ``penalty(A, other=earlier adapters' A)``, which keeps a new adapter
       out of the others' subspace (O-LoRA). The earlier adapters get no gradient.
 
-    It has the attributes and methods of a ``Regularizer``, but no ``mode="prox"``. In a report for
-    ``Orthogonality``, only ``value`` concerns the earlier adapters: the cosines are those among the
-    new factor's own rows.
+    ``alpha``, ``exclude``, the attributes and the methods are those of a ``Regularizer``, less
+    ``mode="prox"``. In a report for ``Orthogonality``, only ``value`` concerns the earlier
+    adapters: the cosines are those among the new factor's own rows.
 
     Args:
         model: A model with PEFT LoRA layers, bare or wrapped.
         penalty: ``Orthogonality``, or ``TraceNorm`` or another ``Spectral`` penalty.
         select: A selector of LoRA layers, such as ``"*.q_proj"``. The default is all of them.
-        alpha: The strength, or a function from the number of steps taken to the strength. It
-            must be given, calibrated or loaded before an attached step.
-        exclude: A selector of layers to leave out.
         adapter: The name of the adapter to penalise. The default is the only trainable one.
         against: For ``Orthogonality``, the names of the earlier adapters; by default, all others.
         factor: For ``Orthogonality``, ``"A"`` (the default) to compare the directions that the
@@ -74,16 +71,10 @@ class LoRARegularizer(Regularizer):
     ) -> None:
         check_arguments(model, penalty)
         _check_penalty(penalty, against, factor, reference)
-        chosen = Selection(
-            model,
-            functools.partial(_choose, crossed=traits_of(penalty).takes_other),
-            select=select,
-            exclude=exclude,
-            adapter=adapter,
-            against=against,
-            factor=factor,
-            reference=reference,
-        )
+        if traits_of(penalty).takes_other:
+            factor = checks.choice("factor", "A" if factor is None else factor, ("A", "B"))
+        choose = functools.partial(_choose, adapter=adapter, against=against, factor=factor)
+        chosen = Selection(model, choose, select=select, exclude=exclude, reference=reference)
         self._run = Run(penalty, chosen, Clock(alpha))
 
     def attach(
@@ -107,7 +98,6 @@ class LoRARegularizer(Regularizer):
 def _choose(
     model: nn.Module,
     *,
-    crossed: bool,
     select: Selector,
     exclude: Selector,
     adapter: str | None,
@@ -115,14 +105,13 @@ def _choose(
     factor: str | None,
     reference: Reference,
 ) -> Chosen:
-    """Return a term for each layer: its factor against earlier ones if ``crossed``, or else B A."""
+    """Return a term for each layer: its ``factor`` against earlier ones, or with none B A."""
     layers = _layers(model, select, exclude)
     known = list(dict.fromkeys(name for layer in layers.values() for name in _adapters(layer)))
     adapter = _only_trainable(layers) if adapter is None else adapter
     checks.choice("adapter", adapter, known)
     layers = {name: layer for name, layer in layers.items() if adapter in _adapters(layer)}
-    if crossed:
-        factor = checks.choice("factor", "A" if factor is None else factor, ("A", "B"))
+    if factor:
         terms = _crossed(layers, adapter, _earlier(against, adapter, known), factor)
     else:
         terms = [_product(name, layer, adapter) for name, layer in layers.items()]
@@ -247,12 +236,11 @@ def _factor(name: str, layer: Any, adapter: str, factor: str, columns: bool = Fa
         held = f"lora_embedding_{factor}"
         return Weight(f"{name}.{held}.{adapter}", getattr(layer, held), adapter, linear)
     module = getattr(layer, f"lora_{factor}")[adapter]
-    layout = None
     if isinstance(module, nn.Linear) and getattr(layer, "num_experts", 1) == 1:
         layout = linear
     elif isinstance(module, CONVOLUTIONS):
         layout = Layout("conv", layer.lora_B[adapter].groups, columns)
-    if layout is None:
+    else:
         raise ValueError(
             f"The adapter {adapter!r} of {name}, a {type(layer).__name__}, is not a plain pair of "
             "factors, as with AdaLoRA, block-diagonal LoRA and fused experts. Leave the layer out "
@@ -272,9 +260,7 @@ def _product(name: str, layer: Any, adapter: str) -> Product:
     return Product(name, B, A, layer, adapter)
 
 
-def _crossed(
-    layers: dict[str, Any], adapter: str, earlier: Sequence[str], factor: str
-) -> list[Term]:
+def _crossed(layers: dict[str, Any], adapter: str, earlier: list[str], factor: str) -> list[Term]:
     terms: list[Term] = []
     for name, layer in layers.items():
         present = [adapter, *(other for other in earlier if other in _adapters(layer))]
@@ -283,7 +269,7 @@ def _crossed(
             terms.append(Crossed(weights[0].name, weights))
     if not terms:
         raise ValueError(
-            f"No selected layer has both {adapter!r} and one of the adapters {list(earlier)}, so "
+            f"No selected layer has both {adapter!r} and one of the adapters {earlier}, so "
             "there is nothing to keep orthogonal. Give them the same target_modules."
         )
     return terms

@@ -108,12 +108,6 @@ class Crossed(Term):
         return {**vars(self), "_joined": None}
 
 
-@torch.no_grad()
-def _join(terms: Sequence[Crossed], like: Tensor) -> Tensor:
-    earlier = [[w.rows().to(like.device) for w in term.weights[1:]] for term in terms]
-    return stack([torch.cat(rows, -2) for rows in earlier])
-
-
 def _frozen(terms: Sequence[Crossed]) -> list[Tensor]:
     """Return the earlier adapters' tensors if all are frozen, plain and whole; otherwise none."""
     if torch.compiler.is_compiling():
@@ -141,7 +135,9 @@ def _earlier(terms: Sequence[Crossed], like: Tensor, repeated: bool) -> Tensor:
     keep = sources and repeated
     for term in terms if keep else []:
         term._joined = None
-    rows = _join(terms, like)
+    with torch.no_grad():
+        earlier = [[w.rows().to(like.device) for w in term.weights[1:]] for term in terms]
+        rows = stack([torch.cat(parts, -2) for parts in earlier])
     if keep:
         terms[0]._joined = _Joined(rows, fingerprint, [p.detach() for p in sources])
     return rows
