@@ -62,7 +62,7 @@ def test_it_parts_near_duplicates_that_a_sum_over_pairs_leaves():
     def after(penalty):
         table = nn.Embedding.from_pretrained(start.clone(), freeze=False)
         optimizer = torch.optim.Adam(table.parameters(), lr=3e-3)
-        Regularizer(table, penalty, nn.Embedding).attach(optimizer)
+        Regularizer(table, penalty, nn.Embedding, alpha=1.0).attach(optimizer)
         for _ in range(60):
             optimizer.zero_grad()
             optimizer.step()
