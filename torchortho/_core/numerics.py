@@ -28,9 +28,8 @@ def widest(device: torch.device) -> torch.dtype:
 def full_precision(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Switch autocast off for ``device``, if it has autocast and it is on."""
     kind = device.type
-    if (
-        kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
-    ) and torch.is_autocast_enabled(kind):
+    has_autocast = kind in ("cpu", "cuda") or torch.amp.is_autocast_available(kind)
+    if has_autocast and torch.is_autocast_enabled(kind):
         return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 

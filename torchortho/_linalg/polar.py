@@ -221,6 +221,5 @@ def stand_in_spectrum(W: Tensor, k: float, rough: bool) -> Tensor:
     the smaller side. ``rough`` selects ``"polar-fast"``.
     """
     wide = W if W.shape[-2] <= W.shape[-1] else W.mT
-    return differentiate(
-        functools.partial(_rule, k, rough), wide, pullback=_pullback, twin=_NO_TWIN
-    )
+    rule = functools.partial(_rule, k, rough)
+    return differentiate(rule, wide, pullback=_pullback, twin=_NO_TWIN)

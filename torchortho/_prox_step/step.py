@@ -29,6 +29,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 
 from torchortho._core.autograd import value_and_gradient
 from torchortho._core.lockstep import Task
@@ -78,9 +79,8 @@ class ProxStep:
         self.has_builtin_prox = "prox" in traits.builtin_operators
         #: Whether U needs `shorten`: under a constraint, or a penalty that vanishes on a sparse or
         #: low-rank set. With a shorter U, the prox of any other could wipe W out on a flat loss.
-        self.shortens = not (self.multipliers or traits.pairs) and bool(
-            self.constrains or traits.critical_step
-        )
+        has_set = bool(self.constrains or traits.critical_step)
+        self.shortens = has_set and not (self.multipliers or traits.pairs)
 
     @functools.cached_property
     def _convex(self) -> bool:
@@ -93,15 +93,12 @@ class ProxStep:
 
     def length(self, rows: Tensor) -> Tensor:
         """Return the Euclidean length of each batch item, keeping the item's axes."""
-        return torch.linalg.vector_norm(
-            rows, dim=self.axes, keepdim=True, dtype=accumulator(rows.dtype)
-        )
+        return vector_norm(rows, dim=self.axes, keepdim=True, dtype=accumulator(rows.dtype))
 
     def is_started(self, state: ProxState) -> bool:
         """Say whether `start` has nothing to do."""
-        return state.subgradient is not None and (
-            not self.multipliers or "multipliers" in state.warm_start
-        )
+        lacks_multipliers = self.multipliers and "multipliers" not in state.warm_start
+        return state.subgradient is not None and not lacks_multipliers
 
     @torch.no_grad()
     def start(self, state: ProxState, rows: Tensor, alpha: float, lr: float | Tensor) -> None:
@@ -291,10 +288,7 @@ class ProxStep:
     def _exact_prox(self, state: ProxState, rows: Tensor, step: Tensor, usable: Tensor) -> Tensor:
         """Return the prox, and keep its warm start for the items that are ``usable``."""
         batch = rows.shape[: -len(self.item)]
-        warm = {
-            key: value.clone() if isinstance(value, Tensor) else value
-            for key, value in state.warm_start.items()
-        }
+        warm = {k: x.clone() if isinstance(x, Tensor) else x for k, x in state.warm_start.items()}
         if not self.has_builtin_prox:  # A user's prox may refuse NaN, or a step of 0.
             rows, step = select(usable, rows, 0.0), step.where(usable, 1.0)
         result = self.traits.prox(rows, step.reshape(batch), warm)
@@ -321,9 +315,8 @@ class ProxStep:
         self, state: ProxState, W: Tensor, move: Tensor, cycle: _Cycle, final: bool
     ) -> Task[Tensor]:
         assert self.multipliers and state.subgradient is not None
-        M = state.warm_start["multipliers"] = (
-            state.warm_start["multipliers"].to(W.dtype).contiguous()
-        )
+        warm = state.warm_start
+        M = warm["multipliers"] = warm["multipliers"].to(W.dtype).contiguous()
         M = M.view(-1, *M.shape[-2:])
         curvature = curvature_of(M).view_as(cycle.plain)
         step = (cycle.plain * cycle.window).fmin(curvature.reciprocal()).maximum(cycle.plain)
@@ -331,9 +324,7 @@ class ProxStep:
         # is large. An implicit step would be shorter by (I + h·M)⁻¹, so the move is cut to the
         # share 1/(1 + h‖M‖), counting only the part of ‖M‖ that the spring has not yet damped.
         unopposed = curvature if state.spring is None else (curvature - state.spring).clamp_min_(0)
-        share = (
-            (unopposed * (cycle.plain if self.every > 1 else cycle.single)).add_(1).reciprocal_()
-        )
+        share = 1 / (1 + unopposed * (cycle.plain if self.every > 1 else cycle.single))
         if self.every > 1:
             state.spring = curvature.minimum(cycle.single.reciprocal())
         flat, step = self._flat(torch.addcmul(W, move, share - 1, out=move)), step * share

@@ -78,9 +78,8 @@ class _Proximal(PenalizedOptimizer):
         shapes = super()._shapes(group, param)
         for mark, _, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
             rows = tuple(as_matrix(param.detach(), group["layout"]).shape)
-            shapes |= {
-                f"{_PROX}{mark}.{k}": v for k, v in prox_shapes(traits_of(part), rows).items()
-            }
+            own = prox_shapes(traits_of(part), rows)
+            shapes |= {f"{_PROX}{mark}.{key}": shape for key, shape in own.items()}
         return shapes
 
     def _forget(self, state: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@
 """
 
 import importlib
-import importlib.util
+from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from torchortho._model.factorize import factorize
@@ -46,9 +46,5 @@ else:
 
 def __dir__() -> list[str]:
     # help() reads every listed name, so a callback is listed only where it can be imported.
-    usable = [
-        name
-        for name, (_, packages) in _CALLBACKS.items()
-        if any(map(importlib.util.find_spec, packages))
-    ]
+    usable = [name for name, (_, needs) in _CALLBACKS.items() if any(map(find_spec, needs))]
     return sorted([*__all__, *usable])

@@ -11,16 +11,10 @@ from torchortho._core import checks
 from torchortho._model.shards import fsdp_shards, is_sharded, whole, world_size
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
+from torchortho.training import _terms
 from torchortho.training._clock import Alpha
 from torchortho.training._selection import Selection
-from torchortho.training._terms import (
-    Term,
-    batches,
-    differentiate,
-    operands,
-    per_parameter,
-    without_constraints,
-)
+from torchortho.training._terms import Term, batches, without_constraints
 
 
 def calibrated(
@@ -69,8 +63,8 @@ def _length(gradients: Iterable[Tensor]) -> float:
 
 
 def _penalty_gradient_length(penalty: Penalty, batch: Sequence[Term]) -> float:
-    gradients = differentiate(penalty, batch, operands(batch))[1:]
-    return _length(gradient for *_, gradient in per_parameter(batch, gradients))
+    gradients = _terms.differentiate(penalty, batch, _terms.operands(batch))[1:]
+    return _length(gradient for *_, gradient in _terms.per_parameter(batch, gradients))
 
 
 def _loss_gradient_length(loss: Tensor | None, model: nn.Module, terms: Sequence[Term]) -> float:

@@ -10,15 +10,10 @@ from torchortho._core import checks
 from torchortho._core.layouts import Layout
 from torchortho._core.numerics import working
 from torchortho._model.names import WRAPPED, places
-from torchortho._model.shards import fsdp_shards, is_sharded, whole
+from torchortho._model.shards import fsdp_shards, is_sharded
 from torchortho._model.weight import Weight
-from torchortho._prox_step.state import Entries
-from torchortho.training._terms import Term
 
 Reference = Literal["initial"] | nn.Module | Mapping[str, Tensor] | None
-
-# The key of a reference among a weight's entries in a saved state.
-_KEY = "reference"
 
 
 @torch.no_grad()
@@ -46,7 +41,7 @@ def refer(weights: Sequence[Weight], model: nn.Module, reference: Reference) -> 
                 f"The reference has no {weight.name}. Give one with the model's own names, or "
                 "leave that weight out with exclude=."
             )
-        weight.refer(_checked(weight, tensor))
+        weight.refer(checked_reference(weight, tensor))
 
 
 @torch.no_grad()
@@ -87,7 +82,7 @@ def _of_model(weights: Sequence[Weight], model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def _checked(weight: Weight, tensor: Tensor) -> Tensor:
+def checked_reference(weight: Weight, tensor: Tensor) -> Tensor:
     name = f"The reference for {weight.name}"
     if checks.weights(name, tensor, 1).shape != weight.stored_shape:
         raise ValueError(
@@ -102,41 +97,9 @@ def _checked(weight: Weight, tensor: Tensor) -> Tensor:
     return tensor
 
 
-def with_references(terms: Sequence[Term], state: dict[str, Entries]) -> dict[str, Entries]:
-    """Add a copy of each reference, whole and on the CPU, to a state that is being saved."""
-    for weight in (weight for term in terms for weight in term.weights):
-        if weight.reference is not None:
-            state.setdefault(weight.name, {})[_KEY] = whole(weight.reference).to("cpu", copy=True)
-    return state
-
-
-def only_reference(entries: Entries) -> Entries:
-    return {key: value for key, value in entries.items() if key == _KEY}
-
-
 def lost_reference(source: str) -> str:
     """Return the message for a run that resumes with no record of its initial weights."""
     return (
         f"{source} lacks the reference weights, and the copy that this Regularizer took may be of "
         "trained ones. Pass the original model or its state dict as reference=."
     )
-
-
-def split_references(
-    terms: Sequence[Term], state: Mapping[str, Entries], is_required: bool
-) -> tuple[list[tuple[Weight, Tensor]], dict[str, Entries]]:
-    """Return the checked references in a saved state, and the rest of it."""
-    pairs = []
-    for weight in (weight for term in terms for weight in term.weights):
-        saved = state.get(weight.name, {}).get(_KEY)
-        if saved is not None and weight.reference is None:
-            raise ValueError(
-                f"The saved state has a reference for {weight.name}, and this Regularizer has "
-                "none. Make it with reference='initial'; loading then restores the saved one."
-            )
-        if saved is not None:
-            pairs.append((weight, _checked(weight, saved)))
-        elif weight.reference is not None and is_required:
-            raise ValueError(lost_reference("The saved state"))
-    rest = {name: {k: v for k, v in own.items() if k != _KEY} for name, own in state.items()}
-    return pairs, {name: own for name, own in rest.items() if own}

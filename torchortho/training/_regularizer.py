@@ -3,7 +3,6 @@
 # This keeps the aliases' names in the signatures that help() prints.
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from torchortho._core import checks
+from torchortho._core.warn import warn_caller
 from torchortho._model.names import Selector
 from torchortho._model.select import Layouts, select_weights
 from torchortho.penalties._base import Penalty
@@ -134,24 +134,21 @@ class Regularizer:
             run.before_loss()
         terms = run.selection.current()
         if training and attached:
-            warnings.warn(
+            warn_caller(
                 "This Regularizer is attached to an optimizer, so adding reg() to the loss would "
                 "count the penalty twice. To log its value, call it under torch.no_grad().",
                 stacklevel=2,
             )
         elif training and not any(term.parameters() for term in terms):
-            warnings.warn(
+            warn_caller(
                 "Every selected weight has been frozen since the Regularizer was made, so reg() "
-                "has no gradient. To log its value, call it under torch.no_grad().",
-                stacklevel=2,
+                "has no gradient. To log its value, call it under torch.no_grad()."
             )
         total, alpha = total_value(run.penalty, terms), run.clock.for_loss()
         if not attached:
             run.after_loss(total)
         if isinstance(alpha, Tensor):
-            alpha = alpha.reshape(()).to(
-                alpha.device if alpha.is_cpu else total.device, total.dtype
-            )
+            alpha = alpha.reshape(()).to("cpu" if alpha.is_cpu else total.device, total.dtype)
         return total * alpha
 
     def attach(

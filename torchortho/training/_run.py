@@ -1,6 +1,7 @@
 """The parts of a regularizer, and how it passes from one mode to another."""
 
 import weakref
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ from torchortho.training._step.wrappers import unwrap, warn_of_averages
 MODES: dict[str, type[Attached]] = {"grad": Gradient, "prox": Proximal, "decoupled": Decoupled}
 
 
-class Handle:
+class Handle(AbstractContextManager["Handle"]):
     """What ``attach`` returns. It ends the attachment by ``remove()``, or as a context manager."""
 
     def __init__(self, run: "Run", number: int) -> None:
@@ -31,9 +32,6 @@ class Handle:
     def remove(self) -> None:
         """Stop acting on the optimizer's steps. A second call does nothing."""
         self._run.detach(self._number)
-
-    def __enter__(self) -> "Handle":
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.remove()

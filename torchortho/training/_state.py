@@ -9,21 +9,26 @@ from torch import Tensor
 
 from torchortho._core import checks, storage
 from torchortho._model.shards import whole
+from torchortho._model.weight import Weight
 from torchortho._prox_step.state import Entries, check_entries, in_turn, prox_shapes
 from torchortho.penalties._traits import traits_of
-from torchortho.training._reference import only_reference, split_references, with_references
+from torchortho.training._reference import checked_reference, lost_reference
 from torchortho.training._run import Run
 from torchortho.training._terms import Term
 
 # The name, among those of the weights, under which the start of a ramp is saved.
 _CLOCK = "(clock)"
+_REFERENCE = "reference"  # Its key among a weight's entries.
 _KEYS = {"alpha", "steps", "shapes", "state"}
 
 
 def save(run: Run) -> dict[str, Any]:
     terms, clock = run.selection.current(), run.clock
     alpha = clock.alpha if isinstance(clock.alpha, float) and clock.is_chosen else None
-    state = with_references(terms, _copied(run.mode.saved()))
+    state = run.mode.saved()
+    for weight in (w for term in terms for w in term.weights if w.reference is not None):
+        state = state | {weight.name: state.get(weight.name, {}) | {_REFERENCE: weight.reference}}
+    state = _copied(state)
     if clock.ramp_start is not None:
         state[_CLOCK] = {"ramp_start": clock.ramp_start}
     saved = {"alpha": alpha, "steps": clock.steps, "shapes": _shapes(terms)}
@@ -43,7 +48,8 @@ def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
     # Weights that had been unfrozen by then join now.
     shapes = dict(saved["shapes"])
     late = run.selection.waiting_terms(shapes)
-    terms, state = [*run.selection.current(), *late], dict(saved["state"])
+    terms, state = [*run.selection.current(), *late], _copied(dict(saved["state"]))
+    origins = {name: own.pop(_REFERENCE) for name, own in state.items() if _REFERENCE in own}
     start = state.pop(_CLOCK, {}).get("ramp_start", 0 if is_old and saved["steps"] else None)
     start = None if start is None else checks.integer("The saved ramp_start", start, 0)
     terms = [term for term in terms if term.name in shapes or not run.selection.may_be_new(term)]
@@ -51,7 +57,7 @@ def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
         if weight.former_shape and shapes.get(term.name) == [list(weight.former_shape)]:
             # The prox starts afresh on rows that are now read in another way.
             shapes[term.name] = [list(weight.shape)]
-            state[term.name] = only_reference(state.get(term.name, {}))
+            state.pop(term.name, None)
     with contextlib.ExitStack() as on_error:
         for term in terms:
             for weight, shape in zip(term.weights, shapes.get(term.name, ()), strict=False):
@@ -60,15 +66,17 @@ def load(run: Run, owner: type, saved: Mapping[str, Any]) -> None:
                     on_error.callback(weight.leave_out, weight.padding)
                     weight.leave_out(None)
         _check(run, terms, shapes, state)
-        references, rest = split_references(terms, state, run.selection.has_initial)
+        weights = [weight for term in terms for weight in term.weights]
+        for weight in weights:
+            _check_reference(weight, origins.get(weight.name), run.selection.has_initial)
         alpha = None if saved["alpha"] is None else checks.number("The saved alpha", saved["alpha"])
         run.clock.set_steps(saved["steps"])
         on_error.pop_all()
     run.clock.ramp_start = start
-    run.load(_copied(rest))
+    run.load({name: own for name, own in state.items() if own})
     run.selection.join(late)
-    for weight, reference in references:
-        weight.refer(reference)
+    for weight in (weight for weight in weights if weight.name in origins):
+        weight.refer(origins[weight.name])
         run.selection.unchecked.discard(weight)
     if alpha is not None and isinstance(run.clock.alpha, float):
         run.set_alpha(alpha)
@@ -100,6 +108,18 @@ def _check(
             wanted[f"{term.name}:{index}"] = {"remainder": tuple(parameter.shape)}
     for name, entries in state.items():
         check_entries(name, entries, wanted.get(name, {}))
+
+
+def _check_reference(weight: Weight, saved: Tensor | None, is_required: bool) -> None:
+    if saved is not None and weight.reference is None:
+        raise ValueError(
+            f"The saved state has a reference for {weight.name}, and this Regularizer has none. "
+            "Make it with reference='initial'; loading then restores the saved one."
+        )
+    if saved is not None:
+        check_entries(weight.name, {_REFERENCE: checked_reference(weight, saved)}, {})
+    elif weight.reference is not None and is_required:
+        raise ValueError(lost_reference("The saved state"))
 
 
 def _copied(state: Mapping[str, Entries]) -> dict[str, Entries]:

@@ -243,8 +243,6 @@ def per_parameter(
     """Turn stacked gradients into a name, a trainable parameter and its gradient, for each."""
     found = []
     for term, *parts in zip(batch, *[unstack(g, len(batch)) for g in gradients], strict=True):
-        pairs = [
-            pair for w, p in zip(term.variables(), parts, strict=True) for pair in w.backward(p)
-        ]
+        pairs = itertools.chain(*map(Weight.backward, term.variables(), parts))
         found += [(f"{term.name}:{index}", p, g) for index, (p, g) in enumerate(pairs)]
     return found

@@ -10,6 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchortho._core import checks
+from torchortho._core.warn import warn_caller
 from torchortho._model.kinds import is_special
 from torchortho.penalties._traits import traits_of
 from torchortho.training._callbacks.keys import keys
@@ -74,7 +75,7 @@ class Attacher:
         if self._run.selection.has_initial:
             raise ValueError(lost_reference(f"The checkpoint {checkpoint}"))
         self._regularizer.steps = step
-        warnings.warn(
+        warn_caller(
             f"{checkpoint} has no state for {self._regularizer.penalty!r} on these weights, so the "
             f"regularizer goes on from step {step} with a fresh state.",
             stacklevel=3,
@@ -124,11 +125,10 @@ class Attacher:
         self._finish()
         self._detach()
         if self._is_ramping():
-            warnings.warn(
+            warn_caller(
                 f"The final weights are those of step {self._regularizer.steps}, before the end of "
                 f"ramp={self._options.ramp}, so {self._regularizer.penalty!r} was imposed at once. "
-                "Shorten the ramp, or neither stop nor choose the best model until it has ended.",
-                stacklevel=3,
+                "Shorten the ramp, or neither stop nor choose the best model until it has ended."
             )
 
     @torch.no_grad()

@@ -3,12 +3,12 @@
 import functools
 import importlib.util
 import sys
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch.nn.utils import get_total_norm
 
+from torchortho._core.warn import warn_caller
 from torchortho.training._callbacks.base import Attacher
 from torchortho.training._step.watcher import note_clipping
 from torchortho.training._step.wrappers import nested
@@ -108,11 +108,10 @@ class LightningCallback(Attacher, Callback):
         if self in before:
             trainer.callbacks = [*[one for one in before if one is not self], self, *after]
         if any("WeightAveraging" in own for own in kinds) and trainer.checkpoint_callbacks:
-            warnings.warn(
+            warn_caller(
                 "WeightAveraging writes its average into each checkpoint, and that lacks the "
                 "prox's exact structure. The model has it when fit() returns: save "
-                "model.state_dict() then.",
-                stacklevel=2,
+                "model.state_dict() then."
             )
 
     def on_train_batch_end(

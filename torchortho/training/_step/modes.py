@@ -1,6 +1,5 @@
 """What all modes share: following the run's updates, and keeping a plan of the weights."""
 
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -116,7 +115,7 @@ class Mode:
             seen.add(self.selection.signature(_SAMPLE))
             if len(seen) >= _UNCOUNTED:
                 self.stop_expecting()
-                warnings.warn(f"The weights are being trained, but {otherwise}", stacklevel=1)
+                warn_caller(f"The weights are being trained, but {otherwise}")
 
         first = self.selection.first_parameter()
         if first is not None and first.is_leaf and not first.is_meta:

@@ -45,10 +45,7 @@ class Plan:
             found = batches(penalty, own, entries, kind, team.size if team else 1)
             self._divide(found, team)
             self._replicated += own if team and mesh is None else []
-
-    @property
-    def is_divided(self) -> bool:
-        return any(team for team, _ in self._rounds)
+        self.is_divided = any(team for team, _ in self._rounds)
 
     def _divide(self, found: list[list[Term]], team: Team | None) -> None:
         """Give each batch, the costliest first, to the rank with the least work so far."""

@@ -42,9 +42,7 @@ class Batch(Target):
         self.is_update = first.reference is not None
         home = self.device, self.parameters[0].dtype
         states = [saved.pop(term.name + mark, {}) for term in terms]
-        entries = {
-            key: stack([adapted(key, own[key], *home) for own in states]) for key in states[0]
-        }
+        entries = {key: stack([adapted(key, x[key], *home) for x in states]) for key in states[0]}
         self.keep(ProxState.of(entries))
 
     def rows(self) -> Tensor:
@@ -187,9 +185,8 @@ class Proximal(Attached):
         self._first_products: dict[Batch, Tensor] = {}
         groups = optimizer.param_groups
         # Under plain SGD the spring is applied after the step, in place of joining the gradient.
-        self._implicit = isinstance(optimizer, torch.optim.SGD) and not any(
-            group["momentum"] for group in groups
-        )
+        is_sgd = isinstance(optimizer, torch.optim.SGD)
+        self._implicit = is_sgd and not any(group["momentum"] for group in groups)
         for batches in self._turns:
             for batch in batches:
                 lr = groups[self.group_of[batch.terms[0].name]].get("lr")
@@ -234,15 +231,8 @@ class Proximal(Attached):
     @torch.no_grad()
     def finish(self) -> None:
         """Apply what is pending of the prox, with no optimizer."""
-        own = {
-            weight.parameters()[0] for term in self.selection.current() for weight in term.weights
-        }
-        modes = [
-            mode
-            for mode in self.peers or [self]
-            if isinstance(mode, Proximal)
-            and any(w.parameters()[0] in own for t in mode.selection.current() for w in t.weights)
-        ]
+        own, peers = self._parameters(), self.peers or [self]
+        modes = [one for one in peers if isinstance(one, Proximal) and own & one._parameters()]
         if len(modes) == 1 and len(parts_of(self.penalty)) == 1:
             if batches := self._to_finish(singly=False):
                 self._driver.close(batches, self._divide, final=True)
@@ -251,11 +241,12 @@ class Proximal(Attached):
             if any(p in own for batch in group for p in batch.parameters):
                 finish_together(self._driver, group)
 
+    def _parameters(self) -> set[Tensor]:
+        return {w.parameters()[0] for term in self.selection.current() for w in term.weights}
+
     def _to_finish(self, singly: bool) -> list[Batch]:
         """Plan for the terms that have had a prox or are under a constraint, and return them."""
-        started = {
-            name.partition("#")[0] for name, own in self.saved().items() if "subgradient" in own
-        }
+        started = {key.partition("#")[0] for key, x in self.saved().items() if "subgradient" in x}
         terms = [
             term
             for term in self.selection.current()
@@ -264,7 +255,5 @@ class Proximal(Attached):
         if not terms:
             return []
         self.replan(terms, singly)
-        is_penalised = started and not self.traits.is_constraint
-        return list(
-            itertools.chain(*self._active(self.clock.for_last_step() if is_penalised else 0))
-        )
+        alpha = self.clock.for_last_step() if started and not self.traits.is_constraint else 0
+        return list(itertools.chain(*self._active(alpha)))

@@ -4,7 +4,7 @@ import math
 import sys
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -72,7 +72,8 @@ class Watcher:
         self._depth = max(1, steps_under_way(optimizer)) if self._depth else 1
         if self._depth > 1:
             return None
-        self._updating, closure = False, _closure(args, kwargs)
+        self._updating = False
+        closure = args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
         # GradScaler tells a fused optimizer, through this attribute, to skip a step.
         if (overflow := getattr(optimizer, "found_inf", None)) is not None:
             refuse_capture(overflow.device, "it must read whether GradScaler skips the step")
@@ -150,12 +151,7 @@ def steps_under_way(optimizer: Optimizer) -> int:
 
 
 def has_gradient(optimizer: Optimizer) -> bool:
-    return next(_gradients(optimizer), None) is not None
-
-
-def _gradients(optimizer: Optimizer) -> Iterator[Tensor]:
-    for group in optimizer.param_groups:
-        yield from (p.grad for p in group["params"] if p.grad is not None)
+    return any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
 
 
 def _is_dummy(optimizer: Optimizer, args: tuple, kwargs: dict) -> bool:
@@ -164,14 +160,11 @@ def _is_dummy(optimizer: Optimizer, args: tuple, kwargs: dict) -> bool:
     That is ``step(None)`` with learning rates and gradients of 0. The gradients are read last.
     """
     rates = (group.get("lr") for group in optimizer.param_groups)
+    gradients = (p.grad for g in optimizer.param_groups for p in g["params"] if p.grad is not None)
     return (
         (len(args) > 1 or "closure" in kwargs)
         and not optimizer.state
         and all(getattr(lr, "is_cpu", True) and lr == 0 for lr in rates)
         and has_gradient(optimizer)
-        and not any(g.is_sparse or g.is_meta or whole(g.norm()) for g in _gradients(optimizer))
+        and not any(g.is_sparse or g.is_meta or whole(g.norm()) for g in gradients)
     )
-
-
-def _closure(args: tuple, kwargs: dict) -> Callable[[], Any] | None:
-    return args[1] if len(args) > 1 and callable(args[1]) else kwargs.get("closure")
