@@ -35,7 +35,7 @@ def test_a_matrix_worked_by_hand(device):
     ]
     assert json.loads(json.dumps(found))[0]["rank"] == 2
     assert found.scalars("reg")["reg/w/rank"] == 2.0
-    assert len(found.scalars()) == 6
+    assert len(found.scalars()) == 7
 
 
 def test_tiled_cosines_of_a_batch(monkeypatch):

@@ -7,9 +7,8 @@ import torch
 from sklearn.base import BaseEstimator
 
 from torchortho._core.storage import Versioned
-from torchortho.penalties._base import Penalty
+from torchortho.penalties._base import Penalty, check_penalty
 from torchortho.penalties._spectral import SpectralKSupportNorm
-from torchortho.solvers._solve import check_penalty
 
 
 def own_penalty(penalty: Any) -> Penalty:

@@ -14,7 +14,7 @@ from torchortho._core.layouts import Layout, as_matrix
 from torchortho._core.numerics import working
 from torchortho._prox_step.checks import check_fixed, check_gradient
 from torchortho._prox_step.state import Shape, adapted, check_entries
-from torchortho.penalties._base import Penalty
+from torchortho.penalties._base import check_penalty
 from torchortho.penalties._traits import traits_of
 
 Group = dict[str, Any]
@@ -94,16 +94,7 @@ class PenalizedOptimizer(torch.optim.Optimizer):
 
     def _check_penalty(self, group: Group) -> None:
         penalty = group[self._object]
-        if not isinstance(penalty, Penalty):
-            raise TypeError(
-                f"{self._object} must be an instance of torchortho.Penalty, such as TraceNorm(); "
-                f"got {penalty!r}."
-            )
-        if penalty.reduction != "sum":
-            raise ValueError(
-                f"An optimizer needs reduction='sum', but the {self._object} has "
-                f"reduction={penalty.reduction!r}."
-            )
+        check_penalty(penalty, self._object)
         check_fixed(penalty)
         seen = set()
         for param in group["params"]:

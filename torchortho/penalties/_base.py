@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Self
 
 import torch
@@ -207,3 +208,14 @@ def value_and_subgradient(penalty: Penalty, W: Tensor) -> tuple[Tensor, Tensor]:
             "torch operations, without detach, item or NumPy; or define prox, and use that."
         )
     return value, torch.zeros_like(W) if gradient is None else gradient
+
+
+def check_penalty(penalty: object, name: str = "penalty") -> None:
+    """Raise unless this is a penalty that sums over its batch."""
+    if not isinstance(penalty, Penalty):
+        raise TypeError(
+            f"{name} must be an instance of torchortho.Penalty, such as TraceNorm(), but "
+            f"got {penalty!r}." + " For the strength, pass alpha=." * isinstance(penalty, Real)
+        )
+    if (reduction := getattr(penalty, "reduction", "sum")) != "sum":
+        raise ValueError(f"{name} needs reduction='sum', but has {reduction!r}.")

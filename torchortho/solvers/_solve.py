@@ -14,7 +14,7 @@ from torchortho import optim
 from torchortho._core import checks
 from torchortho._core.numerics import full_precision
 from torchortho.losses._base import Custom, Datafit, Loss, as_weight, datafit_of
-from torchortho.penalties._base import Penalty
+from torchortho.penalties._base import Penalty, check_penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.solvers import _gradient
 from torchortho.solvers._admm import admm
@@ -95,17 +95,6 @@ def _weight_of(init: Tensor | np.ndarray | Solution) -> Tensor:
 
 def _kind(value: object) -> str:
     return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-
-
-def check_penalty(penalty: Any) -> None:
-    """Raise unless ``penalty`` is one that sums over its batch."""
-    if not isinstance(penalty, Penalty):
-        raise TypeError(
-            f"penalty must be a Penalty instance such as TraceNorm(), but got {_kind(penalty)}."
-            + " For the strength, pass alpha=." * isinstance(penalty, (int, float))
-        )
-    if penalty.reduction != "sum":
-        raise ValueError(f'penalty needs reduction="sum", but has {penalty.reduction!r}.')
 
 
 def check_terms(loss: Any, penalty: Any, init: Start) -> Datafit:

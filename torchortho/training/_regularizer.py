@@ -15,7 +15,7 @@ from torchortho._core import checks
 from torchortho._core.warn import warn_caller
 from torchortho._model.names import Selector
 from torchortho._model.select import Layouts, select_weights
-from torchortho.penalties._base import Penalty
+from torchortho.penalties._base import Penalty, check_penalty
 from torchortho.penalties._traits import traits_of
 from torchortho.training import _state
 from torchortho.training._calibrate import calibrated
@@ -137,7 +137,6 @@ class Regularizer:
             warn_caller(
                 "This Regularizer is attached to an optimizer, so adding reg() to the loss would "
                 "count the penalty twice. To log its value, call it under torch.no_grad().",
-                stacklevel=2,
             )
         elif training and not any(term.parameters() for term in terms):
             warn_caller(
@@ -267,16 +266,7 @@ def check_arguments(model: object, penalty: object) -> None:
             f"model must be a torch.nn.Module with weights, but got {type(model).__name__}; "
             "the call is Regularizer(model, penalty)."
         )
-    if not isinstance(penalty, Penalty):
-        raise TypeError(
-            "penalty must be an instance of torchortho.Penalty, such as "
-            f"torchortho.TraceNorm(), but got {penalty!r}."
-        )
-    if getattr(penalty, "reduction", "sum") != "sum":
-        raise ValueError(
-            f"Regularizer needs a penalty with reduction='sum', but got {penalty.reduction!r}; "
-            "scale alpha instead."
-        )
+    check_penalty(penalty)
 
 
 def _choose(model: nn.Module, reference: Reference, joined: bool, **selectors: Any) -> Chosen:

@@ -78,7 +78,6 @@ class Attacher:
         warn_caller(
             f"{checkpoint} has no state for {self._regularizer.penalty!r} on these weights, so the "
             f"regularizer goes on from step {step} with a fresh state.",
-            stacklevel=3,
         )
 
     def _attach(self, optimizers: Sequence[Optimizer]) -> None:

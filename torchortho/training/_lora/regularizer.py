@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from torchortho._core import checks
 from torchortho._core.layouts import Layout
@@ -22,7 +21,7 @@ from torchortho.training._clock import Alpha, Clock
 from torchortho.training._lora.terms import Crossed, Product
 from torchortho.training._reference import Reference, refer
 from torchortho.training._regularizer import Regularizer, check_arguments
-from torchortho.training._run import Handle, Run
+from torchortho.training._run import Run
 from torchortho.training._selection import Chosen, Selection
 from torchortho.training._terms import Term
 
@@ -76,23 +75,6 @@ class LoRARegularizer(Regularizer):
         choose = functools.partial(_choose, adapter=adapter, against=against, factor=factor)
         chosen = Selection(model, choose, select=select, exclude=exclude, reference=reference)
         self._run = Run(penalty, chosen, Clock(alpha))
-
-    def attach(
-        self,
-        optimizer: Optimizer,
-        mode: str = "grad",
-        *,
-        every: int = 1,
-        ramp: int = 0,
-        process_group: Any = None,
-    ) -> Handle:
-        """As ``Regularizer.attach``, where ``mode`` is ``"grad"`` or ``"decoupled"``."""
-        if mode == "prox":
-            raise ValueError(
-                "A penalty on B A, or against other adapters, has no prox in terms of the "
-                "factors; use mode='grad' or mode='decoupled'."
-            )
-        return super().attach(optimizer, mode, every=every, ramp=ramp, process_group=process_group)
 
 
 def _choose(

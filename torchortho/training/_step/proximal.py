@@ -20,7 +20,7 @@ from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import parts_of, traits_of
 from torchortho.training._step.modes import Attached
 from torchortho.training._step.plan import Plan, accumulate
-from torchortho.training._terms import Term, value_of
+from torchortho.training._terms import Joined, Term, value_of
 
 # The most entries in a batch on the CPU, where a prox's copies should stay in the cache.
 _PROX_ENTRIES = 2**21
@@ -139,6 +139,11 @@ class Proximal(Attached):
                     "mode='grad', or remove the parametrization."
                 )
         for term in terms:
+            if type(term) not in (Term, Joined):
+                raise ValueError(
+                    "A penalty on B A, or against other adapters, has no prox in terms of the "
+                    "factors; use mode='grad' or mode='decoupled'."
+                )
             if 0 < len(term.parameters()) < len(term.weights):
                 raise ValueError(
                     f"mode='prox' moves all the rows of {term.name}, but some of those weights are "
@@ -231,8 +236,8 @@ class Proximal(Attached):
     @torch.no_grad()
     def finish(self) -> None:
         """Apply what is pending of the prox, with no optimizer."""
-        own, peers = self._parameters(), self.peers or [self]
-        modes = [one for one in peers if isinstance(one, Proximal) and own & one._parameters()]
+        own, peers = self._held_weights(), self.peers or [self]
+        modes = [one for one in peers if isinstance(one, Proximal) and own & one._held_weights()]
         if len(modes) == 1 and len(parts_of(self.penalty)) == 1:
             if batches := self._to_finish(singly=False):
                 self._driver.close(batches, self._divide, final=True)
@@ -241,7 +246,7 @@ class Proximal(Attached):
             if any(p in own for batch in group for p in batch.parameters):
                 finish_together(self._driver, group)
 
-    def _parameters(self) -> set[Tensor]:
+    def _held_weights(self) -> set[Tensor]:
         return {w.parameters()[0] for term in self.selection.current() for w in term.weights}
 
     def _to_finish(self, singly: bool) -> list[Batch]:
