@@ -96,14 +96,14 @@ def test_after_training_with_a_group_penalty(select, layout):
 
 
 def slow_elimination(hidden, W, width, damping):
-    """Try dropping each unit in turn, refit by ridge regression, and drop the best."""
-    C = hidden.T @ hidden
+    """Try dropping each unit in turn, refit by ridge regression, and keep the least relative error."""
+    C, sizes = hidden.T @ hidden, (hidden @ W.T).square().sum(0)
     C = C + damping * C.diag().diag()
 
     def refit(kept):
         new = torch.zeros_like(W)
         new[:, kept] = torch.linalg.solve(C[kept][:, kept], C[kept] @ W.T).T
-        return ((W - new) @ C @ (W - new).T).trace(), kept, new[:, kept]
+        return (((W - new) @ C @ (W - new).T).diag() / sizes).sum(), kept, new[:, kept]
 
     kept = list(range(len(C)))
     while len(kept) > width:

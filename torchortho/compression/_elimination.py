@@ -2,7 +2,8 @@
 
 This is Hassibi and Stork's optimal brain surgeon (1993), applied to whole units. Let C be the
 units' covariance, and P the inverse of C + λ·diag C. Dropping unit j and refitting the others by
-least squares adds ‖W[:, j]‖² / P[j, j] to the squared error of the layer's outputs.
+least squares adds ‖W[:, j]‖² / P[j, j] to the squared error of the layer's outputs. W's rows are
+first scaled to outputs of one size, or a transformer's few huge channels would decide alone.
 """
 
 import functools
@@ -22,6 +23,8 @@ _STEP = 0.03
 _LEAST_DAMPING = 1e-4
 #: The share of the mean variance below which a unit counts as constant.
 _CONSTANT = 1e-10
+#: The share of the median variance below which an output is not scaled up any further.
+_SMALL = 0.01
 
 
 class Statistics(Reader):
@@ -71,11 +74,12 @@ class Statistics(Reader):
         floor = _CONSTANT * nonzero(C.diagonal().mean())
         # A dead unit goes before one that merely did not fire on these batches.
         dead = block.zero_rows().any(0).to(device) & (C.diagonal() < floor)
-        scale = (C.diagonal() + floor).sqrt()
+        scale, outputs = (C.diagonal() + floor).sqrt(), (W @ C * W).sum(1, keepdim=True)
+        W = W / (sizes := nonzero(outputs.maximum(_SMALL * outputs.median())).sqrt())
         C = C.div_(scale).div_(scale.unsqueeze(1))
         C.diagonal().add_(max(_LEAST_DAMPING, caution * block.width / max(1, seen)))
         kept, W = _eliminate(W * scale * ~dead, torch.linalg.cholesky(C).cholesky_inverse(), width)
-        return kept.to(means.device), W / scale[kept], means
+        return kept.to(means.device), W * sizes / scale[kept], means
 
 
 def _eliminate(W: Tensor, P: Tensor, width: int) -> tuple[Tensor, Tensor]:
