@@ -91,7 +91,7 @@ def test_with_a_loss_the_cut_is_optimal_in_both_metrics(widths, device):
     recorder = recorded(layer, [x], lambda model, x: (model(x) * gradients).sum())
     ((matrix, basis),) = recorder.bases.items()
     cut = weighted_cut(basis, recorder.moments(matrix), 1e-6)
-    left, right = basis.factors(layer.weight.detach(), 4, cut.outward, cut.inward)
+    left, right = basis.factors(4, cut.outward, cut.inward)
     # The cost is ‖G ΔW Xᵀ‖², whose least value at rank 4 is the tail of G W Xᵀ's spectrum.
     least = torch.linalg.svdvals(gradients @ layer.weight @ x.T)[4:].square().sum().item()
     cost = (gradients @ (layer.weight - (left @ right).float()) @ x.T).square().sum().item()

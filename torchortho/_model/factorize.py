@@ -1,6 +1,5 @@
 """A weight as the product of two thin factors, and a layer as two thin layers."""
 
-import warnings
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from torchortho._core import checks
 from torchortho._core.numerics import accumulator, fixed_noise, full_precision, nonzero
+from torchortho._core.warn import warn_caller
 from torchortho._linalg import Decomposition
 from torchortho._linalg.rank import numerical_rank
 from torchortho._model.shards import whole
@@ -19,7 +19,7 @@ class Basis:
     """The left singular vectors U and the singular values of a weight that is read as rows."""
 
     def __init__(self, rows: Tensor) -> None:
-        self.dtype, self.shape = rows.dtype, tuple(rows.shape)
+        self.rows = rows = rows.detach()
         rows = rows.cpu() if rows.is_mps else rows
         tall = rows.shape[-2] > rows.shape[-1]
         exact = rows.dtype == torch.float64
@@ -32,10 +32,11 @@ class Basis:
 
     def rank(self, tol: float | None = None, noise: Tensor | None = None) -> int:
         """Return the numerical rank, but at least 1. Of a stack of matrices, return the largest."""
-        return max(1, int(numerical_rank(self.sigma, self.shape, self.dtype, tol, noise).max()))
+        ranks = numerical_rank(self.sigma, tuple(self.rows.shape), self.rows.dtype, tol, noise)
+        return max(1, int(ranks.max()))
 
     def factors(
-        self, rows: Tensor, rank: int, outward: Tensor | None = None, inward: Tensor | None = None
+        self, rank: int, outward: Tensor | None = None, inward: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Return two factors of U P Uᵀ W, with lengths as balanced as those of U√Σ and √Σ Vᵀ.
 
@@ -46,7 +47,7 @@ class Basis:
         with full_precision(U.device):
             left = U[..., :rank] if outward is None else U @ outward[..., :rank].to(U)
             reader = left.mT if inward is None else inward[..., :rank, :].to(U) @ U.mT
-            right = reader @ rows.to(U)
+            right = reader @ self.rows.to(U)
         right_norms, left_norms = (
             nonzero(x.norm(dim=-1, keepdim=True, dtype=torch.float64)) for x in (right, left.mT)
         )
@@ -69,9 +70,7 @@ def factorize(
     one that transformers will save, use ``torchortho.compression.compress``.
 
     Args:
-        layer: ``nn.Linear`` or GPT-2's ``Conv1D``, which give two ``nn.Linear``; a convolution,
-            grouped or transposed too, which gives a narrow one and then a 1 × 1 convolution; or an
-            embedding, which gives a narrow one and then a projection.
+        layer: A linear layer, GPT-2's ``Conv1D``, a convolution of any kind, or an embedding.
         rank: Keep this many singular values (in each group): the best approximation of that rank.
         tol: Or drop the singular values up to ``tol`` times the largest.
 
@@ -98,19 +97,17 @@ def factorize(
     full = min(weight.shape[-2:])
     if rank is not None and checks.integer("rank", rank) > full:
         raise ValueError(f"rank must be at most {full} for rows {weight.shape}; got {rank}.")
-    rows = weight.rows().detach()
-    basis = Basis(rows)
+    basis = Basis(weight.rows())
     if rank is None:
         rank = basis.rank(tol)
         if rank * sum(weight.shape[-2:]) >= weight.shape[-2] * weight.shape[-1]:
-            warnings.warn(
+            warn_caller(
                 f"The weight, of shape {weight.shape}, has rank {rank}, so two layers are no "
                 "smaller than one. Train with mode='prox' and a larger alpha, or pass tol= or "
-                "rank= to approximate.",
-                stacklevel=2,
+                "rank= to approximate."
             )
     thin: Any = thin_layer(weight, rank)
-    thin.fill("weight", *basis.factors(rows, rank))
+    thin.fill("weight", *basis.factors(rank))
     bias = getattr(thin, "bias", None)
     if bias is not None:
         thin[1].bias = nn.Parameter(whole(bias).detach().clone(), bias.requires_grad)

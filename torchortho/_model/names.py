@@ -12,7 +12,7 @@ from torch import Tensor, nn
 Single = str | nn.Module | type[nn.Module] | Callable[[str, nn.Module], bool]
 Selector = Single | Sequence[Single] | None
 #: A module's name and the module, after those of every module that contains it.
-Path = Sequence[tuple[str, nn.Module]]
+Path = tuple[tuple[str, nn.Module], ...]
 
 # The children that compile, FSDP1 and activation checkpointing put between a name's parts.
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_forward_module")
@@ -25,7 +25,7 @@ def join(*parts: str) -> str:
 class Place(NamedTuple):
     """A module, after every module that contains it, each with its name."""
 
-    path: tuple[tuple[str, nn.Module], ...]
+    path: Path
 
     @property
     def name(self) -> str:
@@ -77,11 +77,6 @@ def parse(name: str, selector: object) -> list[Single]:
     return parts
 
 
-def is_specific(part: Single) -> bool:
-    """Say whether a selector names layers of one model, so that matching none is a mistake."""
-    return isinstance(part, (str, nn.Module))
-
-
 def shown(part: object) -> str:
     """Describe a selector in one line."""
     return f"<a {type(part).__name__}>" if isinstance(part, nn.Module) else repr(part)
@@ -90,11 +85,6 @@ def shown(part: object) -> str:
 def some(names: Sequence[str]) -> str:
     """List the first few names."""
     return ", ".join(names[:4]) + f" and {len(names) - 4} more" * (len(names) > 4)
-
-
-def matches(part: Single, place: Place, weight_name: str | None = None) -> bool:
-    """Say whether a selector covers a module. All but a function reach what lies within."""
-    return bool(Index([(place.path, weight_name)]).find(part))
 
 
 class Index:
@@ -126,7 +116,7 @@ class Index:
         """Do `find` for the argument ``what``. A name or a module that finds nothing raises."""
         parts = parse(what, selector)
         for part in parts:
-            if is_specific(part) and not self._find(part):
+            if isinstance(part, (str, nn.Module)) and not self._find(part):
                 raise ValueError(self.no_match(what, part, noun))
         return self.find(*parts)
 

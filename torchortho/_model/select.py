@@ -4,7 +4,6 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from operator import gt
 from typing import Any, NamedTuple
 
@@ -12,27 +11,9 @@ from torch import Tensor, nn
 
 from torchortho._core.layouts import Layout, LayoutName
 from torchortho._core.warn import warn_caller
+from torchortho._model import kinds
 from torchortho._model.gain import gain_factor
-from torchortho._model.kinds import (
-    EMBEDDINGS,
-    RECURRENT,
-    TRANSPOSED,
-    derives_from,
-    known_layout,
-    packed_matrices,
-)
-from torchortho._model.names import (
-    Index,
-    Place,
-    Selector,
-    Single,
-    join,
-    matches,
-    parse,
-    places,
-    shown,
-    some,
-)
+from torchortho._model.names import Index, Place, Selector, Single, join, parse, places, shown, some
 from torchortho._model.shards import whole
 from torchortho._model.weight import Weight, computed_weights, parameters_behind
 
@@ -48,11 +29,15 @@ _PASSED_OVER = 0.1
 
 
 class _Candidate(NamedTuple):
-    """One name of a weight. A tied weight has several."""
+    """One name of a weight, and what the choice of its rows depends on. A tied one has several."""
 
     place: Place
     attribute: str
     leaves: list[Tensor]
+    given: Layout = Layout()
+    #: Whether the penalty is a bound on the layer's gain, and nothing else.
+    is_bound: bool = False
+    is_tied: bool = False
 
     @property
     def name(self) -> str:
@@ -64,13 +49,16 @@ class _Candidate(NamedTuple):
 
     @property
     def known(self) -> Layout | None:
-        if isinstance(self.place.module, RECURRENT) and self.attribute.startswith("weight_"):
+        if isinstance(self.place.module, kinds.RECURRENT) and self.attribute.startswith("weight_"):
             return Layout("linear")
-        return known_layout(self.place.module, self.attribute)
+        return kinds.known_layout(self.place.module, self.attribute)
 
     @property
     def trainable(self) -> bool:
         return any(leaf.requires_grad for leaf in self.leaves)
+
+
+Candidates = list[_Candidate]
 
 
 def _candidates(model: nn.Module, vectors: bool = False) -> Iterator[_Candidate]:
@@ -105,7 +93,7 @@ def _is_vector(tensor: Tensor) -> bool:
     return not nn.parameter.is_lazy(tensor) and tensor.ndim == 1
 
 
-def _with_vectors(model: nn.Module, parts: Sequence[Single]) -> list[_Candidate]:
+def _with_vectors(model: nn.Module, parts: Sequence[Single]) -> Candidates:
     """Return the matrices, and the one-axis weights of each selector that covers no matrix."""
     matrices, vectors = list(_candidates(model)), list(_candidates(model, vectors=True))
     index, taken = _index(matrices), []
@@ -116,11 +104,11 @@ def _with_vectors(model: nn.Module, parts: Sequence[Single]) -> list[_Candidate]
     return sorted([*matrices, *taken], key=lambda c: order[c.place.name])
 
 
-def _index(candidates: Sequence[_Candidate]) -> Index:
+def _index(candidates: Candidates) -> Index:
     return Index((c.place.path, c.name) for c in candidates)
 
 
-def _covered(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+def _covered(parts: Sequence[Single], candidates: Candidates) -> Candidates:
     return [candidates[position] for position in _index(candidates).find(*parts)] if parts else []
 
 
@@ -128,13 +116,11 @@ def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
     """Refuse a selector that stops at a PEFT layer, for it may mean B A or each factor."""
     path = candidate.place.path
     for depth, (name, module) in enumerate(path):
-        if not (hasattr(module, "lora_A") and derives_from(module, "BaseTunerLayer", "peft")):
+        if not (hasattr(module, "lora_A") and kinds.derives_from(module, "BaseTunerLayer", "peft")):
             continue
-        layer = Place(path[depth : depth + 1])
-        others = Place(path[:depth] + path[depth + 1 :] or path)
-        if any(matches(part, layer) for part in parts) and not any(
-            matches(part, others, candidate.name) for part in parts
-        ):
+        layer, others = path[depth : depth + 1], path[:depth] + path[depth + 1 :] or path
+        covered = Index([(layer, None), (others, candidate.name)]).find(*parts)
+        if covered == [0]:  # The layer itself, and nothing around or within it.
             raise ValueError(
                 f"{name} is a PEFT layer, whose `.weight` is the frozen base weight. Select "
                 "its factors with '*.lora_A.*' or '*.lora_B.*'; for the product B A, or for "
@@ -142,8 +128,8 @@ def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
             )
 
 
-def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
-    embedded = {c.identity for c in candidates if isinstance(c.place.module, EMBEDDINGS)}
+def _default(candidates: Candidates) -> Candidates:
+    embedded = {c.identity for c in candidates if isinstance(c.place.module, kinds.EMBEDDINGS)}
     chosen = [c for c in candidates if c.known and c.identity not in embedded]
     if not chosen:
         raise ValueError(
@@ -153,9 +139,7 @@ def _default(candidates: Sequence[_Candidate]) -> list[_Candidate]:
     return chosen
 
 
-def _check_coverage(
-    weights: Sequence[Weight], exclude: Selector, candidates: Sequence[_Candidate]
-) -> None:
+def _check_coverage(weights: Sequence[Weight], exclude: Selector, candidates: Candidates) -> None:
     """Warn if the default selection has passed over large weights that nobody excluded."""
     settled = [c for c in candidates if c.known] + _covered(parse("exclude", exclude), candidates)
     known = {c.identity for c in settled}
@@ -171,7 +155,7 @@ def _check_coverage(
         )
 
 
-def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list[_Candidate]:
+def _selected(parts: Sequence[Single], candidates: Candidates) -> Candidates:
     index = _index(candidates)
     chosen = [candidates[position] for position in index.require("select", parts, _WEIGHT)]
     if not chosen:
@@ -192,21 +176,12 @@ def _selected(parts: Sequence[Single], candidates: Sequence[_Candidate]) -> list
     return chosen
 
 
-class Reading(NamedTuple):
-    """What the choice of a weight's rows depends on, besides its layer."""
-
-    layout: Layout = Layout()
-    #: Whether the penalty is a bound on the layer's gain, and nothing else.
-    is_bound: bool = False
-    is_tied: bool = False
-
-
-def _weight(candidate: _Candidate, reading: Reading) -> Weight:
+def _weight(candidate: _Candidate) -> Weight:
     """Settle a weight's layout: the one given, or else its layer's own."""
     name, module, attribute = candidate.name, candidate.place.module, candidate.attribute
     if any(nn.parameter.is_lazy(leaf) for leaf in candidate.leaves):
         raise ValueError(f"{name} belongs to a lazy layer; run one forward pass first.")
-    given, layout = reading.layout, candidate.known
+    given, layout = candidate.given, candidate.known
     if layout is None and all(map(_is_vector, candidate.leaves)):
         weight = Weight(name, module, attribute, Layout())
     elif given.name not in (None, *_RELATIVE):
@@ -219,35 +194,36 @@ def _weight(candidate: _Candidate, reading: Reading) -> Weight:
             "'batch' for (E, out, in), 'batch_inputs_first' for (E, in, out), or 'conv'."
         )
     else:
-        read = partial(Weight, name, module, attribute, packed=packed_matrices(module, attribute))
-        weight = read(layout)
+        packed = kinds.packed_matrices(module, attribute)
+        weight = Weight(name, module, attribute, layout, packed)
         columns = given.name == "columns" or (given.name == "wide" and gt(*weight.shape[-2:]))
         if columns or given.block:
-            weight = read(replace(layout, columns=columns, block=given.block))
+            layout = replace(layout, columns=columns, block=given.block)
+            weight = Weight(name, module, attribute, layout, packed)
         if not given.block:
-            weight = _as_its_layer_acts(weight, reading)
+            weight = _as_its_layer_acts(weight, candidate.is_bound, candidate.is_tied)
     weight.has_layout = given != Layout()
     return weight
 
 
-def _as_its_layer_acts(weight: Weight, reading: Reading) -> Weight:
+def _as_its_layer_acts(weight: Weight, is_bound: bool, is_tied: bool) -> Weight:
     """Allow for a convolution's overlapping patches, and for an embedding's padding."""
     module: Any = weight.module
-    if reading.is_bound and isinstance(module, TRANSPOSED):
+    if is_bound and isinstance(module, kinds.TRANSPOSED):
         # The filters of its adjoint give the closer bound.
         shape, adjoint = weight.shape, Layout("conv", module.groups)
         weight = Weight(weight.name, module, weight.attribute, adjoint)
         weight.former_shape = shape
     weight.bound_factor = gain_factor(module, weight.layout)
     # An output layer that shares the table does train the padding row.
-    if isinstance(module, EMBEDDINGS) and module.padding_idx is not None and not reading.is_tied:
+    if isinstance(module, kinds.EMBEDDINGS) and module.padding_idx is not None and not is_tied:
         table = whole(weight.tensor().detach())
         if len(table) > 1 and (table.is_meta or not table[module.padding_idx].any()):
             weight.leave_out(module.padding_idx)
     return weight
 
 
-def _layouts(layout: Layouts, chosen: Sequence[_Candidate]) -> dict[tuple[int, ...], Layout]:
+def _layouts(layout: Layouts, chosen: Candidates) -> dict[tuple[int, ...], Layout]:
     """Return the layout given for each weight; in a mapping, the first key to match wins."""
     given: dict[tuple[int, ...], Layout] = {}
     index = _index(chosen)
@@ -269,16 +245,13 @@ def all_weights(model: nn.Module, layout: LayoutName) -> list[Weight]:
     found = {c.identity: c for c in _candidates(model)}.values()
     known = [c for c in found if c.known is not None]
     # A picture shows every row, as if no padding could be left out.
-    reading = Reading(Layout.parse(layout, _RELATIVE), is_tied=True)
-    return [_weight(c, reading) for c in known or found]
+    given = Layout.parse(layout, _RELATIVE)
+    return [_weight(c._replace(given=given, is_tied=True)) for c in known or found]
 
 
 def _without(
-    exclude: Selector,
-    model: nn.Module,
-    chosen: Sequence[_Candidate],
-    candidates: Sequence[_Candidate],
-) -> list[_Candidate]:
+    exclude: Selector, model: nn.Module, chosen: Candidates, candidates: Candidates
+) -> Candidates:
     # A bias, or a layer that has no weight, may be excluded too.
     named = [(c.place.path, c.name) for c in [*candidates, *_candidates(model, vectors=True)]]
     items = named + [(place.path, None) for place in places(model)]
@@ -312,8 +285,8 @@ def select_ties(model: nn.Module, select: Selector, exclude: Selector) -> list[l
 class Frozen:
     """A selected weight that is frozen. Nothing of it is checked unless it comes to be trained."""
 
-    def __init__(self, candidate: _Candidate, reading: Reading) -> None:
-        self._candidate, self._reading = candidate._replace(leaves=[]), reading
+    def __init__(self, candidate: _Candidate) -> None:
+        self._candidate = candidate._replace(leaves=[])
         self.name, self.slot = candidate.name, (candidate.place.module, candidate.attribute)
         leaves = set(candidate.identity)
         owners = [own._parameters for own in candidate.place.module.modules()]
@@ -324,7 +297,7 @@ class Frozen:
 
     def weight(self) -> Weight:
         leaves = [own[key] for own, key in self.slots]
-        return _weight(self._candidate._replace(leaves=leaves), self._reading)
+        return _weight(self._candidate._replace(leaves=leaves))
 
 
 def select_weights(
@@ -342,25 +315,19 @@ def select_weights(
     kept = _without(exclude, model, chosen, candidates)
 
     given = _layouts(layout, kept)
+    holders = {(c.identity, c.place.module) for c in candidates}
+    uses = Counter(identity for identity, _ in holders)
     unique: dict[tuple[int, ...], _Candidate] = {}
-    for candidate in kept:
-        if candidate.trainable and candidate.identity not in unique:
-            unique[candidate.identity] = candidate
-    if not unique:
+    for c in kept:
+        own, is_tied = given.get(c.identity, Layout()), uses[c.identity] > 1
+        unique.setdefault(c.identity, c._replace(given=own, is_bound=is_bound, is_tied=is_tied))
+    weights = [_weight(c) for c in unique.values() if c.trainable]
+    if not weights:
         raise ValueError(
             f"Every selected weight is frozen ({some([c.name for c in kept])}), so the penalty "
             "would do nothing. Select weights with requires_grad=True; in a PEFT model those are "
             "'*.lora_A.*' and '*.lora_B.*'."
         )
-    holders = Counter(
-        identity for identity, _ in {(c.identity, c.place.module) for c in candidates}
-    )
-
-    def reading(c: _Candidate) -> Reading:
-        return Reading(given.get(c.identity, Layout()), is_bound, holders[c.identity] > 1)
-
-    weights = [_weight(c, reading(c)) for c in unique.values()]
     if select is None:
         _check_coverage(weights, exclude, candidates)
-    frozen = {c.identity: c for c in reversed(kept) if not c.trainable}
-    return weights, [Frozen(c, reading(c)) for c in reversed(frozen.values())]
+    return weights, [Frozen(c) for c in unique.values() if not c.trainable]

@@ -30,16 +30,13 @@ def whole(tensor: Any) -> Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor()
 
 
-def shard_like(tensor: Tensor, model: Any) -> Tensor:
+def shard_like(tensor: Tensor, model: Any, placements: Any = None) -> Tensor:
     """Keep the part of ``tensor``, which every rank holds, that this rank has of ``model``."""
     if not is_sharded(model):
         return tensor
-    return _distribute(tensor, model, model.placements)
-
-
-def _distribute(tensor: Tensor, model: Any, placements: Any) -> Tensor:
     from torch.distributed.tensor import distribute_tensor
 
+    placements = placements or model.placements
     parts = distribute_tensor(tensor, model.device_mesh, placements, src_data_rank=None)
     return parts.to(model.device)
 
@@ -77,7 +74,7 @@ def spread(tensor: Tensor, model: Any) -> Tensor:
     from torch.distributed.tensor import Shard
 
     placements = [p if p.is_replicate() else Shard(tensor.ndim - 1) for p in model.placements]
-    return _distribute(tensor, model, placements)
+    return shard_like(tensor, model, placements)
 
 
 def check_unsliced(name: str, module: nn.Module, parameter: Tensor) -> None:

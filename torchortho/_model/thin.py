@@ -252,17 +252,15 @@ def obstacle(layer: Any) -> str | None:
             return "computes its table"
     # These embeddings of transformers only multiply the result by a constant.
     scaled = type(layer).__name__.endswith("ScaledWordEmbedding") and len(layer._parameters) == 1
-    conv1d = derives_from(layer, "Conv1D", "transformers")
-    base = next(c for c in type(layer).__mro__ if c.__name__ == "Conv1D") if conv1d else kind
     methods = ("forward", "_conv_forward")
-    inherited = all(getattr(type(layer), m, None) is getattr(base, m, None) for m in methods)
+    inherited = all(getattr(type(layer), m, None) is getattr(kind, m, None) for m in methods)
     return None if inherited or scaled else "has a forward pass of its own"
 
 
 def _kind(layer: nn.Module) -> Any:
-    """Return the plain layer of torch that computes as this one does, or None."""
+    """Return the class of plain layer from which this one derives, or None."""
     if derives_from(layer, "Conv1D", "transformers"):
-        return nn.Linear
+        return next(kind for kind in type(layer).__mro__ if kind.__name__ == "Conv1D")
     kinds = (nn.Linear, *CONVOLUTIONS, *TRANSPOSED, *EMBEDDINGS)
     return next((kind for kind in kinds if isinstance(layer, kind)), None)
 
@@ -280,10 +278,8 @@ def thin_layer(weight: Weight, rank: int) -> Factored:
     thin: Any
     if isinstance(layer, EMBEDDINGS):
         rows, width = weight.shape
-        thin = ThinEmbedding(
-            _narrowed(layer, empty_factor(weight, (rows, rank))),
-            Projection(empty_factor(weight, (rank, width))),
-        )
+        narrow = _narrowed(layer, empty_factor(weight, (rows, rank)))
+        thin = ThinEmbedding(narrow, Projection(empty_factor(weight, (rank, width))))
         factors = "0.weight", "1.weight", ("embedding", "linear")
     else:
         kind = ThinTransposed if isinstance(layer, TRANSPOSED) else ThinLayer
@@ -298,9 +294,7 @@ def thin_layer(weight: Weight, rank: int) -> Factored:
     for name, setting in vars(layer).items():
         if not (name.startswith("_") or isinstance(setting, Tensor) or callable(setting)):
             setattr(thin, name, setting)
-    thin.factorings = {
-        "weight": Factoring(*factors, weight.layout.written, tuple(weight.tensor().shape))
-    }
+    thin.factorings = {"weight": Factoring(*factors, weight.layout.written, weight.stored_shape)}
     return thin.train(layer.training)
 
 
@@ -320,7 +314,7 @@ def _pair(layer: Any, shape: tuple[int, ...], rank: int) -> tuple[nn.Module, nn.
     """Build the two layers with no values, which leaves the random generator alone."""
     bare: dict[str, Any] = {"bias": False, "device": "meta"}
     kind = _kind(layer)
-    if kind is nn.Linear:
+    if kind not in CONVOLUTIONS + TRANSPOSED:
         return nn.Linear(shape[1], rank, **bare), nn.Linear(rank, shape[0], **bare)
     names = ["kernel_size", "stride", "padding", "dilation", "groups", "padding_mode"]
     names += ["output_padding"] if layer.transposed else []

@@ -110,7 +110,7 @@ class Weight:
         # FSDP2's own parameter, for which the module at times holds a gathered copy.
         self.shard: Tensor | None = None
         self.source = computed_weights(module).get(attribute)
-        self.stored_shape: tuple[int, ...] | None = None
+        self.stored_shape: tuple[int, ...] = ()
         check_unsliced(name, module, self.parameters()[0])
         with torch.no_grad():
             self.stored_shape = tuple(self.tensor().shape)
@@ -122,7 +122,7 @@ class Weight:
     def leave_out(self, padding: int | None) -> None:
         """Take that row of an embedding for its padding, or with None take every row."""
         self.padding = padding
-        self.shape = tuple(self.as_rows(torch.empty(self.stored_shape or (), device="meta")).shape)
+        self.shape = tuple(self.as_rows(torch.empty(self.stored_shape, device="meta")).shape)
 
     def refresh(self, shards: dict[tuple[nn.Module, str], nn.Parameter]) -> None:
         """Notice a parametrization or sharding that has come or gone since the last use."""
@@ -142,12 +142,9 @@ class Weight:
             (tensor,) = self.parameters()
         else:
             tensor = _compute(self.module, self.attribute, self.source)
-        if (
-            tensor.ndim < self._least_axes
-            or tensor.numel() == 0
-            or self.stored_shape not in (None, tensor.shape)
-        ):
-            expected = "a matrix" if self.stored_shape is None else str(self.stored_shape)
+        resized = self.stored_shape not in ((), tensor.shape)
+        if resized or tensor.ndim < self._least_axes or tensor.numel() == 0:
+            expected = self.stored_shape or "a matrix"
             raise ValueError(
                 f"{self.name} has shape {tuple(tensor.shape)} where {expected} was expected. "
                 "DeepSpeed ZeRO-3 and FSDP1 leave such a placeholder shard outside the forward "

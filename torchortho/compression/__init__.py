@@ -1,9 +1,4 @@
-"""From a trained model to a smaller one that can be shipped.
-
-``narrow`` removes hidden units from a model's feed-forward blocks, and ``prune`` from two layers.
-``compress`` replaces weights by thin factors. ``restore`` or ``from_pretrained`` opens any of these
-again. ``to_lora`` turns a low-rank update into a PEFT adapter.
-"""
+"""From a trained model to a smaller one that can be shipped, and opened again."""
 
 from torchortho.compression._compress import compress
 from torchortho.compression._narrow import narrow

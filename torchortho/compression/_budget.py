@@ -1,6 +1,6 @@
 """Dividing a number of parameters between weights, each of which takes one rank or stays dense."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -40,32 +40,26 @@ class RankOptions:
     def share(self, rank: int) -> float:
         return min(1.0, rank * self.matrix.size_per_rank / self.matrix.size)
 
+    def near(self, share: float) -> np.ndarray:
+        """Return errors by which ``divide`` keeps about this share, with one shift for all."""
+        return self.matrix.size * (1 + share - self.sizes / self.matrix.size) ** 2 / 2
 
-def near(options: Sequence[RankOptions], shares: Sequence[float]) -> list[np.ndarray]:
-    """Return errors for which ``divide`` keeps about these shares, each shifted by one amount."""
-    return [
-        o.matrix.size * (1 + share - o.sizes / o.matrix.size) ** 2 / 2
-        for o, share in zip(options, shares, strict=True)
-    ]
+    def tails(self, gains: np.ndarray) -> np.ndarray:
+        """Return, for each rank, the sum of the gains of the directions that it drops."""
+        return np.append(gains[::-1].cumsum()[::-1], 0.0)[self.ranks]
 
 
-def one_ratio(options: Sequence[RankOptions]) -> list[np.ndarray]:
+def one_ratio(options: Collection[RankOptions]) -> list[np.ndarray]:
     """Return errors for which ``divide`` keeps the same share of every weight.
 
     Cutting a weight at all adds a fixed error, that of halving one of a hundredth of the mean size.
     So a tiny weight, such as a classifier's, stays whole: it matters much and would save nothing.
     """
     toll = np.mean([o.matrix.size for o in options]) / 100 * 0.5**2 / 2
-    errors = near(options, [0.0] * len(options))
-    return [e + toll * (o.ranks < o.lossless) for e, o in zip(errors, options, strict=True)]
+    return [o.near(0.0) + toll * (o.ranks < o.lossless) for o in options]
 
 
-def tails(options: RankOptions, gains: np.ndarray) -> np.ndarray:
-    """Return, for each rank, the sum of the gains of the directions that it drops."""
-    return np.append(gains[::-1].cumsum()[::-1], 0.0)[options.ranks]
-
-
-def divide(options: Sequence[RankOptions], errors: Curves, budget: int, fixed: int) -> list[int]:
+def divide(options: Collection[RankOptions], errors: Curves, budget: int, fixed: int) -> list[int]:
     """Return the ranks with about the least total error whose sizes sum to at most ``budget``.
 
     An infinite error rules a rank out. ``fixed`` counts the model's other parameters. Ranks keep

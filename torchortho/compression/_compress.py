@@ -13,8 +13,8 @@ from torchortho._model.names import Selector
 from torchortho._model.thin import check_values
 from torchortho.compression._batches import Loss, started
 from torchortho.compression._huggingface import stamp
-from torchortho.compression._layers import copyable, count, find_matrices
-from torchortho.compression._planner import Planner, Ranks
+from torchortho.compression._layers import Matrix, copyable, count, find_matrices
+from torchortho.compression._planner import Planner
 
 
 def compress(
@@ -31,27 +31,18 @@ def compress(
     """Return a copy of the model in which weights are pairs of thin factors, and print a summary.
 
     With neither ``keep`` nor ``tol`` only rounding errors are dropped, which suits a model trained
-    by a prox or under ``constraints.Rank``. A weight that would not shrink stays dense, and tied
-    weights stay tied. The model itself is left as it is.
+    by a prox or under ``constraints.Rank``. The model itself is left as it is.
 
     Args:
-        model: Any module. Its linear layers, convolutions, embeddings, attention projections and
-            transformers' fused experts can be cut.
+        model: Any module. Wrappers of DDP and ``torch.compile`` are left out of the copy.
         select: Which weights, as for a ``Regularizer``; by default all, frozen ones too.
         keep: The most that the whole model's parameter count may be, as a share.
         tol: Or drop each weight's singular values up to ``tol`` times its largest; with ``data``,
             those of its outputs.
-        data: For ``keep`` or ``tol``, batches like those that the model will see, which are read
-            once. The cut then keeps what matters to each layer's outputs. The manual says
-            how a batch is read.
-        loss: ``loss(model, batch)``, a scalar. The cut then keeps what matters to it, and it
-            divides ``keep`` between the layers. It alone reads the batches, which may be anything.
+        data: For ``keep`` or ``tol``, batches like those that the model will see.
+        loss: ``loss(model, batch)``, a scalar. The cut then keeps what matters to it.
         exclude: Which weights to leave dense.
         verbose: False prints nothing, and shows no progress bar.
-
-    Returns:
-        The smaller model, without any wrapper of DDP or ``torch.compile``. ``restore`` opens its
-            ``state_dict()``, and ``from_pretrained`` what its ``save_pretrained`` writes.
 
     >>> model = nn.Sequential(nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 2))
     >>> model[0].weight = nn.Parameter(torch.randn(32, 3) @ torch.randn(3, 64))
@@ -88,12 +79,13 @@ def compress(
     with torch.inference_mode(False):
         planner = Planner(model, matrices, keep, tol, verbose)
         if data is None:
-            choice = planner.from_weights()
+            cuts, ranks = planner.from_weights()
         else:
-            choice = planner.from_loss(data, loss) if loss else planner.from_outputs(data)
-        small = stamp(planner.build(choice))
+            cuts, ranks = planner.from_loss(data, loss) if loss else planner.from_outputs(data)
+        small = stamp(planner.build(cuts, ranks))
     if verbose:
-        print(summary(_rows(choice.ranks), reasons, model, small))
+        rows = [("weight", "shape", "rank", "saved"), *map(_row, ranks, ranks.values())]
+        print(summary(rows, reasons, model, small))
     if verbose and lossless and count(small) == count(model):
         print(
             "No weight has a low enough rank to shrink exactly. After training with mode='prox', "
@@ -114,25 +106,21 @@ def check_limits(keep: float | None, tol: float | None) -> None:
 def _check_data(data: object, loss: object, lossless: bool) -> None:
     if data is not None and lossless:
         raise ValueError("Got data, which a lossless cut would ignore; pass keep= or tol= as well.")
-    if loss is not None and (
-        not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss"
-    ):
+    if loss is None:
+        return
+    if not callable(loss) or type(loss).__module__ == "torch.nn.modules.loss":
         raise TypeError(
             f"loss must be a function of (model, batch), but got a {type(loss).__name__}. For "
             "example: lambda model, batch: cross_entropy(model(batch[0]), batch[1])."
         )
-    if loss is not None and data is None:
+    if data is None:
         raise ValueError("Got a loss but no data; pass the batches to evaluate it on as data=.")
 
 
-def _rows(ranks: Ranks) -> list[tuple[str, ...]]:
-    rows: list[tuple[str, ...]] = [("weight", "shape", "rank", "saved")]
-    for matrix, rank in ranks.items():
-        saved = max(0, matrix.size - rank * matrix.size_per_rank)
-        name = matrix.names[0] + (" (tied)" if len(matrix.names) > 1 else "")
-        shape = "x".join(map(str, matrix.shape))
-        rows.append((name, shape, str(rank) if saved else "dense", f"{saved:,}"))
-    return rows
+def _row(matrix: Matrix, rank: int) -> tuple[str, ...]:
+    saved = max(0, matrix.size - rank * matrix.size_per_rank)
+    name = matrix.names[0] + (" (tied)" if len(matrix.names) > 1 else "")
+    return name, "x".join(map(str, matrix.shape)), str(rank) if saved else "dense", f"{saved:,}"
 
 
 def summary(rows: list, reasons: Mapping[str, str], model: nn.Module, small: nn.Module) -> str:

@@ -39,17 +39,12 @@ class Moments(NamedTuple):
 
 
 class Cut(NamedTuple):
-    """P at rank r is ``outward[..., :r] @ inward[..., :r, :]``; None stands for the identity."""
+    """P at rank r is ``outward[..., :r] @ inward[..., :r, :]``; by default it truncates the SVD."""
 
     #: The error that dropping each direction would add, largest first: ``(..., k)``.
     gains: Tensor
     outward: Tensor | None = None
     inward: Tensor | None = None
-
-
-def plain_cut(basis: Basis) -> Cut:
-    """Return the truncated SVD."""
-    return Cut(basis.sigma.square())
 
 
 def weighted_cut(basis: Basis, uses: Sequence[Moments], damping: float | None) -> Cut:
@@ -59,8 +54,7 @@ def weighted_cut(basis: Basis, uses: Sequence[Moments], damping: float | None) -
     weight that is used in two ways, as a tied embedding is, gets the mean of their metrics.
     """
     if not uses:
-        plain = plain_cut(basis)
-        return plain if damping is None else Cut(torch.zeros_like(plain.gains))
+        return Cut(basis.sigma.square() if damping is None else torch.zeros_like(basis.sigma))
     metrics = [_metrics(basis, use, damping) for use in uses]
     signal, importance = (sum(side[1:], side[0]) for side in zip(*metrics, strict=True))
     lower = torch.linalg.cholesky(importance)
@@ -80,10 +74,9 @@ def weighted_cut(basis: Basis, uses: Sequence[Moments], damping: float | None) -
 
 def _metrics(basis: Basis, use: Moments, damping: float | None) -> tuple[Tensor, Tensor]:
     """Return S and Uᵀ F U for one use, each of trace 1. Where nothing was seen, C and F are I."""
-    signal, importance = (m.to(basis.sigma.device).double() for m in use[:2])
+    signal, importance = (_unit_trace(m.to(basis.sigma.device).double()) for m in use[:2])
     own = _unit_trace(torch.diag_embed(basis.sigma.square()))
     uniform = torch.eye(own.shape[-1], dtype=own.dtype, device=own.device) / own.shape[-1]
-    signal, importance = _unit_trace(signal), _unit_trace(importance)
     if use.lookup:
         signal = own if damping is None else signal + damping * own
         importance = importance + (damping or _TOKEN_DAMPING) * uniform

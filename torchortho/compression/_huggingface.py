@@ -1,5 +1,6 @@
 """What transformers must be told about a changed model, to save it, tie it and resize it."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,6 +10,7 @@ import torch
 from torch import nn
 
 from torchortho._model.kinds import derives_from
+from torchortho._model.names import join
 from torchortho._model.thin import Factored, ThinEmbedding, ThinLayer
 
 #: transformers applies the ``fusion_config`` of a saved model before it loads the weights, and
@@ -21,10 +23,6 @@ _WIDTHS = ("intermediate_size", "n_inner", "d_ff", "ffn_dim", "ffn_hidden_size",
 _MARKER = 8 * 1021
 
 
-def _pretrained_models(model: nn.Module) -> Iterator[Any]:
-    return filter(is_pretrained, model.modules())
-
-
 def is_pretrained(module: nn.Module) -> bool:
     return derives_from(module, "PreTrainedModel", "transformers")
 
@@ -34,48 +32,43 @@ def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[Any
     return [model] if wanted(model) else [m for c in model.children() for m in outermost(c, wanted)]
 
 
-def declared_ties(model: nn.Module) -> dict[nn.Module, dict[str, str]]:
-    """Return, for each model of transformers within, its map from tied names to their sources."""
-    return {owner: owner.get_expanded_tied_weights_keys() for owner in _pretrained_models(model)}
+@contextlib.contextmanager
+def adapting(model: nn.Module) -> Iterator[None]:
+    """Keep transformers' ties and ``resize_token_embeddings`` working as layers become thin."""
+    owners: list[Any] = [module for module in model.modules() if is_pretrained(module)]
+    declared = {owner: owner.get_expanded_tied_weights_keys() for owner in owners}
+    yield
+    for owner, ties in declared.items():
+        owner._tied_weights_keys = _renamed_ties(owner, ties)
+        owner.all_tied_weights_keys = _renamed_ties(owner, owner.all_tied_weights_keys)
+        for method in "_get_resized_embeddings", "_get_resized_lm_head":
+            setattr(owner, method, functools.partial(_resized, owner, method))
 
 
-def redeclare_ties(owner: Any, declared: dict[str, str]) -> None:
+def _renamed_ties(owner: Any, ties: dict[str, str]) -> dict[str, str]:
     """Restate the ties that were declared for dense layers in the names of their stand-ins."""
-    owner._tied_weights_keys = _renamed_ties(owner, declared)
-    owner.all_tied_weights_keys = _renamed_ties(owner, owner.all_tied_weights_keys)
-
-
-def _renamed_ties(owner: nn.Module, ties: dict[str, str]) -> dict[str, str]:
-    def shapes(names: list[str]) -> list[Any]:
-        return [owner.get_parameter_or_buffer(name).shape for name in names]  # type: ignore[operator]
-
     renamed: dict[str, str] = {}
     for target, source in ties.items():
         targets, sources = _renamed(owner, target), _renamed(owner, source)
         # A checkpoint may untie what its class declares, and the two are then cut separately.
-        if shapes(targets) == shapes(sources):
+        if list(targets.values()) == list(sources.values()):
             renamed.update(zip(targets, sources, strict=True))
     return renamed
 
 
-def _renamed(model: nn.Module, name: str) -> list[str]:
-    """Return the names of the parameters that now hold what a dense model has under ``name``."""
-    path, dot, attribute = name.rpartition(".")
-    module = model.get_submodule(path)
+def _renamed(model: Any, name: str) -> dict[str, torch.Size]:
+    """Return the names and shapes of what now holds the dense model's tensor ``name``."""
+    path, _, attribute = name.rpartition(".")
+    module, names = model.get_submodule(path), [name]
     if isinstance(module, Factored) and attribute in module.factorings:
-        return [path + dot + factor for factor in module.factorings[attribute].names]
-    if isinstance(module, ThinLayer) and attribute == "bias":
-        return [f"{path}{dot}1.bias"]
-    return [name]
-
-
-def allow_resizing(owner: Any) -> None:
-    """Make ``resize_token_embeddings`` resize the factor that has a row for each token."""
-    for method in "_get_resized_embeddings", "_get_resized_lm_head":
-        setattr(owner, method, functools.partial(_resized, owner, method))
+        names = [join(path, factor) for factor in module.factorings[attribute].names]
+    elif isinstance(module, ThinLayer) and attribute == "bias":
+        names = [join(path, "1.bias")]
+    return {name: model.get_parameter_or_buffer(name).shape for name in names}
 
 
 def _resized(owner: Any, method: str, layer: Any, *args: Any, **kwargs: Any) -> nn.Module:
+    """Resize a layer or, of a thin one, the factor that has a row for each token."""
     resize = functools.partial(getattr(type(owner), method), owner)
     if not isinstance(layer, (ThinEmbedding, ThinLayer)):
         return resize(layer, *args, **kwargs)
@@ -129,9 +122,10 @@ def stamp(model: nn.Module, misfits: Collection[nn.Module] = ()) -> nn.Module:
     for module in model.modules():
         if isinstance(module, Factored):
             module.stamped = True
-    for owner in _pretrained_models(model):
+    owners: list[Any] = [module for module in model.modules() if is_pretrained(module)]
+    for owner in owners:
         (getattr(owner.config, "fusion_config", None) or {}).pop(GUARD, None)
-    for owner in _pretrained_models(model):
+    for owner in owners:
         if any(isinstance(module, Factored) or module in misfits for module in owner.modules()):
             fusions = getattr(owner.config, "fusion_config", None) or {}
             owner.config.fusion_config = {**fusions, GUARD: True}

@@ -16,7 +16,7 @@ from torchortho._model.select import Slot, select_ties
 from torchortho._model.shards import is_sharded
 from torchortho._model.thin import Factored, obstacle, slot_of, thin_layer
 from torchortho._model.weight import Weight, computed_weights
-from torchortho.compression import _huggingface
+from torchortho.compression._huggingface import adapting
 from torchortho.compression._stacks import factor_in_place, holds_stack
 
 
@@ -86,13 +86,12 @@ def find_matrices(
     matrices, reasons = [], {}
     for slots in select_ties(model, select, exclude):
         names = tuple(join(path, name) for module, name in slots for path in paths[module])
-        reason = (
-            "it is a factor already" if factors.intersection(slots) else _obstacle(slots, loose)
-        )
-        if reason is None:
-            matrices.append(Matrix(names, Weight(names[0], *slots[0]).shape))
-        else:
+        if factors.intersection(slots):
+            reasons[names[0]] = "it is a factor already"
+        elif reason := _obstacle(slots, loose):
             reasons[names[0]] = reason
+        else:
+            matrices.append(Matrix(names, Weight(names[0], *slots[0]).shape))
     return matrices, reasons
 
 
@@ -104,17 +103,15 @@ def _loose_tensors(model: nn.Module) -> list[Tensor]:
 
 def _obstacle(slots: Sequence[Slot], loose: set[int]) -> str | None:
     for module, attribute in slots:
-        forward = getattr(module, forward_name(module))
+        kind, forward = type(module).__name__, getattr(module, forward_name(module))
         if holds_stack(module) and computed_weights(module):
-            reason: str | None = "computes its weights"
-        elif getattr(forward, "__func__", None) is not type(module).forward:
-            reason = "has had its forward pass replaced"
-        elif known_layout(module, attribute) is None:
-            reason = "uses it in an unknown way"
-        else:
-            reason = None if holds_stack(module) else obstacle(module)
-        if reason is not None:
-            return f"{type(module).__name__} {reason}"
+            return f"{kind} computes its weights"
+        if getattr(forward, "__func__", None) is not type(module).forward:
+            return f"{kind} has had its forward pass replaced"
+        if known_layout(module, attribute) is None:
+            return f"{kind} uses it in an unknown way"
+        if not holds_stack(module) and (reason := obstacle(module)):
+            return f"{kind} {reason}"
     weight = Weight(slots[0][1], *slots[0])
     if sum(leaf.numel() for leaf in weight.parameters()) < math.prod(weight.shape):
         return "it is computed from fewer parameters already"
@@ -143,20 +140,19 @@ def copy_sharing(model: nn.Module, shared: Iterable[Tensor]) -> nn.Module:
 
 def install(model: nn.Module, ranks: Mapping[Matrix, int]) -> nn.Module:
     """Give these weights empty factors, in place, and return the model."""
-    ties = _huggingface.declared_ties(model) if ranks else {}
-    for matrix, rank in ranks.items():
-        shared: list[nn.Parameter] = []
-        for weight in matrix.weights(model):
-            thin = (factor_in_place if holds_stack(weight.module) else _make_thin)(weight, rank)
-            if forward_name(thin) in vars(thin):
-                setattr(thin, forward_name(thin), types.MethodType(type(thin).forward, thin))
-            names = thin.factorings[weight.attribute].names
-            shared = shared or [thin.get_parameter(name) for name in names]
-            for name, factor in zip(names, shared, strict=True):
-                setattr(*slot_of(thin, name), factor)
-    for owner, declared in ties.items():
-        _huggingface.redeclare_ties(owner, declared)
-        _huggingface.allow_resizing(owner)
+    if not ranks:
+        return model
+    with adapting(model):
+        for matrix, rank in ranks.items():
+            shared: list[nn.Parameter] = []
+            for weight in matrix.weights(model):
+                thin = (factor_in_place if holds_stack(weight.module) else _make_thin)(weight, rank)
+                if forward_name(thin) in vars(thin):
+                    setattr(thin, forward_name(thin), types.MethodType(type(thin).forward, thin))
+                names = thin.factorings[weight.attribute].names
+                shared = shared or [thin.get_parameter(name) for name in names]
+                for name, factor in zip(names, shared, strict=True):
+                    setattr(*slot_of(thin, name), factor)
     return model
 
 
@@ -171,8 +167,7 @@ def _make_thin(weight: Weight, rank: int) -> Factored:
         hooks = getattr(layer, kind).items()
         getattr(thin, kind).update({key: hook for key, hook in hooks if hook not in computing})
     if "_hf_hook" in vars(layer):
-        vars(thin).update(
-            {key: vars(layer)[key] for key in ("forward", "_old_forward", "_hf_hook")}
-        )
+        for key in "forward", "_old_forward", "_hf_hook":
+            vars(thin)[key] = vars(layer)[key]
     layer.__class__, layer.__dict__ = type(thin), vars(thin)
     return layer

@@ -49,14 +49,9 @@ def narrow(
         select: Which blocks, by any of their weights, as for a ``Regularizer``; by default all.
         width: The most units that each block keeps.
         keep: Or the most that the whole model's parameter count may be, as a share.
-        data: Batches like those that the model will see, which are read once, as by ``compress``.
-            With neither ``width`` nor ``keep`` they are optional, and the first checks the blocks.
+        data: Batches like those that the model will see, which ``width`` and ``keep`` need.
         exclude: Which blocks to leave whole, by any of their weights.
         verbose: False prints no summary, and shows no progress bar.
-
-    Returns:
-        The smaller model, made of the same plain layers. If a config of transformers can state the
-            new widths, plain transformers opens what its ``save_pretrained`` writes.
 
     >>> model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 2))
     >>> small = narrow(model, width=24, data=torch.randn(512, 16).split(64))

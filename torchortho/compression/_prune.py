@@ -1,13 +1,14 @@
 """Removing the dead units between two layers."""
 
 import copy
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchortho._core.numerics import accumulator
+from torchortho._core.warn import warn_caller
 from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, derives_from
 from torchortho._model.thin import check_values, obstacle
 from torchortho._model.weight import computed_weights
@@ -19,10 +20,8 @@ Activation = Callable[[Tensor], Tensor] | None
 def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tuple[Any, Any]:
     """Return copies of two layers without the first one's dead units, and with the same outputs.
 
-    A unit is dead if its weights are exactly zero, as the prox of ``DisjointSupport`` leaves them.
-    It still puts out ``activation(bias)``, and that constant goes into the following layer's bias.
-    No bias can replace a constant that meets zero padding, so such a unit stays, with a warning.
-    A unit is also dead if the following layer's weights for it are zero.
+    A unit is dead if its weights in either layer are exactly zero, as the prox of
+    ``DisjointSupport`` leaves them. Its ``activation(bias)`` goes into the following layer's bias.
 
     Args:
         layer: A linear layer, GPT-2's ``Conv1D`` or a convolution without groups. Nothing but
@@ -52,17 +51,15 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     unread = ~reading.flatten(1).any(1)
     dead = unread | ~rows.flatten(1).any(1)
     if not _has_uniform_response(second) and (stuck := dead & ~unread & (constants != 0)).any():
-        warnings.warn(
+        warn_caller(
             f"{int(stuck.sum())} dead units stay: their output is a constant other than 0, whose "
             "effect varies with position under zero padding or in a transposed convolution, so "
-            "that no bias can replace it.",
-            stacklevel=3,
+            "that no bias can replace it."
         )
         dead &= ~stuck
     dead[0] &= not dead.all()  # A convolution needs a channel.
 
-    wide = torch.promote_types(reading.dtype, torch.float32)
-    response = reading[dead].movedim(2, 1).flatten(2).sum(2, dtype=wide)
+    response = reading[dead].movedim(2, 1).flatten(2).sum(2, dtype=accumulator(reading.dtype))
     shift = (constants[dead].to(response).unsqueeze(1) * response).sum(0)
     biased = second.bias is not None or shift.any()
     shift = shift if second.bias is None else shift + second.bias

@@ -10,13 +10,12 @@ from torch import Tensor, nn
 from torchortho._core.numerics import full_precision
 from torchortho._model.factorize import Basis
 from torchortho._model.kinds import CONVOLUTIONS, EMBEDDINGS, TRANSPOSED, is_fused_experts
-from torchortho._model.weight import Weight
 from torchortho.compression._batches import Loss, Reader, moved
 from torchortho.compression._cuts import Moments
 from torchortho.compression._layers import Matrix, forward_name
 from torchortho.compression._stacks import dense_multiply, run_experts
 
-_ATTENTION_INPUTS = {"q_proj_weight": "query", "k_proj_weight": "key", "v_proj_weight": "value"}
+_ATTENTION_INPUTS = {"query": "q_proj_weight", "key": "k_proj_weight", "value": "v_proj_weight"}
 
 
 class Recorder(Reader):
@@ -33,7 +32,7 @@ class Recorder(Reader):
         watched = {(w.module, w.attribute): (m, w) for m in bases for w in m.weights(self.model)}
         for matrix, weight in watched.values():
             if isinstance(weight.module, EMBEDDINGS):
-                self._watch_embedding(matrix, weight)
+                self._watch_embedding(matrix, weight.module)
             elif weight.attribute == "weight":
                 self._watch_layer(matrix, weight.module)
         for module in self.model.modules():
@@ -95,22 +94,17 @@ class Recorder(Reader):
         return output
 
     def _record(
-        self,
-        matrix: Matrix,
-        output: Tensor,
-        bias: Tensor | None,
-        as_rows: Callable,
-        item: Any = ...,
+        self, matrix: Matrix, y: Tensor, bias: Tensor | None, as_rows: Callable, item: Any = ...
     ) -> Tensor:
         """Add an output, and later its gradient. ``item`` picks one matrix of a stack.
 
         ``as_rows`` turns either one into a row for each position, without the padding.
         """
         sums, U = self._sums_of(matrix, lookup=False), self.bases[matrix].vectors[item]
-        rows = as_rows(output.detach() if bias is None else output.detach().to(U.dtype) - bias)
+        rows = as_rows(y.detach() if bias is None else y.detach().to(U.dtype) - bias)
         sums.positions[item] += rows.shape[-2]
         _add_squares(sums.signal[item], rows, U)
-        return self._watched(output, lambda g: _add_squares(sums.importance[item], as_rows(g), U))
+        return self._watched(y, lambda g: _add_squares(sums.importance[item], as_rows(g), U))
 
     def _watch_layer(self, matrix: Matrix, layer: Any) -> None:
         bias, as_rows = layer.bias, self.tokens
@@ -126,21 +120,19 @@ class Recorder(Reader):
             lambda _, inputs, output: self._record(matrix, output, bias, as_rows), prepend=True
         )
 
-    def _watch_embedding(self, matrix: Matrix, weight: Weight) -> None:
+    def _watch_embedding(self, matrix: Matrix, layer: nn.Module) -> None:
         U = self.bases[matrix].vectors
         with full_precision(U.device):
-            reader = weight.rows().to(U).mT @ U
+            reader = self.bases[matrix].rows.to(U).mT @ U
 
-        def record(_: nn.Module, args: tuple, kwargs: dict, output: Tensor) -> Tensor:
+        def record(_: nn.Module, args: tuple, kwargs: dict, y: Tensor) -> Tensor:
             sums = self._sums_of(matrix, lookup=True)
             tokens = self.tokens([*args, *kwargs.values()][0].unsqueeze(-1)).flatten()
             sums.positions.add_(len(tokens))
             _add_squares(sums.importance, U[tokens.to(U.device)])
-            return self._watched(
-                output, lambda g: _add_squares(sums.signal, self.tokens(g), reader)
-            )
+            return self._watched(y, lambda g: _add_squares(sums.signal, self.tokens(g), reader))
 
-        weight.module.register_forward_hook(record, with_kwargs=True, prepend=True)
+        layer.register_forward_hook(record, with_kwargs=True, prepend=True)
 
     def _watch_attention(self, layer: Any, own: dict[str, Matrix], output: Matrix | None) -> None:
         """Hook the attention layer itself, since it calls none of its projections as a module.
@@ -148,27 +140,24 @@ class Recorder(Reader):
         The queries, keys and values are projected before the call, during which the layer's own
         weights for them are the identity.
         """
-        weights = {name: getattr(layer, name) for name in own}
-        identities = {}
-        projections: dict[str, tuple[Matrix, Tensor, Any]] = {}
-        for name, weight in weights.items():
-            identity = torch.eye(layer.embed_dim, dtype=weight.dtype, device=weight.device)
-            identities[name] = identity.repeat(len(weight) // layer.embed_dim, 1)
-            if name in _ATTENTION_INPUTS:
-                projections[_ATTENTION_INPUTS[name]] = own[name], weight, ...
-            else:
-                for item, argument in enumerate(_ATTENTION_INPUTS.values()):
-                    projections[argument] = own[name], weight.chunk(3)[item], item
+        weights, size = {name: getattr(layer, name) for name in own}, layer.embed_dim
+        identities = {
+            k: torch.eye(size).to(W).repeat(len(W) // size, 1) for k, W in weights.items()
+        }
 
         def as_rows(x: Tensor) -> Tensor:
             return self.tokens(x if layer.batch_first or x.ndim == 2 else x.transpose(0, 1))
 
         def before(_: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-            inputs = dict(zip(_ATTENTION_INPUTS.values(), args, strict=False))
-            inputs.update({k: kwargs.pop(k) for k in _ATTENTION_INPUTS.values() if k in kwargs})
-            for argument, (matrix, weight, item) in projections.items():
-                projected = inputs[argument] @ weight.mT
-                inputs[argument] = self._record(matrix, projected, None, as_rows, item)
+            inputs = dict(zip(_ATTENTION_INPUTS, args, strict=False))
+            inputs.update({k: kwargs.pop(k) for k in _ATTENTION_INPUTS if k in kwargs})
+            for item, (argument, name) in enumerate(_ATTENTION_INPUTS.items()):
+                if name in own:
+                    y = inputs[argument] @ weights[name].mT
+                    inputs[argument] = self._record(own[name], y, None, as_rows)
+                elif "in_proj_weight" in own:
+                    y = inputs[argument] @ weights["in_proj_weight"].chunk(3)[item].mT
+                    inputs[argument] = self._record(own["in_proj_weight"], y, None, as_rows, item)
             layer._parameters.update(identities)
             return (*inputs.values(), *args[3:]), kwargs
 
@@ -190,8 +179,7 @@ class Recorder(Reader):
             return self._record(own[name], output, None, lambda y: y[real], expert)
 
         def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-            mask = self.mask_for(hidden_states)
-            watched = functools.partial(multiply, mask)
+            watched = functools.partial(multiply, self.mask_for(hidden_states))
             return run_experts(experts, watched, hidden_states, top_k_index, top_k_weights)
 
         setattr(experts, forward_name(experts), forward)

@@ -6,6 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,24 +27,14 @@ _HUB_OPTIONS = ("cache_dir", "local_files_only", "revision", "subfolder", "token
 def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     """Give a model of the original architecture the layers and values of a smaller one.
 
-    A state that does not fit raises ``ValueError``, and leaves the model as it was.
+    It returns the model, without any wrapper of DDP or ``torch.compile``. A state that does not fit
+    raises ``ValueError``, and leaves the model as it was.
 
     Args:
         model: A model built like the one that was compressed, which is changed in place. It may be
             on the meta device, and then moves to the state's.
         state_dict: The state of a compressed, narrowed or pruned model, from this or an earlier
             release. One name of a tied weight is enough, as ``safetensors`` saves it.
-
-    Returns:
-        The model, without any wrapper of DDP or ``torch.compile``.
-
-    >>> from torchortho.compression import compress
-    >>> state = compress(nn.Sequential(nn.Linear(32, 32)), keep=0.5).state_dict()
-    weight    shape  rank  saved
-    0.weight  32x32     7    576
-    1,056 parameters became 480 (45.5%).
-    >>> restore(nn.Sequential(nn.Linear(32, 32)), state)[0][0].weight.shape
-    torch.Size([7, 32])
     """
     if not isinstance(state_dict, Mapping):
         raise TypeError(
@@ -160,9 +151,7 @@ def _fitted(given: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any]:
 def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
     """Open what a compressed, narrowed or pruned model's ``save_pretrained`` wrote.
 
-    The dense weights are never built, and only safetensors files are read. A folder that lacks a
-    tensor raises ``ValueError``, unless that belongs to a new head. It needs transformers 5.6 or
-    later.
+    The dense weights are never built, and only safetensors files are read.
 
     Args:
         cls: A model class of transformers, or an Auto class.
@@ -218,19 +207,16 @@ def _mapped_state(folder: Any, variant: str | None, hub: dict[str, Any]) -> dict
 
     single = join("model", variant or "", "safetensors")
     index = find(join("model.safetensors.index", variant or "", "json"), required=False)
-    if index is None:
-        return load_file(find(single))
-    with open(index) as file:
-        shards = set(json.load(file)["weight_map"].values())
+    shards = set(json.loads(Path(index).read_text())["weight_map"].values()) if index else set()
     # Saving one file deletes an earlier save's shards but not their index, whereas saving shards
     # leaves the earlier file, which transformers would then prefer.
-    if find(single, required=False):
+    if not shards or find(single, required=False):
         if any(find(shard, required=False) for shard in shards):
             raise ValueError(
                 f"{folder} holds shards and also {single}, which is probably left from an earlier "
                 "save. Delete that file, or save to an empty folder."
             )
-        return load_file(find(single))
+        shards = {single}
     return {name: t for shard in shards for name, t in load_file(find(shard)).items()}
 
 
@@ -268,10 +254,8 @@ def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
     stamps = [re.escape(name) + "$" for name, value in state.items() if is_stamp(value)]
     # It is a set in later releases of transformers, and a list or None in earlier ones.
     ignored = model._keys_to_ignore_on_load_unexpected
-    patterns = [*(ignored or ()), *stamps]
-    model._keys_to_ignore_on_load_unexpected = (
-        set(patterns) if isinstance(ignored, set) else patterns
-    )
+    kind = set if isinstance(ignored, set) else list
+    model._keys_to_ignore_on_load_unexpected = kind([*(ignored or ()), *stamps])
 
 
 def _tied_unless_stored(model: Any, stored: Lookup) -> Iterator[Matrix]:

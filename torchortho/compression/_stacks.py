@@ -28,9 +28,7 @@ def factor_in_place(weight: Weight, rank: int) -> Factored:
     module: Any = weight.module
     *batch, rows, columns = weight.shape
     names = f"left_{weight.attribute}", f"right_{weight.attribute}"
-    factoring = Factoring(
-        *names, ("batch", "batch"), weight.layout.written, tuple(weight.tensor().shape)
-    )
+    factoring = Factoring(*names, ("batch", "batch"), weight.layout.written, weight.stored_shape)
     module.register_parameter(names[0], empty_factor(weight, (*batch, rows, rank)))
     module.register_parameter(names[1], empty_factor(weight, (*batch, rank, columns)))
     delattr(module, weight.attribute)

@@ -100,5 +100,5 @@ def _takes_lora(model: nn.Module, name: str) -> bool:
 def _factors(model: Any, base: Any, name: str, tol: float | None) -> tuple[Tensor, Tensor]:
     weight = Weight(name, model.get_submodule(name), "weight")
     weight.refer(base.get_parameter(f"{name}.weight"))
-    basis = Basis(rows := weight.rows())
-    return basis.factors(rows, min(basis.rank(tol), basis.rank(noise=weight.rounding())))
+    basis = Basis(weight.rows())
+    return basis.factors(min(basis.rank(tol), basis.rank(noise=weight.rounding())))
