@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.compression.models import Mixed, assert_same, size, token_loss, tokens
 from torchortho._model.factorize import Basis
-from torchortho.compression import _batches, _planner, compress, narrow
+from torchortho.compression import _batches, _compress, compress, narrow
 from torchortho.compression._cuts import weighted_cut
 from torchortho.compression._layers import find_matrices
 from torchortho.compression._recorder import Recorder
@@ -55,7 +55,7 @@ def test_a_classifier_is_spared_when_one_share_would_harm_the_outputs():
 
 
 def test_otherwise_the_layers_keep_one_share_and_a_tiny_one_stays_whole(monkeypatch):
-    monkeypatch.setattr(_planner, "CLEARLY_NEARER", 0)
+    monkeypatch.setattr(_compress, "CLEARLY_NEARER", 0)
     model = nn.Sequential(
         nn.Linear(120, 360), nn.Linear(360, 120), nn.Linear(120, 8), nn.Linear(8, 8)
     )
@@ -148,7 +148,7 @@ class Branches(nn.Module):
 
 
 def test_the_loss_divides_the_budget_and_beats_whitening(device, monkeypatch):
-    monkeypatch.setattr(_planner, "CLEARLY_NEARER", 0)
+    monkeypatch.setattr(_compress, "CLEARLY_NEARER", 0)
     model, x = Branches().to(device), torch.randn(640, 32, device=device)
     targets = model(x).detach() + 0.1 * torch.randn_like(x)
     *batches, test = zip(x.split(64), targets.split(64), strict=True)
@@ -169,7 +169,7 @@ def test_the_loss_divides_the_budget_and_beats_whitening(device, monkeypatch):
 
 
 def test_a_cut_that_does_worse_on_held_back_batches_is_not_taken(monkeypatch):
-    monkeypatch.setattr(_planner, "CLEARLY_NEARER", 0)
+    monkeypatch.setattr(_compress, "CLEARLY_NEARER", 0)
     model, x = Branches(), uneven(512, 32)
 
     def misleading(candidate, x):

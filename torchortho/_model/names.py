@@ -60,11 +60,8 @@ def parse(name: str, selector: object) -> list[Single]:
     many = isinstance(selector, (list, tuple, set, frozenset))
     parts: list[Any] = [] if selector is None else list(selector) if many else [selector]  # type: ignore[call-overload]
     for part in parts:
-        if isinstance(part, type):
-            valid = issubclass(part, nn.Module)
-        else:
-            valid = isinstance(part, str) or callable(part)
-        if not valid:
+        is_other_class = isinstance(part, type) and not issubclass(part, nn.Module)
+        if is_other_class or not (isinstance(part, str) or callable(part)):
             hint = ""
             if isinstance(part, float):
                 hint = " For a Regularizer's strength pass alpha=, and for compress's share keep=."

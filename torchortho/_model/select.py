@@ -98,7 +98,7 @@ def _with_vectors(model: nn.Module, parts: Sequence[Single]) -> Candidates:
     matrices, vectors = list(_candidates(model)), list(_candidates(model, vectors=True))
     index, taken = _index(matrices), []
     for part in (part for part in parts if not index.find(part)):
-        found = _covered([part], vectors)
+        found = [vectors[position] for position in _index(vectors).find(part)]
         taken += [c for c in found if "bias" not in c.attribute] or found
     order = {place.name: position for position, place in enumerate(places(model))}
     return sorted([*matrices, *taken], key=lambda c: order[c.place.name])
@@ -106,10 +106,6 @@ def _with_vectors(model: nn.Module, parts: Sequence[Single]) -> Candidates:
 
 def _index(candidates: Candidates) -> Index:
     return Index((c.place.path, c.name) for c in candidates)
-
-
-def _covered(parts: Sequence[Single], candidates: Candidates) -> Candidates:
-    return [candidates[position] for position in _index(candidates).find(*parts)] if parts else []
 
 
 def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
@@ -128,21 +124,10 @@ def _check_adapters(parts: Sequence[Single], candidate: _Candidate) -> None:
             )
 
 
-def _default(candidates: Candidates) -> Candidates:
-    embedded = {c.identity for c in candidates if isinstance(c.place.module, kinds.EMBEDDINGS)}
-    chosen = [c for c in candidates if c.known and c.identity not in embedded]
-    if not chosen:
-        raise ValueError(
-            "The model has no linear or convolution weight that is not tied to an embedding. "
-            "Select weights by name, and give `layout=` for a layer of another kind."
-        )
-    return chosen
-
-
 def _check_coverage(weights: Sequence[Weight], exclude: Selector, candidates: Candidates) -> None:
     """Warn if the default selection has passed over large weights that nobody excluded."""
-    settled = [c for c in candidates if c.known] + _covered(parse("exclude", exclude), candidates)
-    known = {c.identity for c in settled}
+    excluded = set(_index(candidates).find(*parse("exclude", exclude)))
+    known = {c.identity for position, c in enumerate(candidates) if c.known or position in excluded}
     passed = {c.identity: c for c in candidates if c.trainable and c.identity not in known}
     sizes = {c.name: max(leaf.numel() for leaf in c.leaves) for c in passed.values()}
     total = sum(sizes.values())
@@ -163,11 +148,8 @@ def _selected(parts: Sequence[Single], candidates: Candidates) -> Candidates:
     for candidate in chosen:
         _check_adapters(parts, candidate)
     taken = {c.identity for c in chosen}
-    missed = [
-        c.name
-        for c in candidates
-        if c.known == Layout("inputs_first") and c.trainable and c.identity not in taken
-    ]
+    conv1d = [c for c in candidates if c.known == Layout("inputs_first")]
+    missed = [c.name for c in conv1d if c.trainable and c.identity not in taken]
     if missed and nn.Linear in parts:
         warn_caller(
             f"nn.Linear does not select the Conv1D layers {some(missed)}, which are this "
@@ -311,7 +293,14 @@ def select_weights(
     """Return the weights that are selected and not excluded, each once: trainable, and frozen."""
     wanted = parse("select", select)
     candidates = _with_vectors(model, wanted if takes_vectors else [])
-    chosen = _default(candidates) if select is None else _selected(wanted, candidates)
+    embedded = {c.identity for c in candidates if isinstance(c.place.module, kinds.EMBEDDINGS)}
+    default = [c for c in candidates if c.known and c.identity not in embedded]
+    chosen = default if select is None else _selected(wanted, candidates)
+    if not chosen:
+        raise ValueError(
+            "The model has no linear or convolution weight that is not tied to an embedding. "
+            "Select weights by name, and give `layout=` for a layer of another kind."
+        )
     kept = _without(exclude, model, chosen, candidates)
 
     given = _layouts(layout, kept)

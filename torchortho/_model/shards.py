@@ -83,15 +83,13 @@ def check_unsliced(name: str, module: nn.Module, parameter: Tensor) -> None:
         return
     plan, mesh = getattr(module, "_hf_tp_plan", None), getattr(module, "_hf_device_mesh", None)
     split = plan and "wise" in plan and mesh is not None and mesh.size() > 1
-    if split or (getattr(parameter, "tensor_model_parallel", False) and _megatron_splits(module)):
+    if getattr(parameter, "tensor_model_parallel", False) and world_size() > 1:
+        # Megatron marks a weight as parallel even where it has the layer's full size.
+        full = getattr(module, "output_size", 0) * getattr(module, "input_size", 0)
+        split = split or full != getattr(module, "weight", torch.empty(1)).numel()
+    if split:
         raise ValueError(
             f"{name} is one rank's slice of a tensor-parallel weight, held as a plain parameter, "
             "and the penalty of a slice is not that of the weight. Hold it as a DTensor, as "
             "torch's parallelize_module and transformers 5.16 do, or leave it out with exclude=."
         )
-
-
-def _megatron_splits(module: nn.Module) -> bool:
-    """Megatron marks a weight as parallel even on one rank, where it has the layer's full size."""
-    full = getattr(module, "output_size", 0) * getattr(module, "input_size", 0)
-    return dist.get_world_size() > 1 and full != getattr(module, "weight", torch.empty(1)).numel()

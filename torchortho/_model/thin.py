@@ -245,11 +245,10 @@ def obstacle(layer: Any) -> str | None:
     kind = _kind(layer)
     if kind is None:
         return "is not a linear layer, a convolution or an embedding"
-    if kind in EMBEDDINGS:
-        if layer.max_norm is not None or getattr(layer, "mode", None) == "max":
-            return "is not linear in its table"
-        if computed_weights(layer):
-            return "computes its table"
+    if kind in EMBEDDINGS and (layer.max_norm is not None or getattr(layer, "mode", "") == "max"):
+        return "is not linear in its table"
+    if kind in EMBEDDINGS and computed_weights(layer):
+        return "computes its table"
     # These embeddings of transformers only multiply the result by a constant.
     scaled = type(layer).__name__.endswith("ScaledWordEmbedding") and len(layer._parameters) == 1
     methods = ("forward", "_conv_forward")

@@ -52,10 +52,10 @@ def moved(batch: Any, model: nn.Module) -> Any:
 
 def positional(model: nn.Module) -> tuple[list[str], list[inspect.Parameter]]:
     """Return the names of the inputs that a model requires, and its other positional inputs."""
-    inputs = inspect.signature(model.forward).parameters.values()
-    inputs = [p for p in inputs if p.kind <= p.VAR_POSITIONAL]  # type: ignore[assignment]
+    parameters = inspect.signature(model.forward).parameters.values()
+    inputs = [p for p in parameters if p.kind <= p.VAR_POSITIONAL]
     required = [p.name for p in inputs if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-    return required, list(inputs)[max(1, len(required)) :]
+    return required, inputs[max(1, len(required)) :]
 
 
 def run(model: nn.Module, batch: Any) -> list[Tensor]:
@@ -66,14 +66,11 @@ def run(model: nn.Module, batch: Any) -> list[Tensor]:
     batch, (required, optional) = moved(batch, model), positional(model)
     if isinstance(batch, (list, tuple)):
         needed = max(1, len(required))
-        unclear = [
-            p for p in optional[:1] if p.name != "labels" and not isinstance(p.default, bool)
-        ]
-        if unclear and len(batch) > needed:
+        extra = optional[0] if optional and len(batch) > needed else None
+        if extra and extra.name != "labels" and not isinstance(extra.default, bool):
             raise ValueError(
-                f"Item {needed} of a batch may be a label, or the model's input "
-                f"`{unclear[0].name}`. Make each batch a dict of the inputs by name, or leave out "
-                "the labels."
+                f"Item {needed} of a batch may be a label, or the model's input `{extra.name}`. "
+                "Make each batch a dict of the inputs by name, or leave out the labels."
             )
         output = model(*batch[:needed])
     # A model of sentence-transformers takes the whole dict as its one input.

@@ -12,6 +12,7 @@ SVD-LLM (Wang et al., 2024), reached without inverting C.
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -45,6 +46,10 @@ class Cut(NamedTuple):
     gains: Tensor
     outward: Tensor | None = None
     inward: Tensor | None = None
+
+    def summed_gains(self) -> np.ndarray:
+        """Return what each rank saves in all the matrices of a stack, which share one rank."""
+        return self.gains.reshape(-1, self.gains.shape[-1]).sum(0).cpu().numpy()
 
 
 def weighted_cut(basis: Basis, uses: Sequence[Moments], damping: float | None) -> Cut:

@@ -17,7 +17,7 @@ Activation = Callable[[Tensor], Tensor] | None
 
 
 @torch.no_grad()
-def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tuple[Any, Any]:
+def prune(layer: Any, following: Any, activation: Activation) -> tuple[Any, Any]:
     """Return copies of two layers without the first one's dead units, and with the same outputs.
 
     A unit is dead if its weights in either layer are exactly zero, as the prox of
@@ -35,7 +35,12 @@ def prune(layer: nn.Module, following: nn.Module, activation: Activation) -> tup
     >>> [tuple(part.weight.shape) for part in prune(layer, following, activation=torch.relu)]
     [(2, 8), (2, 2)]
     """
-    first, second = _checked("layer", layer), _checked("following", following)
+    for name, given in ("layer", layer), ("following", following):
+        if reason := irregular(given):
+            found = f"{type(given).__name__} {reason}"
+            raise TypeError(f"{name} must be a plain linear layer or convolution, but {found}.")
+        check_values(given)
+    first, second = copy.deepcopy(layer), copy.deepcopy(following)
     rows, reading = by_output(first), by_output(second).movedim(1, 0)
     units, inputs = len(rows), len(reading)
     flattened = rows.ndim > reading.ndim == 2 and inputs % units == 0
@@ -75,14 +80,6 @@ def irregular(layer: Any) -> str | None:
     if getattr(layer, "groups", 1) != 1:
         return "has groups"
     return obstacle(layer) or ("computes its weight" if computed_weights(layer) else None)
-
-
-def _checked(name: str, layer: Any) -> Any:
-    if reason := irregular(layer):
-        kind = type(layer).__name__
-        raise TypeError(f"{name} must be a plain linear layer or convolution, but {kind} {reason}.")
-    check_values(layer)
-    return copy.deepcopy(layer)
 
 
 def inputs_first(layer: nn.Module) -> bool:

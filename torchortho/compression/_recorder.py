@@ -29,25 +29,24 @@ class Recorder(Reader):
         # through all of them, and computes none for a weight.
         self.anchor = torch.zeros((), device=next(model.parameters()).device, requires_grad=True)
 
-        watched = {(w.module, w.attribute): (m, w) for m in bases for w in m.weights(self.model)}
-        for matrix, weight in watched.values():
-            if isinstance(weight.module, EMBEDDINGS):
-                self._watch_embedding(matrix, weight.module)
-            elif weight.attribute == "weight":
-                self._watch_layer(matrix, weight.module)
-        for module in self.model.modules():
-            own = {name: found[0] for (holder, name), found in watched.items() if holder is module}
+        watched: dict[Any, dict[str, Matrix]] = {module: {} for module in self.model.modules()}
+        for matrix in bases:
+            for weight in matrix.weights(self.model):
+                watched[weight.module][weight.attribute] = matrix
+        for module, own in watched.items():
             if type(module).forward is nn.MultiheadAttention.forward:
-                output = watched.get((module.get_submodule("out_proj"), "weight"))
-                self._watch_attention(module, own, output and output[0])
+                self._watch_attention(module, own, watched[module.out_proj].get("weight"))
             elif own and is_fused_experts(module):
                 self._watch_experts(module, own)
+            elif own and isinstance(module, EMBEDDINGS):
+                self._watch_embedding(own["weight"], module)
+            elif own:
+                self._watch_layer(own["weight"], module)
             elif isinstance(module, nn.RNNBase):
                 # cuDNN differentiates a recurrent layer in training mode only.
                 module.train().dropout = 0.0
 
     def add(self, batch: Any) -> None:
-        """Add one batch to the sums."""
         if self.loss is None:
             super().add(batch)
             return

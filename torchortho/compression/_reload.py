@@ -1,6 +1,5 @@
 """Opening a stored model: its state's names and shapes say which layers are thin or narrow."""
 
-import itertools
 import json
 import math
 import os
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchortho._model.kinds import EMBEDDINGS, TRANSPOSED
-from torchortho._model.names import join
+from torchortho._model.names import join, some
 from torchortho._model.thin import Factored, check_stamp, is_stamp, slot_of
 from torchortho.compression._huggingface import GUARD, stamp
 from torchortho.compression._layers import Matrix, copy_sharing, copyable, find_matrices, install
@@ -52,7 +51,7 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
     # A rehearsal on a copy finds any fault before the model itself changes.
     state = _fitted(state_dict, reshaped(copy_sharing(model, model.parameters())))
     stamp(reshaped(model))
-    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_meta and name in state:
             real = torch.empty_like(tensor, device=state[name].device)
             if isinstance(tensor, nn.Parameter):
@@ -121,7 +120,7 @@ def _stored_rank(model: nn.Module, matrix: Matrix, stored: Lookup) -> int | None
 def _fitted(given: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any]:
     """Return the state with every name of each tied tensor, or raise if it does not fit."""
     wanted, state = model.state_dict(keep_vars=True), dict(given)
-    held = {id(t) for t in itertools.chain(model.parameters(), model.buffers())}
+    held = {id(t) for t in (*model.parameters(), *model.buffers())}
     aliases: dict[int, list[str]] = {}
     for name, tensor in wanted.items():
         if id(tensor) in held:
@@ -140,9 +139,8 @@ def _fitted(given: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any]:
             faults.append(f"{' and '.join(present)} differ, but the model ties them")
         state.update(dict.fromkeys(names, value))
     if faults:
-        more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
         raise ValueError(
-            f"The state does not fit this {type(model).__name__}: {'; '.join(faults[:4])}{more}. "
+            f"The state does not fit this {type(model).__name__}: {some(faults)}. "
             "Pass a model built like the one that was compressed, and that one's whole state."
         )
     return state
@@ -179,7 +177,7 @@ def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
 
     def build(self: Any, *args: Any, **kwargs: Any) -> None:
         cls.__init__(self, *args, **kwargs)
-        _install_stored(self, _renamed(state, self))
+        _install_stored(self, state)
 
     # transformers builds the model on the meta device and then loads it. A subclass of the same
     # name and module puts the thin layers in between the two steps.
@@ -192,7 +190,7 @@ def from_pretrained(cls: Any, folder: str | os.PathLike, **options: Any) -> Any:
         prefix = "" if model.base_model is model else f"{model.base_model_prefix}."
         missing = {name for name in missing if name.startswith(prefix) and "pooler." not in name}
     if missing:
-        raise ValueError(f"The saved model lacks {', '.join(sorted(missing)[:4])}; save it again.")
+        raise ValueError(f"The saved model lacks {some(sorted(missing))}; save it again.")
     stamp(model, set(model.modules()) if GUARD in (fusions or ()) else ())
     return (model, info) if options.get("output_loading_info") else model
 
@@ -220,17 +218,14 @@ def _mapped_state(folder: Any, variant: str | None, hub: dict[str, Any]) -> dict
     return {name: t for shard in shards for name, t in load_file(find(shard)).items()}
 
 
-def _renamed(state: dict[str, Tensor], model: Any) -> dict[str, Tensor]:
-    """Add each tensor under its name in the model; transformers saves some under older ones."""
+def _install_stored(model: Any, state: dict[str, Tensor]) -> None:
+    """Give a model of transformers, which has no values or ties yet, a state's smaller layers."""
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import WeightRenaming, rename_source_key
 
+    # transformers saves some tensors under older names than they have in the model.
     rules = [r for r in get_model_conversion_mapping(model) if isinstance(r, WeightRenaming)]
-    return {rename_source_key(name, rules, [])[0]: t for name, t in state.items()} | state
-
-
-def _install_stored(model: Any, state: Mapping[str, Tensor]) -> None:
-    """Give a model of transformers, which has no values or ties yet, a state's smaller layers."""
+    state = {rename_source_key(name, rules, [])[0]: t for name, t in state.items()} | state
     prefix = f"{model.base_model_prefix}."
 
     def stored(name: str) -> Tensor | None:

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchortho._core.warn import warn_caller
 from torchortho._model.factorize import Basis
@@ -34,7 +34,12 @@ def to_lora(model: nn.Module, base: nn.Module, *, tol: float | None = None) -> A
     model, base = copyable(model), copyable(base)
     check_values(model)
     check_values(base)
-    factors = {name: _factors(model, base, name, tol) for name in _changed(model, base)}
+    factors = {}
+    for name in _changed(model, base):
+        weight = Weight(name, model.get_submodule(name), "weight")
+        weight.refer(base.get_parameter(f"{name}.weight"))
+        basis = Basis(weight.rows())
+        factors[name] = basis.factors(min(basis.rank(tol), basis.rank(noise=weight.rounding())))
     ranks = {name: len(A) for name, (_, A) in factors.items()}
     if all(B.numel() + A.numel() >= len(B) * A.shape[1] for B, A in factors.values()):
         warn_caller(
@@ -94,11 +99,3 @@ def _takes_lora(model: nn.Module, name: str) -> bool:
     # torch's attention, and its encoder layer in inference, read the weight and skip an adapter.
     fused = isinstance(parent, nn.TransformerEncoderLayer) and parent.self_attn.batch_first
     return not (fused or isinstance(parent, nn.MultiheadAttention))
-
-
-@torch.no_grad()
-def _factors(model: Any, base: Any, name: str, tol: float | None) -> tuple[Tensor, Tensor]:
-    weight = Weight(name, model.get_submodule(name), "weight")
-    weight.refer(base.get_parameter(f"{name}.weight"))
-    basis = Basis(weight.rows())
-    return basis.factors(min(basis.rank(tol), basis.rank(noise=weight.rounding())))
