@@ -67,16 +67,13 @@ def factorize(
 
     By default they keep the rank that ``Regularizer.report`` shows, so the output is the same to
     rounding. ``layer`` is left as it is; assign the result in its place. For a whole model, and for
-    one that transformers will save, use ``torchortho.compression.compress``.
+    one that transformers will save, use ``torchortho.compression.compress``. The pair has the
+    layer's dtype, device, mode, ``requires_grad``, ``bias`` and settings, but not its hooks.
 
     Args:
         layer: A linear layer, GPT-2's ``Conv1D``, a convolution of any kind, or an embedding.
         rank: Keep this many singular values (in each group): the best approximation of that rank.
         tol: Or drop the singular values up to ``tol`` times the largest.
-
-    Returns:
-        The pair, with the layer's dtype, device, mode and ``requires_grad`` but not its hooks. It
-            has the layer's ``bias`` and settings, and its ``weight`` is the factors' product.
 
     >>> layer = nn.Linear(64, 32)
     >>> layer.weight = nn.Parameter(torch.randn(32, 3) @ torch.randn(3, 64))

@@ -36,6 +36,8 @@ def known_layout(module: nn.Module, attribute: str) -> Layout | None:
         return Layout("batch" if attribute == "in_proj_weight" else "linear")
     if attribute in ("gate_up_proj", "up_proj", "down_proj") and is_fused_experts(module):
         return Layout("batch_inputs_first" if module.is_transposed else "batch")
+    if isinstance(module, RECURRENT) and attribute.startswith("weight_"):
+        return Layout("linear")
     if attribute != "weight":
         return None
     if isinstance(module, nn.Linear) or is_router(module):
@@ -45,11 +47,6 @@ def known_layout(module: nn.Module, attribute: str) -> Layout | None:
     if isinstance(module, CONVOLUTIONS + TRANSPOSED):
         return Layout("conv_transpose" if module.transposed else "conv", module.groups)
     return Layout("inputs_first") if derives_from(module, "Conv1D", "transformers") else None
-
-
-def packed_matrices(module: nn.Module, attribute: str) -> int:
-    """Count the matrices that a weight holds one above another: queries, keys and values are 3."""
-    return 3 if isinstance(module, nn.MultiheadAttention) and attribute == "in_proj_weight" else 1
 
 
 def is_special(module: nn.Module) -> bool:

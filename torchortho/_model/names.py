@@ -23,22 +23,16 @@ def join(*parts: str) -> str:
 
 
 class Place(NamedTuple):
-    """A module, after every module that contains it, each with its name."""
+    """A module under its name, and the path that leads to it."""
 
+    name: str
+    module: nn.Module
     path: Path
-
-    @property
-    def name(self) -> str:
-        return self.path[-1][0]
-
-    @property
-    def module(self) -> nn.Module:
-        return self.path[-1][1]
 
 
 def places(model: nn.Module, name: str = "", above: tuple = ()) -> Iterator[Place]:
     """Walk the model, naming its modules as they were named before any wrapping."""
-    place = Place((*above, (name, model)))
+    place = Place(name, model, (*above, (name, model)))
     yield place
     parallel = isinstance(model, (nn.parallel.DistributedDataParallel, nn.DataParallel))
     for key, child in model._modules.items():

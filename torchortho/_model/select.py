@@ -49,8 +49,6 @@ class _Candidate(NamedTuple):
 
     @property
     def known(self) -> Layout | None:
-        if isinstance(self.place.module, kinds.RECURRENT) and self.attribute.startswith("weight_"):
-            return Layout("linear")
         return kinds.known_layout(self.place.module, self.attribute)
 
     @property
@@ -176,33 +174,28 @@ def _weight(candidate: _Candidate) -> Weight:
             "'batch' for (E, out, in), 'batch_inputs_first' for (E, in, out), or 'conv'."
         )
     else:
-        packed = kinds.packed_matrices(module, attribute)
-        weight = Weight(name, module, attribute, layout, packed)
+        weight = Weight(name, module, attribute)
         columns = given.name == "columns" or (given.name == "wide" and gt(*weight.shape[-2:]))
-        if columns or given.block:
-            layout = replace(layout, columns=columns, block=given.block)
-            weight = Weight(name, module, attribute, layout, packed)
+        weight.read_as(replace(layout, columns=columns, block=given.block))
         if not given.block:
-            weight = _as_its_layer_acts(weight, candidate.is_bound, candidate.is_tied)
+            _allow_for_layer(weight, candidate.is_bound, candidate.is_tied)
     weight.has_layout = given != Layout()
     return weight
 
 
-def _as_its_layer_acts(weight: Weight, is_bound: bool, is_tied: bool) -> Weight:
+def _allow_for_layer(weight: Weight, is_bound: bool, is_tied: bool) -> None:
     """Allow for a convolution's overlapping patches, and for an embedding's padding."""
     module: Any = weight.module
     if is_bound and isinstance(module, kinds.TRANSPOSED):
         # The filters of its adjoint give the closer bound.
-        shape, adjoint = weight.shape, Layout("conv", module.groups)
-        weight = Weight(weight.name, module, weight.attribute, adjoint)
-        weight.former_shape = shape
+        weight.former_shape = weight.shape
+        weight.read_as(Layout("conv", module.groups))
     weight.bound_factor = gain_factor(module, weight.layout)
     # An output layer that shares the table does train the padding row.
     if isinstance(module, kinds.EMBEDDINGS) and module.padding_idx is not None and not is_tied:
         table = whole(weight.tensor().detach())
         if len(table) > 1 and (table.is_meta or not table[module.padding_idx].any()):
             weight.leave_out(module.padding_idx)
-    return weight
 
 
 def _layouts(layout: Layouts, chosen: Candidates) -> dict[tuple[int, ...], Layout]:
@@ -257,10 +250,9 @@ def select_ties(model: nn.Module, select: Selector, exclude: Selector) -> list[l
     chosen = candidates if select is None else _selected(parse("select", select), candidates)
     kept = {c.identity for c in _without(exclude, model, chosen, candidates)} if chosen else set()
     ties: dict[tuple[int, ...], dict[Slot, None]] = {}
-    for candidate in candidates:
-        if candidate.identity in kept:
-            slot = candidate.place.module, candidate.attribute
-            ties.setdefault(candidate.identity, {})[slot] = None
+    for c in candidates:
+        if c.identity in kept:
+            ties.setdefault(c.identity, {})[c.place.module, c.attribute] = None
     return [list(slots) for slots in ties.values()]
 
 
@@ -270,11 +262,10 @@ class Frozen:
     def __init__(self, candidate: _Candidate) -> None:
         self._candidate = candidate._replace(leaves=[])
         self.name, self.slot = candidate.name, (candidate.place.module, candidate.attribute)
-        leaves = set(candidate.identity)
         owners = [own._parameters for own in candidate.place.module.modules()]
         #: Each of its parameters, as a module's table of parameters and the key there.
         self.slots: list[tuple[dict[str, Any], str]] = [
-            (own, key) for own in owners for key in own if id(own[key]) in leaves
+            (own, key) for own in owners for key in own if id(own[key]) in candidate.identity
         ]
 
     def weight(self) -> Weight:

@@ -13,7 +13,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from torchortho._core.layouts import Layout
 from torchortho._core.numerics import accumulator, full_precision
-from torchortho._model.kinds import known_layout, packed_matrices
+from torchortho._model.kinds import known_layout
 from torchortho._model.shards import check_unsliced, is_sharded, shard_like, whole
 
 
@@ -78,7 +78,7 @@ class Weight:
 
     Holding the place rather than the tensor survives ``fully_shard``, ``to_empty`` and
     ``load_state_dict(assign=True)``, which all replace the parameter. With no ``layout`` it takes
-    its layer's own, which must be known. ``packed`` splits the first axis into that many matrices.
+    its layer's own, which must be known.
     """
 
     #: W₀, stored and sharded as the weight is. With it, the rows are those of W − W₀.
@@ -93,18 +93,13 @@ class Weight:
     former_shape: tuple[int, ...] | None = None
 
     def __init__(
-        self,
-        name: str,
-        module: nn.Module,
-        attribute: str,
-        layout: Layout | None = None,
-        packed: int = 1,
+        self, name: str, module: nn.Module, attribute: str, layout: Layout | None = None
     ) -> None:
         self.name, self.module, self.attribute = name, module, attribute
-        if layout is None:
-            layout, packed = known_layout(module, attribute), packed_matrices(module, attribute)
+        # Attention's own layout has the queries, keys and values as 3 matrices, one above another.
+        self.packed = 3 if layout is None and attribute == "in_proj_weight" else 1
+        layout = layout or known_layout(module, attribute)
         assert layout is not None
-        self.layout, self.packed = layout, packed
         # A layout with no name is that of a one-axis weight, which is read as a single row.
         self._least_axes = 1 if layout.name is None else 2
         # FSDP2's own parameter, for which the module at times holds a gathered copy.
@@ -114,10 +109,15 @@ class Weight:
         check_unsliced(name, module, self.parameters()[0])
         with torch.no_grad():
             self.stored_shape = tuple(self.tensor().shape)
+        self.read_as(layout)
+
+    def read_as(self, layout: Layout) -> None:
+        """Take the rows that this layout gives, or raise if it does not fit the weight."""
+        self.layout = layout
         try:
             self.leave_out(None)
         except ValueError as error:
-            raise ValueError(f"{name}: {error}") from None
+            raise ValueError(f"{self.name}: {error}") from None
 
     def leave_out(self, padding: int | None) -> None:
         """Take that row of an embedding for its padding, or with None take every row."""

@@ -12,7 +12,7 @@ from torchortho._core import checks
 from torchortho._core.text import table
 from torchortho._model.factorize import Basis
 from torchortho._model.names import Selector
-from torchortho._model.thin import Factored, check_values, slot_of
+from torchortho._model.thin import Factored, slot_of
 from torchortho.compression import _budget, _layers
 from torchortho.compression._batches import Loss, moved, progress, started
 from torchortho.compression._cuts import Cut, weighted_cut
@@ -80,7 +80,6 @@ def compress(
         raise ValueError("Got a loss but no data; pass the batches to evaluate it on as data=.")
     data = None if data is None else started(data)[1]
     model, verbose = _layers.copyable(model), checks.flag("verbose", verbose)
-    check_values(model)
     matrices, reasons = _layers.find_matrices(model, select, exclude)
     listed = "".join(f" {name}: {why}." for name, why in list(reasons.items())[:3])
     if not matrices:

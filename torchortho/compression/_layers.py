@@ -14,7 +14,7 @@ from torchortho._model.kinds import derives_from, known_layout
 from torchortho._model.names import Selector, join, unwrapped
 from torchortho._model.select import Slot, select_ties
 from torchortho._model.shards import is_sharded
-from torchortho._model.thin import Factored, obstacle, slot_of, thin_layer
+from torchortho._model.thin import Factored, check_values, obstacle, slot_of, thin_layer
 from torchortho._model.weight import Weight, computed_weights
 from torchortho.compression._huggingface import adapting
 from torchortho.compression._stacks import factor_in_place, holds_stack
@@ -47,7 +47,7 @@ def count(model: nn.Module) -> int:
     return sum(p.numel() for p in model.parameters())
 
 
-def copyable(given: object) -> nn.Module:
+def copyable(given: object, needs_values: bool = True) -> nn.Module:
     """Return the unwrapped model, or refuse one of which an altered copy would not work."""
     model = unwrapped(given)
     if any(map(nn.parameter.is_lazy, model.parameters())):
@@ -62,6 +62,8 @@ def copyable(given: object) -> nn.Module:
                 "Accelerate has offloaded some of the model's weights. Load it without offloading, "
                 "as with device_map='cpu'."
             )
+    if needs_values:
+        check_values(model)
     return model
 
 

@@ -12,7 +12,7 @@ from torchortho._core import checks
 from torchortho._core.numerics import working
 from torchortho._model.names import Selector
 from torchortho._model.select import select_ties
-from torchortho._model.thin import check_values, slot_of
+from torchortho._model.thin import slot_of
 from torchortho.compression._batches import Reader, progress, started
 from torchortho.compression._blocks import Block, find_blocks, hidden_units, made_up_batch, prove
 from torchortho.compression._budget import MULTIPLE, SLACK, WIDE
@@ -41,8 +41,7 @@ def narrow(
     """Return a copy of the model with fewer hidden units in its feed-forward blocks.
 
     With neither ``width`` nor ``keep`` only dead units go, as a group penalty leaves them, and the
-    outputs stay the same. Otherwise the units that cost least on ``data`` go, and the layer that
-    reads the others is refitted. Attention heads, experts and the given model are left alone.
+    outputs stay the same. Otherwise those go that cost least on ``data``. The model is not changed.
 
     Args:
         model: Any module with plain, gated or fused blocks, or with a Sequential of linear layers.
@@ -65,7 +64,6 @@ def narrow(
     if data is None and (width, keep) != (None, None):
         raise ValueError("width and keep need data=, by which to choose the units and refit them.")
     model, verbose = copyable(model), checks.flag("verbose", verbose)
-    check_values(model)
     blocks, reasons = _selected(model, select, exclude)
     first, data = (None, None) if data is None else started(data)
 

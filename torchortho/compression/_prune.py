@@ -106,9 +106,7 @@ def assign(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
 def _has_uniform_response(layer: nn.Module) -> bool:
     """Say whether a constant input channel adds the same at every position of the output."""
     if isinstance(layer, CONVOLUTIONS) and layer.padding_mode == "zeros":
-        if layer.padding == "same":
-            return max(layer.kernel_size) == 1
-        return layer.padding == "valid" or not any(layer.padding)
+        return not any(layer._reversed_padding_repeated_twice)
     return not isinstance(layer, TRANSPOSED)
 
 

@@ -19,8 +19,6 @@ _ATTENTION_INPUTS = {"query": "q_proj_weight", "key": "k_proj_weight", "value": 
 
 
 class Recorder(Reader):
-    """Keeps the sums of each weight."""
-
     def __init__(self, model: nn.Module, bases: Mapping[Matrix, Basis], loss: Loss | None) -> None:
         super().__init__(model)
         self.bases, self.loss = bases, loss

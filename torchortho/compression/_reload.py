@@ -41,12 +41,11 @@ def restore(model: nn.Module, state_dict: Mapping[str, Tensor]) -> nn.Module:
             "is restore(model, small.state_dict()); read a file with `torch.load` or "
             "`safetensors.torch.load_file`."
         )
-    model = copyable(model)
+    model = copyable(model, needs_values=False)
 
     def reshaped(target: nn.Module) -> nn.Module:
         _narrow_as_stored(target, state_dict.get)
-        found = {m: _stored_rank(target, m, state_dict.get) for m in find_matrices(target)[0]}
-        return install(target, {matrix: rank for matrix, rank in found.items() if rank})
+        return install(target, _stored_ranks(target, find_matrices(target)[0], state_dict.get))
 
     # A rehearsal on a copy finds any fault before the model itself changes.
     state = _fitted(state_dict, reshaped(copy_sharing(model, model.parameters())))
@@ -101,20 +100,22 @@ def _factor_names(model: nn.Module, name: str) -> tuple[str, str]:
     return (first, second) if isinstance(module, EMBEDDINGS) else (second, first)
 
 
-def _stored_rank(model: nn.Module, matrix: Matrix, stored: Lookup) -> int | None:
-    """Return the rank at which a weight was stored, or None if no factor of it was."""
-    for name in matrix.names:
-        if is_stamp(entry := stored(name)):
-            check_stamp(entry)
-        if (right := stored(_factor_names(model, name)[1])) is not None:
-            rank = max(1, right.numel() // (math.prod(matrix.shape[:-2]) * matrix.shape[-1]))
-            if rank > min(matrix.shape[-2:]):
-                raise ValueError(
-                    f"The stored factors of {name} have rank {rank}, which a weight of shape "
-                    f"{matrix.shape} cannot have. The state is damaged, or is another model's."
-                )
-            return rank
-    return None
+def _stored_ranks(model: nn.Module, matrices: list[Matrix], stored: Lookup) -> dict[Matrix, int]:
+    """Return the rank of each weight of which a factor was stored."""
+    ranks: dict[Matrix, int] = {}
+    for matrix in matrices:
+        for name in matrix.names:
+            if is_stamp(entry := stored(name)):
+                check_stamp(entry)
+            if (right := stored(_factor_names(model, name)[1])) is not None:
+                rank = max(1, right.numel() // (math.prod(matrix.shape[:-2]) * matrix.shape[-1]))
+                if rank > min(matrix.shape[-2:]):
+                    raise ValueError(
+                        f"The stored factors of {name} have rank {rank}, which a weight of shape "
+                        f"{matrix.shape} cannot have. The state is damaged, or is another model's."
+                    )
+                ranks.setdefault(matrix, rank)
+    return ranks
 
 
 def _fitted(given: Mapping[str, Tensor], model: nn.Module) -> dict[str, Any]:
@@ -234,15 +235,13 @@ def _install_stored(model: Any, state: dict[str, Tensor]) -> None:
         return next((state[key] for key in spellings if key in state), None)
 
     _narrow_as_stored(model, stored)
-    ranks = {}
-    for matrix in _tied_unless_stored(model, stored):
-        rank = _stored_rank(model, matrix, stored)
+    matrices = list(_tied_unless_stored(model, stored))
+    ranks = _stored_ranks(model, matrices, stored)
+    for matrix in matrices:
         sides = zip(*(_factor_names(model, name) for name in matrix.names), strict=True)
         found = [any(stored(factor) is not None for factor in side) for side in sides]
         if not all(found) and (any(found) or is_stamp(stored(matrix.names[0]))):
             raise ValueError(f"The saved model lacks a factor of {matrix.names[0]}; save it again.")
-        if rank is not None:
-            ranks[matrix] = rank
     for module in install(model, ranks).modules():
         if isinstance(module, Factored):
             module.stamped = False

@@ -9,7 +9,7 @@ from torch import nn
 from torchortho._core.warn import warn_caller
 from torchortho._model.factorize import Basis
 from torchortho._model.kinds import CONVOLUTIONS, TRANSPOSED
-from torchortho._model.thin import check_values, obstacle, slot_of
+from torchortho._model.thin import obstacle, slot_of
 from torchortho._model.weight import Weight
 from torchortho.compression._compress import check_limits
 from torchortho.compression._layers import copy_sharing, copyable, find_matrices
@@ -19,8 +19,7 @@ from torchortho.compression._prune import inputs_first
 def to_lora(model: nn.Module, base: nn.Module, *, tol: float | None = None) -> Any:
     """Return a PEFT model: a copy of ``base``, with a LoRA adapter that holds ``model`` − ``base``.
 
-    Each changed layer gets the rank of its own update, so the outputs are those of ``model``. Any
-    difference that LoRA cannot hold, as in a bias, a norm or a tied weight, raises ``ValueError``.
+    A difference that LoRA cannot hold, as in a bias or a tied weight, raises ``ValueError``.
 
     Args:
         model: The fine-tuned model, as ``constraints.Rank`` with ``reference=`` leaves it.
@@ -32,8 +31,6 @@ def to_lora(model: nn.Module, base: nn.Module, *, tol: float | None = None) -> A
 
     check_limits(None, tol)
     model, base = copyable(model), copyable(base)
-    check_values(model)
-    check_values(base)
     factors = {}
     for name in _changed(model, base):
         weight = Weight(name, model.get_submodule(name), "weight")
