@@ -96,7 +96,7 @@ def test_after_training_with_a_group_penalty(select, layout):
 
 
 def slow_elimination(hidden, W, width, damping):
-    """Try dropping each unit in turn, refit by ridge regression, and keep the least relative error."""
+    """Try dropping each unit in turn, refit by ridge regression, and go by relative error."""
     C, sizes = hidden.T @ hidden, (hidden @ W.T).square().sum(0)
     C = C + damping * C.diag().diag()
 
