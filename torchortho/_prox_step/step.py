@@ -35,7 +35,7 @@ from torchortho._core.autograd import value_and_gradient
 from torchortho._core.lockstep import Task
 from torchortho._core.numerics import accumulator, certainly_on_cpu, full_precision, select, working
 from torchortho._prox_step.state import ProxState
-from torchortho._prox_step.subspace import is_worth_tracking, tracked_prox
+from torchortho._prox_step.subspace import tracked_prox
 from torchortho.penalties._prox.multipliers import curvature_of, times
 from torchortho.penalties._traits import Traits
 
@@ -44,6 +44,9 @@ _NEWEST = 0.1  # The newest cycle's weight in the two running means whose ratio 
 _PEAK_DECAY = 0.99  # What is left, after one step, of the peak of the loss's gradient.
 _REACH = 0.1  # sU is at most about this share of W's length.
 _NON_CONVEX_REACH = 0.2  # The same if not convex. At 0.3, Rank can swap directions for ever.
+#: From this smaller side, tracking is quicker than a decomposition: on a CPU, and on a GPU, where
+#: each decomposition also makes the host wait.
+_CPU_SIDE, _GPU_SIDE = 64, 9
 
 
 class _Cycle(NamedTuple):
@@ -194,7 +197,8 @@ class ProxStep:
 
     def tracks(self, rows: Tensor) -> bool:
         """Say whether a step takes the prox from a tracked basis."""
-        return self.vector_prox is not None and is_worth_tracking(rows)
+        small = _CPU_SIDE if rows.is_cpu or rows.dtype == torch.float64 else _GPU_SIDE
+        return self.vector_prox is not None and min(rows.shape[-2:]) >= small
 
     def is_pending(self, state: ProxState, rows: Tensor, *, coarse: bool = False) -> bool:
         """Say whether the rows may have changed since a prox that left them exact.

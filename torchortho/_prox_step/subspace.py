@@ -30,9 +30,6 @@ from torchortho._linalg import Decomposition, exact_method
 from torchortho.penalties._base import WarmStart
 from torchortho.penalties._traits import VectorProx
 
-#: From this smaller side, tracking is quicker than a decomposition: on a CPU, and on a GPU, where
-#: each decomposition also makes the host wait.
-_CPU_SIDE, _GPU_SIDE = 64, 9
 #: The fewest spare rows. A penalty keeps an eighth of its live rows spare, if that is more.
 _SPARE = 8
 #: The basis fits Z if it holds at least this share of the energy that one more iteration finds.
@@ -41,11 +38,6 @@ _FIT = 0.9
 _STIR = 1e-3
 #: Between steps, the largest singular value may exceed a bound by this factor.
 _TOLERANCE = 1.008
-
-
-def is_worth_tracking(rows: Tensor) -> bool:
-    small = _CPU_SIDE if rows.is_cpu or rows.dtype == torch.float64 else _GPU_SIDE
-    return min(rows.shape[-2:]) >= small
 
 
 class _Shrunk(NamedTuple):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from torchortho._core import checks
-from torchortho._core.capture import refuse_capture
+from torchortho._core.capture import is_capturing, refuse_capture
 from torchortho._core.warn import warn_caller
 from torchortho._prox_step.checks import check_fixed
 from torchortho._prox_step.state import Entries
@@ -212,14 +212,13 @@ class Attached(Mode):
                 return
 
     def before_step(self, optimizer: Optimizer) -> None:
-        if reason := self.why_not_a_graph():
+        if is_capturing(self.device) and (reason := self.why_not_a_graph()):
             refuse_capture(self.device, reason)
         if not (self.clock.is_chosen or self.traits.is_constraint):
             raise ValueError(
                 f"No alpha has been chosen for {self.penalty!r}, and one that is too large can "
                 "zero the weights. Pass alpha= to the Regularizer, or call reg.calibrate(loss)."
             )
-        self.selection.join_unfrozen(optimizer)
         if self.selection.unchecked:
             self.selection.current()
             check_initial(self.selection.unchecked)
@@ -229,6 +228,7 @@ class Attached(Mode):
             self.clock.ramp_start = self.clock.steps if self.options.ramp else None
         #: Whether the step under way is an n-th one.
         self.due = (self.clock.steps + 1) % self.options.every == 0
+        self.selection.join_unfrozen(optimizer)
 
     def keep_plan(self, optimizer: Optimizer) -> None:
         """Plan again if a weight, a setting or a group of the optimizer has changed."""
