@@ -70,7 +70,6 @@ def _draw(outcomes: dict[str, tuple[float, nn.Linear]], path: Path) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Run the demonstration."""
     parser = argparse.ArgumentParser(prog="python -m torchortho", description=__doc__)
     parser.add_argument("--steps", type=int, default=500, help="steps per run (default: 500)")
     parser.add_argument("--device", help="where to train (default: cuda if present, else cpu)")

@@ -36,9 +36,8 @@ class Coupling(Versioned):
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         """Return the least eigenvalue of K, or zero if it is within rounding error of that.
 
-        Args:
-            comparison: Negate the entries off the diagonal first. ``Orthogonality`` with
-                ``power=1`` is convex when that result is not negative.
+        ``comparison`` negates the entries off the diagonal first. ``Orthogonality`` with
+        ``power=1`` is convex when that result is not negative.
         """
         raise NotImplementedError
 
@@ -88,8 +87,7 @@ class Uniform(Form):
 class _Stored(Form):
     """A coupling held in NumPy arrays, which no ``.to()`` or ``.half()`` of a model can touch."""
 
-    def __init__(self) -> None:
-        self._copies: dict[tuple[torch.device, torch.dtype], DeviceCoupling] = {}
+    _copies: dict[tuple[torch.device, torch.dtype], DeviceCoupling]
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_copies": {}}
@@ -116,18 +114,15 @@ class Groups(_Stored):
     """``within`` for rows of one group, ``between`` for other pairs, ``gamma`` on the diagonal."""
 
     def __init__(self, labels: np.ndarray, within: float, between: float, gamma: float) -> None:
-        super().__init__()
-        self.size, self.labels = len(labels), labels
+        self.size, self.labels, self._copies = len(labels), labels, {}
         self.within, self.between, self.gamma = within, between, gamma
         sizes = np.bincount(labels)[labels]
         rows = np.lexsort((labels, sizes))
         self.blocks = [rows[sizes[rows] == size].reshape(-1, size) for size in np.unique(sizes)]
 
     def __repr__(self) -> str:
-        return (
-            f"groups({self.size} rows in {self.labels.max() + 1} groups, within={self.within:g}, "
-            f"between={self.between:g}, gamma={self.gamma:g})"
-        )
+        weights = f"within={self.within:g}, between={self.between:g}, gamma={self.gamma:g}"
+        return f"groups({self.size} rows in {self.labels.max() + 1} groups, {weights})"
 
     def least_eigenvalue(self, *, comparison: bool = False) -> float:
         # An eigenvector sums to zero within a group, or over the groups of one size, or is
@@ -160,8 +155,7 @@ class Dense(_Stored):
     """Any K, checked and copied from a tensor, an array or nested lists."""
 
     def __init__(self, K: Any) -> None:
-        super().__init__()
-        self.eps = 2.0**-52
+        self.eps, self._copies = 2.0**-52, {}
         if isinstance(K, Tensor):
             self.eps = torch.finfo(K.dtype).eps if K.is_floating_point() else self.eps
             K = K.to_dense().cpu().to(torch.complex128 if K.is_complex() else torch.float64)
@@ -186,10 +180,8 @@ class Dense(_Stored):
         skew = np.abs(matrix - matrix.T)
         if skew.max() > 8 * self.eps * matrix.max():
             i, j = np.unravel_index(skew.argmax(), skew.shape)
-            raise ValueError(
-                f"K must be symmetric, but K[{i}, {j}] is {matrix[i, j]:g} and K[{j}, {i}] is "
-                f"{matrix[j, i]:g}; pass (K + K.T) / 2."
-            )
+            found = f"K[{i}, {j}] is {matrix[i, j]:g} and K[{j}, {i}] is {matrix[j, i]:g}"
+            raise ValueError(f"K must be symmetric, but {found}; pass (K + K.T) / 2.")
         self.size, self.matrix = len(matrix), (matrix + matrix.T) / 2
         self.has_diagonal = bool(matrix.diagonal().any())
 

@@ -227,44 +227,40 @@ class _Gradient(torch.autograd.Function):
 
 
 class _Truncated(torch.autograd.Function):
-    """Zeros, whose first ``order`` derivatives are zero too, and whose next one raises."""
+    """The zeros of `second_order_only`, of which ``taken`` derivatives have been taken."""
 
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(x: Tensor, order: int) -> Tensor:
+    def forward(x: Tensor, taken: int) -> Tensor:
         return torch.zeros_like(x)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, int], output: Tensor) -> None:
-        ctx.order = inputs[1]
+        ctx.taken = inputs[1]
         ctx.save_for_backward(inputs[0])
         ctx.save_for_forward(inputs[0])
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return upstream * _truncated(ctx.saved_tensors[0], ctx.order - 1), None
+        return upstream * second_order_only(ctx.saved_tensors[0], ctx.taken + 1), None
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         # torch hides the outer tangents here, and with them the derivative that must raise.
         with forward_ad._set_fwd_grad_enabled(True):
             primal = forward_ad.unpack_dual(ctx.saved_tensors[0]).primal
-            return tangent * _truncated(primal, ctx.order - 1)
+            return tangent * second_order_only(primal, ctx.taken + 1)
 
 
-def _truncated(x: Tensor, order: int) -> Tensor:
-    if order < 0:
+def second_order_only(x: Tensor, taken: int = 0) -> Tensor:
+    """Return zeros to add to a quadratic model in ``x``, which make its third derivative raise."""
+    if taken > 2:
         raise NotImplementedError(
             "A penalty on singular values has first and second derivatives, and a third was "
             "asked for. Detach the second, or keep the penalty out of this term."
         )
-    return _Truncated.apply(x, order)
-
-
-def second_order_only(x: Tensor) -> Tensor:
-    """Return zeros to add to a quadratic model in ``x``, which make its third derivative raise."""
-    return _truncated(x, 2)
+    return _Truncated.apply(x, taken)
 
 
 class _Guard(torch.autograd.Function):
@@ -355,9 +351,8 @@ def vjp(
             if not live:
                 return [x if x is None else torch.zeros_like(x) for x in inputs]
             outputs, weights = [y for y, _ in live], [u for _, u in live]
-            found = torch.autograd.grad(
-                outputs, given, weights, True, create_graph=keep, materialize_grads=True
-            )
+            options = {"retain_graph": True, "create_graph": keep, "materialize_grads": True}
+            found = torch.autograd.grad(outputs, given, weights, **options)
     gradients = iter(found)
     return [x if x is None else next(gradients) for x in inputs]
 

@@ -79,9 +79,8 @@ def weights(name: str, value: object, axes: int) -> Tensor:
             "`.weight`, or convert an array with `torch.as_tensor`."
         )
     if value.dtype not in _FLOATS:
-        raise TypeError(
-            f"{name} has dtype {value.dtype}; convert it to float64, float32, bfloat16 or float16."
-        )
+        floats = "float64, float32, bfloat16 or float16"
+        raise TypeError(f"{name} has dtype {value.dtype}; convert it to {floats}.")
     if value.layout != torch.strided:
         raise TypeError(f"{name} has layout {value.layout}; convert it with `.to_dense()`.")
     if value.ndim < axes or 0 in value.shape[value.ndim - axes :]:

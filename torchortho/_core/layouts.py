@@ -44,11 +44,8 @@ class Layout:
         grouped = isinstance(layout, (tuple, list)) and len(layout) == 2
         text, groups = layout if isinstance(layout, (tuple, list)) and grouped else (layout, 1)
         if not isinstance(text, str):
-            raise TypeError(
-                f"layout must be a name such as 'conv', or a pair such as ('conv', groups); got "
-                f"{layout!r}."
-            )
-        text, block = _split_blocks(text)
+            raise TypeError(f"layout must be a name such as 'conv', or a pair; got {layout!r}.")
+        text, block = _split_blocks(text) if "blocks" in text else (text, None)
         name = text if text in also else text.removesuffix(".T")
         if name not in _SHAPES and name not in also and (text or not block):
             raise ValueError(
@@ -117,10 +114,8 @@ class Layout:
             )
 
 
-def _split_blocks(text: str) -> tuple[str, int | None]:
-    """Return a layout's text without its ``"blocks:n"``, and that n or None."""
-    if "blocks" not in text:
-        return text, None
+def _split_blocks(text: str) -> tuple[str, int]:
+    """Return a layout's text without its ``"blocks:n"``, and that n."""
     name, _, last = text.rpartition(",")
     digits = last.strip().removeprefix("blocks:")
     if not digits.isdecimal() or int(digits) == 0 or "blocks" in name:

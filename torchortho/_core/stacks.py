@@ -1,6 +1,5 @@
 """Matrices of one shape as one tensor, and back."""
 
-import functools
 from collections.abc import Sequence
 
 import torch
@@ -18,13 +17,8 @@ def batch_entries(device: torch.device) -> int:
     """
     is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if device.type == "cuda" and not is_distributed:
-        return _memory(device) // 1024
+        return torch.cuda.get_device_properties(device).total_memory // 1024
     return _CPU_ENTRIES if device.type == "cpu" else 2**25
-
-
-@functools.cache
-def _memory(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).total_memory
 
 
 def stack(matrices: Sequence[Tensor]) -> Tensor:

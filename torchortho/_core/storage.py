@@ -35,8 +35,7 @@ def upgraded(owner: type, state: Mapping[str, Any]) -> dict[str, Any]:
     if found not in range(1, current() + 1):
         raise ValueError(
             f"This {owner.__name__} was stored in format {found!r}, but this release of torchortho "
-            f"reads formats up to {current()}. Open it with the release that wrote it, or a later "
-            "one."
+            f"reads formats up to {current()}. Open it with the release that wrote it, or later."
         )
     for migrate in MIGRATIONS[int(found) - 1 :]:
         state = migrate(owner, state)

@@ -13,7 +13,15 @@ Parents = Mapping[Any, Any] | Sequence[int | None]
 def read_tree(parents: Parents) -> tuple[dict[Any, int], list[int]]:
     """Return each node's row, and each row's parent by row, with −1 for the root."""
     if not isinstance(parents, Mapping):
-        parents = _by_index(checks.listed("parents", parents))
+        listed = checks.listed("parents", parents)
+        for row, parent in enumerate(listed):
+            known = isinstance(parent, numbers.Integral) and -1 <= int(parent) < len(listed)
+            if not known and parent is not None:
+                raise ValueError(
+                    f"parents[{row}] is {parent!r}, but must be a row index below {len(listed)}, "
+                    "or -1 or None for the root."
+                )
+        parents = {row: -1 if parent is None else parent for row, parent in enumerate(listed)}
     if not parents:
         raise ValueError("parents is empty; map each child to its parent.")
     nodes, uppers = (checks.listed("parents", list(x)) for x in (parents, parents.values()))
@@ -30,13 +38,9 @@ def read_tree(parents: Parents) -> tuple[dict[Any, int], list[int]]:
         )
     above = [rows.get(parent, -1) for parent in uppers]
     for row in range(len(above)):
-        seen = set()
-        for upper in lineage(above, row):
-            if upper in seen:
-                raise ValueError(
-                    f"parents has a cycle through {nodes[upper]!r}; it must be a tree."
-                )
-            seen.add(upper)
+        for depth, upper in enumerate(lineage(above, row)):
+            if depth == len(above):  # More steps than nodes, so the walk is inside a cycle.
+                raise ValueError(f"parents has a cycle through {nodes[upper]!r}, so it is no tree.")
     return rows, above
 
 
@@ -45,14 +49,3 @@ def lineage(above: Sequence[int], row: int) -> Iterator[int]:
     while row >= 0:
         yield row
         row = above[row]
-
-
-def _by_index(parents: list[Any]) -> dict[int, int]:
-    for row, parent in enumerate(parents):
-        known = isinstance(parent, numbers.Integral) and -1 <= int(parent) < len(parents)
-        if not known and parent is not None:
-            raise ValueError(
-                f"parents[{row}] is {parent!r}, but must be a row index below {len(parents)}, or "
-                "-1 or None for the root."
-            )
-    return {row: -1 if parent is None else parent for row, parent in enumerate(parents)}

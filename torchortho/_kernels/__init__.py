@@ -25,9 +25,8 @@ def pair_penalty(
     if W.ndim == 3:
         return run(inputs, pairs, backend, needs)
     value, *gradients = run([x.reshape(-1, *x.shape[-2:]) for x in inputs], pairs, backend, needs)
-    return value.reshape(W.shape[:-2]), *[
-        g if g is None else g.reshape(x.shape) for g, x in zip(gradients, inputs, strict=True)
-    ]
+    shaped = [g if g is None else g.reshape_as(x) for g, x in zip(gradients, inputs, strict=True)]
+    return value.reshape(W.shape[:-2]), *shaped
 
 
 def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
@@ -49,33 +48,20 @@ def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool
 
 def _in_torch(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     W = inputs[0]
-    if _takes_small_side(inputs, pairs):
-        if not pairs.normalize:
-            return squares.pair_penalty(inputs, pairs, needs)
-        return tiles.cosines(squares.pair_penalty, inputs, pairs, needs)
+    if squares.applies(inputs, pairs):
+        return tiles.on_rows(squares.pair_penalty, inputs, pairs, needs)
     narrow = has_mixed_products(W.dtype, W.device)
     if not narrow:
         inputs = [working(x) for x in inputs]
+    single = max(W.shape[1], inputs[-1].shape[1]) <= tiles.tile_side(W.device)
     # A single tile takes cosines from unit rows, which a half type would round.
-    single = tiles.is_single(inputs) and not (narrow and pairs.normalize)
-    route = tiles.pair_penalty if single else walk.pair_penalty
+    route = tiles.pair_penalty if single and not (narrow and pairs.normalize) else walk.pair_penalty
     return tiles.in_chunks(route, inputs, pairs, needs)
-
-
-def _takes_small_side(inputs: list[Tensor], pairs: Pairs) -> bool:
-    """Say whether d × d matrices stand in for the Gram matrix."""
-    W = inputs[0]
-    if not squares.applies(inputs, pairs):
-        return False
-    # Unit rows are float32, so on that route the cosines of a half type leave the tensor cores.
-    if pairs.normalize and has_mixed_products(W.dtype, W.device):
-        return W.shape[1] > tuning.TALL_COSINES_FROM * W.shape[2]
-    return True
 
 
 def _suits_kernels(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> bool:
     W = inputs[0]
-    if not W.is_cuda or W.dtype == torch.float64 or _takes_small_side(inputs, pairs):
+    if not W.is_cuda or W.dtype == torch.float64 or squares.applies(inputs, pairs):
         return False
     if W.numel() * inputs[-1].shape[1] < tuning.AUTO_FROM[tuning.kind(W.dtype)]:
         return False

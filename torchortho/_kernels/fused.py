@@ -8,6 +8,7 @@ Nothing is summed atomically or read by the host, so results repeat and a CUDA g
 import contextlib
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,14 +88,12 @@ def check(W: Tensor) -> None:
 
 
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
     if not inputs[0].shape[0]:
         return tiles.pair_penalty([x.float() for x in inputs], pairs, needs)
     return run(inputs, plan_for(inputs, pairs), needs)
 
 
 def run(inputs: list[Tensor], plan: Plan, needs: tuple[bool, ...]) -> Results:
-    """Launch the kernels as ``plan`` says."""
     W = inputs[0]
     with _launching_on(W.device):
         own = plan.symmetric and not plan.whole
@@ -103,23 +102,12 @@ def run(inputs: list[Tensor], plan: Plan, needs: tuple[bool, ...]) -> Results:
         count = last.first_share + last.down * last.across
         shares = W.new_empty((W.shape[0], count), dtype=torch.float32)
         sides = [_measure(x, plan, any(needs), shares if own else None) for x in inputs]
-        gains = _gains(sides, plan) if any(needs) else None
-        sums = [
-            shares.new_empty(side.factors.shape) if need else None
-            for side, need in zip(sides, needs, strict=True)
-        ]
-        _walk(sides, panels, shares, sums, gains, plan)
-        return shares.sum(1), *[
-            total if total is None else _finish(side, total, gains, plan)
-            for side, total in zip(sides, sums, strict=True)
-        ]
+        return _walk(sides, panels, shares, needs, plan)
 
 
 def _launching_on(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Make ``device`` current, since Triton launches there wherever its arguments lie."""
     if kernels.INTERPRETED:
-        import numpy as np
-
         # The interpreter computes in NumPy, which warns of the infinities that a GPU passes on.
         return np.errstate(all="ignore")
     return torch.cuda.device(device if device.type == "cuda" else -1)
@@ -156,9 +144,8 @@ def _measure(W: Tensor, plan: Plan, need: bool, shares: Tensor | None) -> _Rows:
     # The width alone then decides which code Triton compiles, whatever view the caller passed.
     if W.stride(2) != 1 or W.data_ptr() % 16 or not (W.is_contiguous() or _is_aligned(W)):
         W = W.clone(memory_format=torch.contiguous_format)
-    copy = None
-    if pairs.normalize or plan.kind == "tf32" or not _is_aligned(W):
-        copy = W.new_empty(items, count, padded)
+    copied = pairs.normalize or plan.kind == "tf32" or not _is_aligned(W)
+    copy = W.new_empty(items, count, padded) if copied else None
     terms = plan.pieces if need else 0
     pieces = W.new_empty(terms, items, count, padded, dtype=torch.bfloat16) if terms else None
     rows, columns, warps = tuning.ROW_BLOCK
@@ -189,10 +176,8 @@ def _gains(sides: list[_Rows], plan: Plan) -> Tensor | None:
     pairs, scales = plan.pairs, sides[0].scales
     if sides[0].factors.dtype != torch.float16 or (pairs.uniform and pairs.power == 1):
         return None
-    if pairs.power == 2 and not pairs.normalize:
-        bound = scales.amax(1) * sides[-1].scales.amax(1)
-    else:
-        bound = scales.new_ones(len(scales))
+    unbounded = pairs.power == 2 and not pairs.normalize
+    bound = scales.amax(1) * sides[-1].scales.amax(1) if unbounded else scales.new_ones(len(scales))
     if pairs.matrix is not None:
         bound *= pairs.matrix.amax()
     elif not pairs.uniform:
@@ -231,19 +216,16 @@ def _cut(x: Tensor, *spans: slice) -> Tensor:
 
 
 def _walk(
-    sides: list[_Rows],
-    panels: list[_Panel],
-    shares: Tensor,
-    sums: list[Tensor | None],
-    gains: Tensor | None,
-    plan: Plan,
-) -> None:
-    """Fill ``shares`` with the tiles' values, and ``sums`` with the slopes times the rows."""
+    sides: list[_Rows], panels: list[_Panel], shares: Tensor, needs: tuple[bool, ...], plan: Plan
+) -> Results:
+    """Fill ``shares`` with the tiles' values, and add up the slopes times the rows."""
+    gains = _gains(sides, plan) if any(needs) else None
+    wanted = zip(sides, needs, strict=True)
+    sums = [shares.new_empty(side.factors.shape) if need else None for side, need in wanted]
     A, B, unit, count = sides[0], sides[-1], plan.tile.columns, shares.shape[0]
     height, width = (_blocks(span.stop, unit) * unit for span in panels[0][:2])
     batch = min(count, max(1, plan.panel**2 // (height * width)))
-    wanted = any(total is not None for total in sums)
-    store = A.terms[0].new_empty(batch, height, width) if wanted else None
+    store = A.terms[0].new_empty(batch, height, width) if any(needs) else None
     for items in _spans(count, batch):
         for panel in panels:
             rows, columns = panel.rows, panel.columns
@@ -255,6 +237,7 @@ def _walk(
                 _multiply(_cut(sums[0], items, rows), S, B, items, columns, plan)
             if sums[-1] is not None and not panel.symmetric:
                 _multiply(_cut(sums[-1], items, columns), S.mT, A, items, rows, plan)
+    return shares.sum(1), *[_finish(*each, gains, plan) for each in zip(sides, sums, strict=True)]
 
 
 def _multiply(total: Tensor, S: Tensor, side: _Rows, items: slice, rows: slice, plan: Plan) -> None:
@@ -305,8 +288,10 @@ def _slopes(
     )
 
 
-def _finish(side: _Rows, total: Tensor, gains: Tensor | None, plan: Plan) -> Tensor:
+def _finish(side: _Rows, total: Tensor | None, gains: Tensor | None, plan: Plan) -> Tensor | None:
     """Return the gradient, which ``total`` already is if the rows have nothing to add to it."""
+    if total is None:
+        return None
     W, (items, count, width), pairs = side.weights, side.weights.shape, plan.pairs
     rows, columns, warps = tuning.ROW_BLOCK
     settled = plan.symmetric and (plan.whole or (pairs.matrix is None and not pairs.gamma))

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from torchortho._core.numerics import accumulator
-from torchortho._core.products import add_rounded_product, wide_product
-from torchortho._kernels import tiles
+from torchortho._core.products import add_rounded_product, has_mixed_products, wide_product
+from torchortho._kernels import tiles, tuning
 from torchortho._kernels.pairs import Pairs, Results
 
 
@@ -13,8 +13,12 @@ def applies(inputs: list[Tensor], pairs: Pairs) -> bool:
     """Say whether this route, which costs O(T·d²), serves the penalty and is the cheaper."""
     if pairs.power == 1 or len(inputs) == 2 or not pairs.uniform:
         return False
-    _, rows, width = inputs[0].shape
-    return rows > (width if _is_whole(pairs) else max(2 * width, 256))
+    W, (_, rows, width) = inputs[0], inputs[0].shape
+    fewest = width if _is_whole(pairs) else max(2 * width, 256)
+    # Unit rows are float32, so on this route the cosines of a half type leave the tensor cores.
+    if rows > fewest and pairs.normalize and has_mixed_products(W.dtype, W.device):
+        return rows > tuning.TALL_COSINES_FROM * width
+    return rows > fewest
 
 
 def _is_whole(pairs: Pairs) -> bool:
@@ -24,11 +28,10 @@ def _is_whole(pairs: Pairs) -> bool:
 
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
     """Return the values, and the gradient if it is needed, for one ``(batch, T, d)`` tensor."""
-    return (_whole if _is_whole(pairs) else _with_own_diagonal)(inputs[0], pairs, needs[0])
-
-
-def _whole(W: Tensor, pairs: Pairs, need: bool) -> Results:
-    """Use ‖W Wᵀ − tI‖² = ‖WᵀW − tI‖² + (T − d)t², in which nothing cancels."""
+    W, need = inputs[0], needs[0]
+    if not _is_whole(pairs):
+        return _with_own_diagonal(W, pairs, need)
+    # Use ‖W Wᵀ − tI‖² = ‖WᵀW − tI‖² + (T − d)t², in which nothing cancels.
     (_, rows, width), excess = W.shape, wide_product(W.mT, W)
     if pairs.target:
         excess.diagonal(0, 1, 2).sub_(pairs.target)

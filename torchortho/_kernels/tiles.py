@@ -1,7 +1,4 @@
-"""Penalties on pairs of rows in plain torch, where one tile holds the whole Gram matrix.
-
-The other routes share its helpers.
-"""
+"""Penalties on pairs of rows in plain torch, from a single tile; and what all routes share."""
 
 import torch
 from torch import Tensor
@@ -16,20 +13,14 @@ def tile_side(device: torch.device) -> int:
     return 512 if device.type == "cpu" else 4096
 
 
-def is_single(inputs: list[Tensor]) -> bool:
-    """Say whether one tile holds an item's whole Gram matrix."""
-    return max(inputs[0].shape[1], inputs[-1].shape[1]) <= tile_side(inputs[0].device)
-
-
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
-    if pairs.normalize:
-        return cosines(_single_tile, inputs, pairs, needs)
-    return _single_tile(inputs, pairs, needs)
+    return on_rows(_single_tile, inputs, pairs, needs)
 
 
-def cosines(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    """Run ``route`` on the unit rows, and carry its gradients back to the rows themselves."""
+def on_rows(route: Route, inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
+    """Run ``route``; for cosines on the unit rows, whose gradients are then carried back."""
+    if not pairs.normalize:
+        return route(inputs, pairs, needs)
     units, lengths = [], []
     for x in inputs:
         scale = peak(x, 1).to(accumulator(x.dtype))

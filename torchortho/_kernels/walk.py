@@ -6,7 +6,7 @@ go to the tensor cores as they are, so a tile is as accurate as in float32. Only
 rounded, on their way into the gradient's product.
 """
 
-from collections.abc import Iterator
+from itertools import combinations_with_replacement, product
 from typing import NamedTuple
 
 import torch
@@ -41,13 +41,10 @@ def _measure(x: Tensor, normalize: bool) -> _Rows:
 
 
 def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> Results:
-    """Return the values and the needed gradients for one or two ``(batch, rows, d)`` tensors."""
     W, sides = inputs[0], [_measure(x, pairs.normalize) for x in inputs]
     dtype, cross = accumulator(W.dtype), len(inputs) == 2
-    gradients = [
-        torch.zeros_like(x, dtype=dtype) if need else None
-        for x, need in zip(inputs, needs, strict=True)
-    ]
+    wanted = zip(inputs, needs, strict=True)
+    gradients = [torch.zeros_like(x, dtype=dtype) if need else None for x, need in wanted]
     # Slopes that need no rounding make the gradient exact, and the value is then read off it:
     # ⟨W, ∇f⟩ = n·f for a function of degree n. That spares a tile most passes over it.
     unweighted = pairs.uniform and pairs.within == 1
@@ -58,7 +55,9 @@ def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) ->
     if unit:
         sides = [side._replace(factors=side.factors * side.reciprocals) for side in sides]
     A, B, value = sides[0], sides[-1], W.new_zeros(len(W), dtype=widest(W.device))
-    for rows, columns in _tiles(inputs):
+    size = tiles.tile_side(W.device)
+    bands = [[slice(top, top + size) for top in range(0, x.shape[1], size)] for x in inputs]
+    for rows, columns in product(*bands) if cross else combinations_with_replacement(bands[0], 2):
         left, right = A.reciprocals[:, rows], B.reciprocals[:, columns].mT
         S = G = wide_product(A.factors[:, rows], B.factors[:, columns].mT)
         mirrored = cross or rows != columns
@@ -91,14 +90,6 @@ def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) ->
     elif not cross:
         _add_diagonal(value, gradients[0], W, pairs)
     return value.to(dtype), *gradients
-
-
-def _tiles(inputs: list[Tensor]) -> Iterator[tuple[slice, slice]]:
-    """Yield the rows and columns of each tile; for one input, of those in the upper triangle."""
-    side = tiles.tile_side(inputs[0].device)
-    for top in range(0, inputs[0].shape[1], side):
-        for left in range(top if len(inputs) == 1 else 0, inputs[-1].shape[1], side):
-            yield slice(top, top + side), slice(left, left + side)
 
 
 def _add_diagonal(value: Tensor, gradient: Tensor | None, W: Tensor, pairs: Pairs) -> None:

@@ -95,7 +95,6 @@ class HierarchicalClassifier(ClassifierMixin, LinearModel):
         penalty: A penalty on one row per key of ``parents``, in order. The default is
             ``Orthogonality(couplings.tree(parents))``. Where that is not strictly convex, its
             strength is lowered to nine tenths of the convex limit, so that there is always a gap.
-        alpha: The penalty's strength. ``"auto"`` validates along a warm-started path.
         parents: Maps each child to its parent; the one parent that is no key is the root. By
             default every class hangs from the root, which gives Crammer and Singer's machine.
         fit_intercept: Give each node an intercept. The features are then centred, without making

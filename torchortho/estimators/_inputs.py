@@ -24,7 +24,6 @@ def features(X: Any, hint: str = "") -> Any:
 
 
 def distinct(name: str, values: np.ndarray) -> np.ndarray:
-    """Return the sorted distinct values."""
     try:
         return np.unique(values)
     except TypeError as error:
@@ -55,18 +54,16 @@ def listing(values: Any) -> str:
 def targets(y: Any, rows: int, owner: object) -> np.ndarray:
     """Return y as an array of one or two axes with ``rows`` rows, in its own dtype."""
     if y is None:
-        raise ValueError(
-            f"{type(owner).__name__} requires y to be passed, but the target y is None."
-        )
+        name = type(owner).__name__
+        raise ValueError(f"{name} requires y to be passed, but the target y is None.")
     if sparse.issparse(on_host(y)):
         raise TypeError("y is sparse; pass a dense array, with NaN wherever a target is missing.")
     y = as_array(y)
     if y.ndim not in (1, 2) or y.size == 0:
         raise ValueError(f"y has shape {y.shape}, but must be ({rows},) or ({rows}, n_tasks).")
     if len(y) != rows:
-        raise ValueError(
-            f"X and y have inconsistent numbers of samples: X has {rows} rows and y has {len(y)}."
-        )
+        found = f"X has {rows} rows and y has {len(y)}"
+        raise ValueError(f"X and y have inconsistent numbers of samples: {found}.")
     return y
 
 

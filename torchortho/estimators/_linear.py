@@ -50,8 +50,7 @@ def stratified(strata: np.ndarray, count: int, random_state: Any) -> list[Split]
     """
     order = check_random_state(random_state).permutation(len(strata))
     order = order[np.argsort(strata[order], kind="stable")]
-    fold = np.empty_like(order)
-    fold[order] = np.arange(len(order)) % count
+    fold = order.argsort() % count
     return list(PredefinedSplit(fold).split())
 
 
@@ -159,12 +158,10 @@ class LinearModel(Penalised):
                     if gain > 0:
                         best, best_fits = alpha, fits
                     slight = _SLIGHT * errors[best] + self._negligible(count / unit)
-                    if (
-                        errors[best] == 0
-                        or (step > 2 and errors[alpha] >= errors[last] > errors[best] + slight)
-                        or (step >= _STEPS and gain <= slight)
-                        or all(map(self._settled, [fold.loss for fold in folds], fits))
-                    ):
+                    risen = step > 2 and errors[alpha] >= errors[last] > errors[best] + slight
+                    stalled = step >= _STEPS and gain <= slight
+                    settled = map(self._settled, [fold.loss for fold in folds], fits)
+                    if errors[best] == 0 or risen or stalled or all(settled):
                         break
             for alpha in (best / ratio**0.5, best * ratio**0.5):
                 if alpha > min(errors):
@@ -182,8 +179,7 @@ class LinearModel(Penalised):
         if alpha is None and traits_of(penalty).is_constraint:
             alpha = 1.0  # A constraint has no strength to choose.
         elif alpha is None:
-            usable = list(folds)
-            if not usable:
+            if not (usable := list(folds)):
                 raise ValueError(
                     'alpha="auto" found no fold with targets both to train and to validate on, as '
                     "when each task has 1 sample. Give alpha a number, or pass more data."

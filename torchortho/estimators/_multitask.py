@@ -31,9 +31,8 @@ _MOST_UNEQUAL = 50
 
 def _numbers(y: np.ndarray) -> np.ndarray:
     y = np.where(missing(y), np.nan, y) if y.dtype == object else y
-    return check_array(
-        y.reshape(len(y), -1), dtype=np.float64, ensure_all_finite="allow-nan", input_name="y"
-    )
+    matrix = y.reshape(len(y), -1)
+    return check_array(matrix, dtype=np.float64, ensure_all_finite="allow-nan", input_name="y")
 
 
 def _scores(X: Any, tasks: np.ndarray | None, W: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -326,12 +325,10 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
         if self.class_weight is None:
             return weights[:, None]
         y, settings = y.reshape(len(y), -1), self.class_weight
-        if not isinstance(settings, (list, tuple)):
-            settings = [settings] * y.shape[1]
-        if len(settings) != y.shape[1]:
-            raise ValueError(
-                f"class_weight has {len(settings)} entries, but y has {y.shape[1]} columns."
-            )
+        T = y.shape[1]
+        settings = settings if isinstance(settings, (list, tuple)) else [settings] * T
+        if len(settings) != T:
+            raise ValueError(f"class_weight has {len(settings)} entries, but y has {T} columns.")
         known = np.fromiter(dict.fromkeys(y[~missing(y)].tolist()), object)
         result = np.empty(y.shape)
         order = np.arange(len(y)) if tasks is None else tasks.argsort()

@@ -119,7 +119,6 @@ class Loss:
 
 
 def datafit_of(loss: Loss) -> Datafit:
-    """Return what a public loss offers."""
     return loss._datafit
 
 

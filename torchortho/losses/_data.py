@@ -11,10 +11,8 @@ from torch import Tensor
 from torchortho._core import arrays, checks
 from torchortho.losses._columns import measure
 
-
-def quiet_sparse() -> warnings.catch_warnings:
-    """Silence torch's notices that sparse layouts are in beta and unchecked."""
-    return warnings.catch_warnings(action="ignore", category=UserWarning)
+#: Silences torch's notices that sparse layouts are in beta and unchecked.
+quiet_sparse = functools.partial(warnings.catch_warnings, action="ignore", category=UserWarning)
 
 
 def _coo(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -78,12 +76,6 @@ class Matrix:
         return G if self.shift is None else G.addr_(Z.sum(0), self.shift, alpha=-1)
 
 
-def _is_per_task(X: Any) -> bool:
-    if isinstance(X, (list, tuple)):
-        return len(X) > 0 and np.ndim(X[0]) == 2
-    return getattr(X, "ndim", None) == 3
-
-
 def _stack(X: Any, Y: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Turn one design and one target vector per task into long format."""
     if not hasattr(Y, "__len__") or len(Y) != len(X):
@@ -114,9 +106,7 @@ def _task_ids(tasks: Any, n: int, d: int, n_tasks: int | None) -> tuple[Tensor, 
             "ids with numpy.unique(ids, return_inverse=True)."
         ) from error
     if ids.shape != (n,):
-        raise ValueError(
-            f"tasks has shape {tuple(ids.shape)}, but X has {n} rows; give one id each."
-        )
+        raise ValueError(f"tasks has shape {tuple(ids.shape)}, but X's {n} rows need one id each.")
     ids = ids.long()
     low, high = int(ids.min()), int(ids.max())
     T = high + 1 if n_tasks is None else checks.integer("n_tasks", n_tasks)
@@ -141,7 +131,8 @@ class Design:
     def __init__(
         self, X: Any, Y: Any, tasks: Any, n_tasks: Any, intercept: bool, weights: Tensor | None
     ) -> None:
-        if _is_per_task(X):
+        listed = isinstance(X, (list, tuple)) and len(X) > 0 and np.ndim(X[0]) == 2
+        if listed or getattr(X, "ndim", None) == 3:
             if tasks is not None:
                 raise ValueError("X already has one design per task, so leave out tasks=.")
             n_tasks = len(X) if n_tasks is None else n_tasks
@@ -151,9 +142,8 @@ class Design:
         if n == 0:
             raise ValueError("X has no rows.")
         if Y.ndim not in (1, 2) or len(Y) != n or Y.numel() == 0:
-            raise ValueError(
-                f"Y has shape {tuple(Y.shape)}, but X has {n} rows; give it ({n},) or ({n}, T)."
-            )
+            shape = tuple(Y.shape)
+            raise ValueError(f"Y has shape {shape}, but X has {n} rows; give ({n},) or ({n}, T).")
         self.dtypes, self.intercept = (result_dtype(X), result_dtype(X, Y)), intercept
         X, Y = self.given = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(n, -1)
         if Y.isinf().any():
@@ -171,9 +161,7 @@ class Design:
             ids, T = _task_ids(tasks, n, d, n_tasks)
             self.tasks = ids.to(X.device)
         elif n_tasks is not None and n_tasks != T:
-            raise ValueError(
-                f"n_tasks is {n_tasks}, but Y has {T} columns and tasks= is not given."
-            )
+            raise ValueError(f"n_tasks is {n_tasks}, but Y has {T} columns and tasks is None.")
         self.shape = T, d
         #: Whether every task has the same rows, with the same weights.
         self.shared = T == 1 or (tasks is None and weights.shape[1] == 1 and not missing.any())

@@ -40,9 +40,7 @@ class Hinge(Datafit):
             raise ValueError(f"y has {len(labels)} labels and X has {len(X)} rows; give one each.")
         for label in labels:
             if isinstance(label, list) or label not in rows:
-                raise ValueError(
-                    f"y holds {label!r}, which is not a node with a parent in the tree."
-                )
+                raise ValueError(f"y holds {label!r}, which is not a node with a parent.")
         self.shape, self.dtype, self.device = (len(rows), X.shape[1]), result_dtype(X), X.device
         X = X.double()
         weights = torch.ones(len(X), dtype=X.dtype, device=X.device) if weights is None else weights

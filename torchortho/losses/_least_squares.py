@@ -89,7 +89,6 @@ class LeastSquares(LinearLoss):
         n_tasks: T, if ``tasks`` is given and the last tasks may have no rows.
         intercept: Give each task an unpenalised intercept.
 
-    >>> import torch
     >>> LeastSquares(torch.eye(2), torch.tensor([2.0, 4.0]))(torch.zeros(1, 2))
     tensor(5.)
     """

@@ -1,5 +1,6 @@
 """The logistic loss."""
 
+import functools
 import math
 
 import numpy as np
@@ -12,10 +13,7 @@ from torchortho.losses._linear import Linear, LinearLoss
 
 # The intercept of a task that has seen only one class, whose best value is infinite.
 _CERTAIN = 30.0
-
-
-def _softplus(Z: Tensor) -> Tensor:
-    return torch.nn.functional.softplus(Z, threshold=40)
+_softplus = functools.partial(torch.nn.functional.softplus, threshold=40)
 
 
 class LogOdds(Linear):

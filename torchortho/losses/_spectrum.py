@@ -25,14 +25,12 @@ class Spectrum(NamedTuple):
     graded: bool
 
     def inward(self, W: Tensor) -> Tensor:
-        if self.basis.ndim == 2:
-            return W @ self.basis.T
-        return torch.bmm(W.unsqueeze(1), self.basis.mT)[:, 0]
+        V = self.basis
+        return W @ V.T if V.ndim == 2 else torch.bmm(W.unsqueeze(1), V.mT)[:, 0]
 
     def outward(self, C: Tensor) -> Tensor:
-        if self.basis.ndim == 2:
-            return C @ self.basis
-        return torch.bmm(C.unsqueeze(1), self.basis)[:, 0]
+        V = self.basis
+        return C @ V if V.ndim == 2 else torch.bmm(C.unsqueeze(1), V)[:, 0]
 
     def residual(self, W: Tensor) -> Tensor:
         return self.inward(W).mul_(self.sigma).sub_(self.target)

@@ -120,14 +120,9 @@ def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
         x.grad = gain * unit * latest[2]
         return gain * latest[1]
 
+    never_stop: dict[str, Any] = {"tolerance_grad": 0, "tolerance_change": 0}
     optimizer = torch.optim.LBFGS(
-        [x],
-        max_iter=1,
-        max_eval=40,
-        history_size=20,
-        tolerance_grad=0,
-        tolerance_change=0,
-        line_search_fn="strong_wolfe",
+        [x], max_iter=1, max_eval=40, history_size=20, line_search_fn="strong_wolfe", **never_stop
     )
     least, stale = math.inf, 0
     for _ in run:

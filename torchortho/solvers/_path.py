@@ -100,9 +100,7 @@ def path(
     datafit: Any = check_terms(loss, penalty, init)
     given = alpha_grid(datafit, penalty) if alphas is None else checks.native(alphas)
     if isinstance(given, str) or not isinstance(given, Iterable):
-        raise TypeError(
-            f"alphas must be a sequence of numbers, but got {alphas!r}; see alpha_grid."
-        )
+        raise TypeError(f"alphas must be a sequence of numbers; got {alphas!r}. See alpha_grid.")
     strengths = [checks.number("Each of alphas", alpha) for alpha in given]
     if not strengths:
         raise ValueError("alphas is empty; give at least one strength, or None for a default grid.")

@@ -88,8 +88,8 @@ class Problem:
             # An unsquared norm's bound scales the tangent down, so the loss must be bounded below.
             self.provable &= not conjugate.unsquared or loss.least > -math.inf
             self.provable &= not conjugate.one_sided or bool(loss.hessian(start))
-        if self.provable and conjugate is not None and conjugate.free:
-            self.provable = self.flat(self.origin, conjugate.free_part) or bool(loss.hessian(start))
+            if self.provable and conjugate.free and not self.flat(self.origin, conjugate.free_part):
+                self.provable = bool(loss.hessian(start))
 
     def tangent(self, W: Tensor) -> Tangent:
         return Tangent(W, *self.loss.value_and_gradient(W))
@@ -268,10 +268,8 @@ class Problem:
         Across a hundredth of a distance, a smooth loss's gradient changes a hundredth as much.
         """
         move = fixed_noise(W.shape, W) * (W.abs() + W.abs().mean() if W.any() else 1.0)
-        far, near = (
-            length(self.tangent(W + size * move).gradient - self.tangent(W - size * move).gradient)
-            for size in (1e-2, 1e-4)
-        )
+        ends = [(self.tangent(W + s * move), self.tangent(W - s * move)) for s in (1e-2, 1e-4)]
+        far, near = (length(ahead.gradient - behind.gradient) for ahead, behind in ends)
         return self.loss.scales is None and near > 0.1 * far
 
     def unsettled(self, W: Tensor, slope: Tensor, tol: float) -> float:

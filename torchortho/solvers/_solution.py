@@ -14,13 +14,9 @@ class ConvergenceWarning(UserWarning):
 
 
 class Record(NamedTuple):
-    """One entry of a solution's ``history``.
+    """One entry of ``history``: the least ``objective`` so far, and its proved ``gap`` or None.
 
-    Attributes:
-        iteration: How many had been taken, over all starts.
-        seconds: The time since the run began.
-        objective: The least that the run had reached by then.
-        gap: The proved bound on that objective's excess, or None.
+    ``iteration`` and ``seconds`` count from the beginning of the run, over all starts.
     """
 
     iteration: int

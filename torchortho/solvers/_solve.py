@@ -131,12 +131,11 @@ def starting_weight(loss: Datafit, penalty: Penalty, init: Start) -> Tensor:
     return W
 
 
-def _with_restarts(
-    method: Method, problem: Problem, run: Run, W: Tensor, restarts: int, seed: int
-) -> None:
+def _with_restarts(method: Method, run: Run, W: Tensor, restarts: int, seed: int) -> None:
     """Run from W, then from random points for as long as no global minimum is proved."""
+    problem, generator = run.problem, torch.Generator().manual_seed(seed)
     method(problem, run, W)
-    generator, best = torch.Generator().manual_seed(seed), problem.warm
+    best = problem.warm
     for _ in range(0 if problem.provable else restarts):
         if run.proved or run.weight is None:
             break
@@ -214,12 +213,8 @@ def solve(
     restarts, seed = checks.integer("restarts", restarts, 0), checks.integer("seed", seed, 0)
     progress = checks.flag("progress", progress)
     if lr is not None and solver not in ("subgradient", "projected-subgradient"):
-        raise ValueError(
-            f'lr is for solver="subgradient" or "projected-subgradient", not {solver!r}.'
-        )
+        raise ValueError(f'lr is for "subgradient" or "projected-subgradient", not {solver=}.')
     options = {} if lr is None else {"lr": checks.number("lr", lr, strict=True)}
-    if pairwise is not None:
-        checks.choice("pairwise", pairwise, ("closed", "sdp"))
 
     with torch.inference_mode(False), torch.no_grad(), full_precision(datafit.device):
         W = starting_weight(datafit, penalty, init)
@@ -232,6 +227,7 @@ def solve(
             )
         solver = _choose(solver, problem)
         if pairwise is not None:
+            checks.choice("pairwise", pairwise, ("closed", "sdp"))
             check_pairwise(problem)
         if isinstance(init, Solution) and init.solver == solver:
             problem.resume(warm_start(init, W.device))
@@ -239,7 +235,7 @@ def solve(
             # Rounding will use up some of the tolerance, above all that of float32 weights.
             run = Run(problem, tol * (0.99 if datafit.dtype == W.dtype else 0.5), max_iter, bar)
             method = functools.partial(_METHODS[solver], **options)
-            _with_restarts(method, problem, run, problem.feasible(W), restarts, seed)
+            _with_restarts(method, run, problem.feasible(W), restarts, seed)
 
         weight = problem.feasible(W) if run.weight is None else run.weight
         if problem.splitting and run.weight is not None:

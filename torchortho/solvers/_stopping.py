@@ -14,6 +14,11 @@ from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._solution import Record
 
 _PROGRESS_DELAY = 2.0
+_REFUTED = (
+    "The lower bound {:.9g} is above the objective, {:.9g}, so there is no gap. Is a "
+    "Custom(convex=True) loss not convex, or a penalty's dual wrong? If neither is yours, this is "
+    "a fault in torchortho."
+)
 
 
 def progress_bar(total: int, wanted: bool) -> tqdm:
@@ -106,7 +111,11 @@ class Run:
         self._least = min(self._least, objective)
         size = max(problem.scale, abs(self.objective))
         if self._refuted or self.lower > self.objective + problem.eps ** (2 / 3) * size:
-            self._drop_bounds()
+            if not self._refuted:  # The bound exceeds the objective by more than rounding.
+                message = _REFUTED.format(self.lower, self.objective)
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+                self.history = [record._replace(gap=None) for record in self.history]
+            self._refuted, self.lower, problem.provable = True, -math.inf, False
         stationary = not problem.provable and residual <= self.allowance(objective) < math.inf
         if self.proved or stationary:
             self.finished = True
@@ -143,16 +152,3 @@ class Run:
         allowed = tol * abs(objective) + min(8 * rounding, 1e-8 * loss.variation)
         excess = gap if self.proved else objective + doubt - self.objective
         return (gap if self.lower > -math.inf else None), bool(self.converged and excess <= allowed)
-
-    def _drop_bounds(self) -> None:
-        """Go on without a gap, once a bound has exceeded the objective by more than rounding."""
-        if not self._refuted:
-            warnings.warn(
-                f"The lower bound {self.lower:.9g} is above the objective, {self.objective:.9g}, "
-                "so there is no gap. Is a Custom(convex=True) loss not convex, or a penalty's dual "
-                "wrong? If neither is yours, this is a fault in torchortho.",
-                RuntimeWarning,
-                stacklevel=2,
-            )
-            self.history = [record._replace(gap=None) for record in self.history]
-        self._refuted, self.lower, self.problem.provable = True, -math.inf, False

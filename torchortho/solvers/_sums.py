@@ -123,15 +123,13 @@ class Splitting(Conjugate):
             if apart <= 0.1 * norm(X - self.last) + 64 * torch.finfo(X.dtype).eps * norm(X):
                 break
         self.last, self.size = X, max(self.size, norm(X).item())
-        self.disagreement = apart * self._longest()
+        self.longest = max(state["U"].norm().item() for state in states.values())
+        self.disagreement = apart * self.longest
         return X if rough or len(self.constraints) < 2 else settle(X, self.constraints).rows
-
-    def _longest(self) -> float:
-        return max(state["U"].norm().item() for state in self._states().values())
 
     def least_curvature(self) -> float:
         """Return the inverse of the longest step at which the sweeps converge, if not convex."""
-        return self._longest() / (_REACH * self.size) if self.size else 0.0
+        return self.longest / (_REACH * self.size) if self.size else 0.0
 
     def with_structure(self, W: Tensor) -> Tensor:
         """Return W with the zeros and the rank that each penalty's last prox left, if it can be."""
