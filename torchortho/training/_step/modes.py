@@ -224,7 +224,8 @@ class Attached(Mode):
             check_initial(self.selection.unchecked)
             self.selection.unchecked.clear()
         super().before_step(optimizer)
-        if self.clock.ramp_start is None or self.clock.ramp_start > self.clock.steps:
+        start = self.clock.ramp_start
+        if start is None or start > self.clock.steps or not self.options.ramp:
             self.clock.ramp_start = self.clock.steps if self.options.ramp else None
         #: Whether the step under way is an n-th one.
         self.due = (self.clock.steps + 1) % self.options.every == 0
