@@ -81,14 +81,13 @@ def test_scaling_by_a_power_of_two_needs_no_frexp(dtype):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:4 rows of length 3")
 def test_training(penalty, mode):
     def trained(W):
         # The second weight is tall, and so takes the exact prox of `Orthogonality`.
         model = nn.Sequential(nn.Linear(4, 3, False), nn.Linear(3, 4, False)).to(W)
         model.load_state_dict({"0.weight": W[0], "1.weight": W[1].T})
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        reg = to.Regularizer(model, penalty, alpha=0.05)
+        reg = to.Regularizer(model, penalty, alpha=0.05, layout="linear")
         reg.attach(optimizer, mode)
         for _ in range(3):
             optimizer.zero_grad()
