@@ -29,7 +29,7 @@ def save(run: Run) -> dict[str, Any]:
     for weight in (w for term in terms for w in term.weights if w.reference is not None):
         state = state | {weight.name: state.get(weight.name, {}) | {_REFERENCE: weight.reference}}
     state = _copied(state)
-    if clock.ramp_start is not None and (clock.ramp or not run.is_attached()):
+    if clock.ramp_start or (clock.ramp and clock.ramp_start == 0):
         state[_CLOCK] = {"ramp_start": clock.ramp_start}
     saved = {"alpha": alpha, "steps": clock.steps, "shapes": _shapes(terms)}
     # Distributed checkpointing loads a tuple whole, but a dict only at the keys it has already.
