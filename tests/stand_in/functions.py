@@ -87,6 +87,8 @@ class Functions(TorchFunctionMode):
             raise RuntimeError(
                 f"Expected a '{home.type}' device type for generator but found 'cpu'"
             )
+        if named is None and home == HOST and any(x._is_zerotensor() for x in tensors_in(args)):
+            home = ANYWHERE  # Autograd's zero tensors have no storage to carry a label.
         with self.machine.calling(Call(home, named is not None)):
             return function(*args, **kwargs)
 
