@@ -69,7 +69,7 @@ class Lifted(Norm):
             missing=base.missing,
             squared=base.squared,
             critical_step=base.critical_step,
-            conjugate=stated.conjugate if base.conjugate and base.has("dual") else None,
+            conjugate=stated.conjugate if base.conjugate is not None and base.has("dual") else None,
         )
 
     def _shrink_values(self, sigma: Tensor, amount: Tensor, goal: Goal) -> Tensor:

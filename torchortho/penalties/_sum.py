@@ -83,7 +83,7 @@ class Sum(Builtin):
             is_builtin=all(one.is_builtin for one in each),
             builtin_operators=each[0].builtin_operators,
             missing=() if len(each) == 1 and each[0].has("prox") else ("prox",),
-            of_spectrum=of_spectrum if all(one.of_spectrum for one in each) else None,
+            of_spectrum=None if any(one.of_spectrum is None for one in each) else of_spectrum,
             parts=parts,
             is_constraint=confines,
             distance=distance if confines else None,

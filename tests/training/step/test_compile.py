@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.training.common import MODES, adam, assert_same, network, plain_run, task, train, warm_up
-from torchortho import Orthogonality, Regularizer
+from torchortho import L1Norm, Orthogonality, Regularizer, TraceNorm
 
 pytestmark = pytest.mark.slow
 PENALTY = Orthogonality()
@@ -41,3 +41,10 @@ def test_a_compiled_model_and_optimizer_step(mode):
     expected = plain_run(mode.replace("loss", "grad"), 5, alpha=warm_up, penalty=PENALTY)
     assert reg.steps == 5
     assert_same(model, expected, 1e-6)  # A compiled Adam keeps its step count in float32.
+
+
+@pytest.mark.slow
+def test_a_sum_that_has_never_run_compiles_as_one_graph():
+    reg = Regularizer(network(), TraceNorm() + 0.1 * L1Norm(), alpha=0.1)
+    compiled = torch.compile(lambda: reg(), backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(), reg())
