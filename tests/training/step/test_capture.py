@@ -57,7 +57,6 @@ def test_replays_equal_eager_steps(penalty, dtype, mode, gpu):
         (Orthogonality(), "prox", {}, "mode='prox'"),
         (TraceNorm(), "grad", {}, "waits for the result of linalg"),
     ],
-    ids=str,
 )
 def test_any_other_capture_is_refused_with_its_reason(penalty, mode, options, reason, gpu):
     model, optimizer = warmed_up(gpu, penalty, mode, **options)
