@@ -49,6 +49,6 @@ def known_layout(module: nn.Module, attribute: str) -> Layout | None:
     return Layout("inputs_first") if derives_from(module, "Conv1D", "transformers") else None
 
 
-def is_special(module: nn.Module) -> bool:
-    """Say whether this is a recurrent layer, a router or a stack of experts."""
+def is_new_in_format_3(module: nn.Module) -> bool:
+    """Say whether the default selection left this kind of layer out before format 3."""
     return is_fused_experts(module) or is_router(module) or isinstance(module, RECURRENT)

@@ -60,7 +60,7 @@ Candidates = list[_Candidate]
 
 
 def _candidates(model: nn.Module, vectors: bool = False) -> Iterator[_Candidate]:
-    """Yield every weight that has two axes or more, or should have; or else the ``vectors``."""
+    """Yield the weights of known layers and all matrices, or with ``vectors`` the vectors."""
     for place in places(model):
         module = place.module
         if isinstance(module, (nn.LayerNorm, nn.RMSNorm)) and not vectors:
@@ -219,7 +219,7 @@ def all_weights(model: nn.Module, layout: LayoutName) -> list[Weight]:
     """Return a model's weights, frozen or not, each once; those of known layers, if it has any."""
     found = {c.identity: c for c in _candidates(model)}.values()
     known = [c for c in found if c.known is not None]
-    # A picture shows every row, as if no padding could be left out.
+    # A plot shows every row, and `is_tied` is what keeps an embedding's padding row in.
     given = Layout.parse(layout, _RELATIVE)
     return [_weight(c._replace(given=given, is_tied=True)) for c in known or found]
 
@@ -263,13 +263,13 @@ class Frozen:
         self._candidate = candidate._replace(leaves=[])
         self.name, self.slot = candidate.name, (candidate.place.module, candidate.attribute)
         owners = [own._parameters for own in candidate.place.module.modules()]
-        #: Each of its parameters, as a module's table of parameters and the key there.
-        self.slots: list[tuple[dict[str, Any], str]] = [
+        #: Each of its parameters, as a module's dict of parameters and the key in that dict.
+        self.locations: list[tuple[dict[str, Any], str]] = [
             (own, key) for own in owners for key in own if id(own[key]) in candidate.identity
         ]
 
     def weight(self) -> Weight:
-        leaves = [own[key] for own, key in self.slots]
+        leaves = [own[key] for own, key in self.locations]
         return _weight(self._candidate._replace(leaves=leaves))
 
 

@@ -30,15 +30,27 @@ def whole(tensor: Any) -> Tensor:
     return tensor.to(tensor.device_mesh.device_type).full_tensor()
 
 
-def shard_like(tensor: Tensor, model: Any, placements: Any = None) -> Tensor:
-    """Keep the part of ``tensor``, which every rank holds, that this rank has of ``model``."""
-    if not is_sharded(model):
+def shard_like(tensor: Tensor, like: Any, placements: Any = None) -> Tensor:
+    """Shard ``tensor``, which every rank holds whole, in the way that ``like`` is sharded."""
+    if not is_sharded(like):
         return tensor
     from torch.distributed.tensor import distribute_tensor
 
-    placements = placements or model.placements
-    parts = distribute_tensor(tensor, model.device_mesh, placements, src_data_rank=None)
-    return parts.to(model.device)
+    placements = placements or like.placements
+    parts = distribute_tensor(tensor, like.device_mesh, placements, src_data_rank=None)
+    return parts.to(like.device)
+
+
+def spread(tensor: Tensor, like: Any) -> Tensor:
+    """Divide the last axis of ``tensor``, which every rank holds, among the ranks of ``like``."""
+    if not is_sharded(like) or is_sharded(tensor) or not isinstance(tensor, Tensor):
+        return tensor
+    if tensor.ndim < 2 or tensor.shape[-1] < like.device_mesh.size():
+        return tensor
+    from torch.distributed.tensor import Shard
+
+    placements = [p if p.is_replicate() else Shard(tensor.ndim - 1) for p in like.placements]
+    return shard_like(tensor, like, placements)
 
 
 def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
@@ -63,18 +75,6 @@ def fsdp_shards(model: nn.Module) -> dict[tuple[nn.Module, str], nn.Parameter]:
             for slot in zip(owners, [info.param_name, *info.shared_param_names], strict=True):
                 shards[slot] = held.sharded_param if swapped else getattr(*slot)
     return shards
-
-
-def spread(tensor: Tensor, model: Any) -> Tensor:
-    """Divide the last axis of ``tensor``, which every rank holds, among the ranks of ``model``."""
-    if not is_sharded(model) or is_sharded(tensor) or not isinstance(tensor, Tensor):
-        return tensor
-    if tensor.ndim < 2 or tensor.shape[-1] < model.device_mesh.size():
-        return tensor
-    from torch.distributed.tensor import Shard
-
-    placements = [p if p.is_replicate() else Shard(tensor.ndim - 1) for p in model.placements]
-    return shard_like(tensor, model, placements)
 
 
 def check_unsliced(name: str, module: nn.Module, parameter: Tensor) -> None:

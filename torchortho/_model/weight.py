@@ -120,7 +120,7 @@ class Weight:
             raise ValueError(f"{self.name}: {error}") from None
 
     def leave_out(self, padding: int | None) -> None:
-        """Take that row of an embedding for its padding, or with None take every row."""
+        """Leave an embedding's ``padding`` row out of the rows. With None, keep every row."""
         self.padding = padding
         self.shape = tuple(self.as_rows(torch.empty(self.stored_shape, device="meta")).shape)
 

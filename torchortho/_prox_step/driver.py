@@ -69,7 +69,7 @@ class Target:
         return self.whole_state(), self.rows()
 
     def keep(self, state: ProxState) -> None:
-        """Hold a state, of which any part may be whole."""
+        """Store a state. A sharded target first divides its whole tensors among the ranks."""
         self.state = state
 
 
@@ -157,7 +157,7 @@ class Driver:
                     state.size = target.step.length(target.rows())
             target.keep(state)
 
-        def whole_task(target: Target) -> Task[None]:
+        def close_and_store(target: Target) -> Task[None]:
             store(target, *(yield from close(target, *target.read())))
 
         with ExitStack() as precise:
@@ -174,13 +174,13 @@ class Driver:
             late = targets if self._closes % _LOOK_EVERY == 0 else []
             looks = [self._look(one, one.state.size) for one in late if one.device.type != "cpu"]
             for group in _groups([] if divide else targets):
-                together([*looks, *map(whole_task, group)])
+                together([*looks, *map(close_and_store, group)])
                 looks = []
         now = [one for one in targets if final or one.device.type == "cpu"]
         together([*looks, *[self._look(one, one.state.size, final) for one in now]])
 
     def _look(self, target: Target, sizes: Tensor | None, final: bool = False) -> Task[None]:
-        """Warn of a weight that has become zero. One that began so has until training ends."""
+        """Warn of a weight that has become zero, or if ``final`` of one that has stayed zero."""
         # An update may well be zero, and a single number may be passing through it.
         if sizes is None or sizes.is_meta or target.is_update or max(target.step.shape) == 1:
             return

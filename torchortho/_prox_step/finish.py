@@ -32,7 +32,7 @@ def finish_together(driver: Driver, group: Sequence[Target]) -> None:
         return driver.close(group, final=True)
     if not any(one.step.is_pending(*one.read(), coarse=one.is_update) for one in group):
         return
-    # The settling is done on the rows of one target. Only zeros are kept in others.
+    # Settling uses one target's rows. Of a structure in another layout, only zeros can be kept.
     main = max(group, key=lambda one: (math.prod(one.step.shape), _needs_its_rows(one)))
     before, own = [one.rows().clone() for one in group], main.rows()
     alike = [one for one in group if one.source == main.source and one.rows().equal(own)]
@@ -80,7 +80,7 @@ def _needs_its_rows(target: Target) -> bool:
 
 
 class _Through(Constraint):
-    """One target's constraint, as a set of another's rows. It goes through the weights to do so."""
+    """The constraint of ``other`` on the rows of ``main``, converted by writing to the weights."""
 
     def __init__(self, main: Target, other: Target) -> None:
         super().__init__()

@@ -74,9 +74,9 @@ _PER_ITEM = tuple(key for key in vars(ProxState()) if key not in (*_LIKE_ROWS, "
 
 
 def in_turn(penalty: Penalty) -> list[tuple[str, float, Penalty]]:
-    """Return a mark for the state of each part of a penalty, with the part's weight and the part.
+    """Return, for each part of a penalty, a suffix for its state's name, its weight and the part.
 
-    Only the last prox of a step is exact, so the constraints come last. A lone part has no mark.
+    Only the last prox of a step is exact, so the constraints come last. Part 0 has no suffix.
     """
     parts = [(f"#{index}" if index else "", *part) for index, part in enumerate(parts_of(penalty))]
     return sorted(parts, key=lambda part: traits_of(part[2]).is_constraint)

@@ -80,9 +80,9 @@ class ProxStep:
         self.multipliers = self.traits.multipliers and self.traits.multipliers(self.item)
         self.vector_prox = traits.vector_prox and traits.vector_prox(self.item)
         self.has_builtin_prox = "prox" in traits.builtin_operators
+        has_set = bool(self.constrains or traits.critical_step)
         #: Whether U needs `shorten`: under a constraint, or a penalty that vanishes on a sparse or
         #: low-rank set. With a shorter U, the prox of any other could wipe W out on a flat loss.
-        has_set = bool(self.constrains or traits.critical_step)
         self.shortens = has_set and not (self.multipliers or traits.pairs)
 
     @functools.cached_property

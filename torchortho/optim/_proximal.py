@@ -30,7 +30,7 @@ _PACKED = ("size", "unsettled", "peak", "warm_start.basis")
 
 
 class _Parameter(Target):
-    """A parameter under one part of a penalty, for one step. ``weight`` is it, or its master."""
+    """A parameter under one part of a penalty, for one step. ``weight`` may be its master."""
 
     def __init__(self, group: Group, param: Tensor, weight: Tensor, part: Penalty) -> None:
         self.parameters, self.weight, self.source = [param], weight, id(param)
@@ -76,10 +76,10 @@ class _Proximal(PenalizedOptimizer):
 
     def _shapes(self, group: Group, param: Tensor) -> dict[str, Shape]:
         shapes = super()._shapes(group, param)
-        for mark, _, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
+        for suffix, _, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
             rows = tuple(as_matrix(param.detach(), group["layout"]).shape)
             own = prox_shapes(traits_of(part), rows)
-            shapes |= {f"{_PROX}{mark}.{key}": shape for key, shape in own.items()}
+            shapes |= {f"{_PROX}{suffix}.{key}": shape for key, shape in own.items()}
         return shapes
 
     def _forget(self, state: dict[str, Any]) -> None:
@@ -112,13 +112,13 @@ class _Proximal(PenalizedOptimizer):
         return loss
 
     def _targets(self, group: Group, param: Tensor) -> list[_Parameter]:
-        """Return one for each part of the group's penalty that has any strength."""
+        """Return a target for each part of the group's penalty whose alpha is not 0."""
         targets: list[_Parameter] = []
-        for mark, weight, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
+        for suffix, weight, part in [] if group["penalty"] is None else in_turn(group["penalty"]):
             if alpha := 1.0 if _constrains(part) else weight * float(group["alpha"]):
                 master = targets[0].weight if targets else self._master(param)
                 target = _Parameter(group, param, master, part)
-                target.alpha, target.prefix = alpha, f"{_PROX}{mark}."
+                target.alpha, target.prefix = alpha, f"{_PROX}{suffix}."
                 target.state = ProxState.of(self.state[param], target.prefix)
                 targets.append(target)
         return targets

@@ -55,7 +55,7 @@ class RDA(PenalizedOptimizer):
 
     @functools.cached_property
     def _moduli(self) -> dict[tuple[Penalty, int], tuple[Traits, float]]:
-        """By penalty and number of rows: its traits when last asked, and its strong convexity."""
+        """Cache σ by penalty and number of rows. The traits show whether an entry is current."""
         return {}
 
     def _convexity(self, penalty: Penalty, rows: Tensor) -> float:

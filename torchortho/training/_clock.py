@@ -75,7 +75,7 @@ class Clock:
     def _publish(self, alpha: float | Tensor) -> None:
         """Keep a scheduled alpha in a tensor, so that a compiled ``reg()`` need not recompile.
 
-        A learned one must be traced from the schedule instead.
+        An alpha that requires a gradient is not kept: the compiler must trace the schedule for it.
         """
         self._published: Tensor | None = None
         if not getattr(alpha, "requires_grad", False):

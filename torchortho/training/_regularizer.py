@@ -40,24 +40,26 @@ class Regularizer:
         penalty: A ``Penalty`` with ``reduction="sum"``, a constraint, or a sum of those.
         select: A glob on module or weight names, a module, a module type, a function of
             ``(name, module)``, or a list of those. All but a function also cover what lies within.
-            The default is every weight of a known layout, but for embeddings and what is tied to
-            them.
-            A frozen weight joins when it is unfrozen; tied ones count once.
-            For a penalty on vectors, a selector that covers no matrix takes one-axis weights, such
-            as a batch norm's scales.
+            The default is every weight of a known layout, except embeddings and weights tied to
+            them. A frozen weight joins when it is unfrozen, and a tied weight counts once. For a
+            penalty on vectors, a selector that covers no matrix takes one-axis weights, such as a
+            batch norm's scales, each as one row.
         alpha: The strength, or a function from the number of steps taken to the strength. It
             must be given, calibrated or loaded before a penalty's first attached step; until then
             it reads as 1. A tensor that requires a gradient gets one from ``reg()``, and cannot be
             attached.
-        exclude: A selector of weights to leave out.
+        exclude: A selector of weights to leave out. A tied weight is left out if any name of it is.
         layout: A layout of ``as_matrix``, in place of each layer's own; ``"columns"`` to transpose
             each layer's own; ``"wide"`` to do so only where there are more rows than columns;
             ``"blocks:n"`` to split each layer's own into matrices of n rows, such as heads; or a
-            dict from selectors to those, in which the first match wins.
+            dict from selectors to those, in which the first match wins. An embedding's padding row
+            is left out while it is zero, so that it stays zero. It counts as a row if an output
+            layer shares the table, or under blocks or ``"embedding"``.
         reference: Weights W₀, so that the penalty acts on W − W₀: ``"initial"`` for the model's
             present ones, another model, or a state dict. They are copied now, so load them first.
         joined: Read the rows of all the selected weights, in the model's order, as one matrix. A
-            coupling can then part one layer from another. Frozen weights are in it too.
+            coupling can then act between layers. The matrix includes frozen weights, which
+            ``mode="prox"`` refuses.
 
     >>> import torch, torchortho
     >>> model = torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.ReLU(), torch.nn.Linear(4, 2))
@@ -170,7 +172,7 @@ class Regularizer:
             every: Compute the penalty on every n-th step only, with n times the strength. In
                 ``"prox"`` mode the objective stays the same; call ``finish`` after the last step.
             ramp: Over the first n attached steps, raise alpha evenly from 0, or draw the
-                weights gradually into a constraint's set.
+                weights gradually into a constraint's set. All weights share the one ramp.
             process_group: A group whose ranks hold equal weights, as under DDP, and will divide
                 the matrices between them. DTensor weights are divided without it.
 
@@ -243,6 +245,9 @@ class Regularizer:
         It is a copy, made of CPU tensors and plain values, which ``torch.load`` reads with
         ``weights_only=True``. The penalty, and a schedule or a tensor that was given as alpha, are
         not in it. Under FSDP2 every rank calls this.
+
+        A deep copy or pickle of the model, optimizer and regularizer together stays attached, until
+        the copied handle or a new ``attach`` ends that. A copy without the optimizer is detached.
         """
         return _state.save(self._run)
 

@@ -42,10 +42,10 @@ class Run:
 
     def __init__(self, penalty: Penalty, selection: Selection, clock: Clock) -> None:
         self.penalty, self.selection, self.clock = penalty, selection, clock
-        #: It outlasts its attachment, so that it can still be finished and saved.
+        #: The latest mode. It is kept after detaching, so that it can still be finished and saved.
         self.mode: Attached = Proximal(penalty, selection, clock, Options())
         self._attachments: dict[int, tuple[weakref.ref[Optimizer], Attached]] = {}
-        # The number of the latest attachment, and of the one that came with a copy.
+        # Attachments are numbered. One that came with a copy is replaced by the next `attach`.
         self._latest = self._inherited = 0
         self._scheduled: Scheduled | None = None
         # The mode and the ramp of the last attachment. With any other, the ramp starts again.
@@ -69,8 +69,7 @@ class Run:
     def attach(self, optimizer: Optimizer, name: str, options: Options) -> Handle:
         inner = unwrap(optimizer)
         kind = MODES[checks.choice("mode", name, MODES)]
-        same = next((n for n, one in self.optimizers().items() if one is inner), self._inherited)
-        if same != self._inherited:
+        if any(one is inner for n, one in self.optimizers().items() if n != self._inherited):
             raise ValueError(
                 "This Regularizer is attached to that optimizer already, and would count twice; "
                 "call remove() on the first handle."
@@ -112,7 +111,7 @@ class Run:
             self.clock.update_schedule()
 
     def optimizers(self) -> dict[int, Optimizer]:
-        """Return those that still exist, by the numbers of their attachments."""
+        """Return the attached optimizers that still exist, by the numbers of their attachments."""
         return {n: one for n, (held, _) in self._attachments.items() if (one := held()) is not None}
 
     def is_attached(self) -> bool:
@@ -150,9 +149,9 @@ class Run:
             Run.__init__(self, self.penalty, selection, self.clock)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The optimizer goes along, so that if it is copied together with this, it stays attached.
+        """Include the optimizer, so that a copy of the two together stays attached.
 
-        Otherwise it is dropped as soon as the copy is complete, which leaves the copy detached.
+        If nothing else holds the copied optimizer, it is freed at once and the copy is detached.
         """
         return {
             "parts": (self.penalty, self.selection, self.clock),

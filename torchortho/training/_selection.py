@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchortho._core.numerics import widest
 from torchortho._core.warn import warn_caller
-from torchortho._model.kinds import is_special
+from torchortho._model.kinds import is_new_in_format_3
 from torchortho._model.names import places
 from torchortho._model.select import Frozen
 from torchortho._model.shards import fsdp_shards, is_sharded
@@ -28,7 +28,7 @@ _COPIED = Ellipsis
 
 
 class Selection:
-    """The terms that ``choose(model, **arguments)`` gives. Frozen weights join once trained."""
+    """The terms that ``choose(model, **arguments)`` gives. Frozen weights join once unfrozen."""
 
     def __init__(self, model: nn.Module, choose: Callable[..., Chosen], **arguments: Any) -> None:
         self.model, self._choose = model, choose
@@ -42,7 +42,7 @@ class Selection:
         self.has_initial = arguments["reference"] is not _COPIED and any(
             weight.reference is not None for term in self.terms for weight in term.weights
         )
-        # A LoRA's factors may well move further than their own length.
+        # LoRA factors may move further than their own length, so `check_initial` must skip them.
         whole = [term for term in self.terms if self.has_initial and not term.is_product]
         #: The weights whose copies the next step will check, unless a saved state replaces them.
         self.unchecked = {weight for term in whole for weight in term.weights}
@@ -69,9 +69,9 @@ class Selection:
         return next((p for term in self.current() for p in term.parameters()), None)
 
     def signature(self, count: int | None = None) -> tuple[float, ...]:
-        """Return sums of the trained weights, or of the first ``count``, to know them again by.
+        """Return sums of the trained weights, or of the first ``count``, as a checksum.
 
-        Each rank has sums of its own for a shard, so they only show whether a sample has moved.
+        The sums of a shard differ between ranks, so shards are included only with a ``count``.
         """
         leaves = [p for term in self.current() for p in term.parameters() if not p.is_meta]
         leaves = leaves[:count] if count else [p for p in leaves if not is_sharded(p)]
@@ -79,12 +79,12 @@ class Selection:
 
     def may_be_new(self, term: Term) -> bool:
         """Say whether a state may lack a term: it was frozen, or format 2's default left it out."""
-        was_left_out = self.is_default and is_special(term.weights[0].module)
+        was_left_out = self.is_default and is_new_in_format_3(term.weights[0].module)
         return was_left_out or term.name in self._once_frozen
 
     def join_unfrozen(self, optimizer: Optimizer | None) -> None:
         """Take in the waiting weights that are trained now, by ``optimizer`` if it is given."""
-        for held, key in self._slots:
+        for held, key in self._locations:
             if getattr(held.get(key), "requires_grad", False):
                 return self._join_unfrozen(optimizer)
 
@@ -161,15 +161,17 @@ class Selection:
         ]
 
     def _wait_for(self, frozen: Sequence[Frozen]) -> None:
-        self._frozen, self._reference = frozen, self._reference if frozen else None
-        # Every step looks at these, and a parameter may have been replaced in its slot.
-        self._slots = [slot for one in frozen for slot in one.slots]
+        self._frozen = frozen
+        if not frozen:  # No later weight will need the reference, so its memory can be freed.
+            self._reference = None
+        # Each step looks the parameters up anew, since the model may have replaced them.
+        self._locations = [where for one in frozen for where in one.locations]
 
     def _join_unfrozen(self, optimizer: Optimizer | None) -> None:
         held, shards = groups_by_id(optimizer) if optimizer else {}, fsdp_shards(self.model)
         joining, strays = set(), []
         for one in self._frozen:
-            leaves = [own[key] for own, key in one.slots if key in own]
+            leaves = [own[key] for own, key in one.locations if key in own]
             if not any(leaf.requires_grad for leaf in leaves):
                 continue
             leaves = [shards.get(one.slot, leaf) for leaf in leaves]

@@ -99,9 +99,9 @@ def _check(
                 f"{own.get(name, 'absent')} here; select the same weights and layouts."
             )
     wanted = {
-        term.name + mark: prox_shapes(traits_of(part), term.shape)
+        term.name + suffix: prox_shapes(traits_of(part), term.shape)
         for term in terms
-        for mark, _, part in in_turn(run.penalty)
+        for suffix, _, part in in_turn(run.penalty)
     }
     for term in terms:  # The decoupled mode keeps a remainder for each parameter.
         for index, parameter in enumerate(term.parameters()):

@@ -107,13 +107,12 @@ class Joined(Term):
         super().__init__(" + ".join(weight.name for weight in weights), weights)
         first = weights[0]
         for other in weights:
-            forms = [(w.shape[:-2], w.shape[-1], w.key()[1:4]) for w in (first, other)]
-            if forms[0] != forms[1]:
+            if _form(other) != _form(first):
                 raise ValueError(
                     f"joined=True needs rows of one length, dtype and device, but {first.name} has "
                     f"rows {first.shape} and {other.name} has {other.shape}, in "
-                    f"{first.key()[1]} and {other.key()[1]}. Select only layers that read the same "
-                    "inputs, or pass layout='columns' if they have the same outputs."
+                    f"{_form(first)[0]} and {_form(other)[0]}. Select only layers that read the "
+                    "same inputs, or pass layout='columns' if they have the same outputs."
                 )
 
     @classmethod
@@ -140,6 +139,12 @@ class Joined(Term):
     def rounding(self) -> Tensor | None:
         parts = [noise for weight in self.weights if (noise := weight.rounding()) is not None]
         return torch.stack(parts).norm(dim=0) if parts else None
+
+
+def _form(weight: Weight) -> tuple[Hashable, ...]:
+    """Return what must be equal for weights whose rows are joined, the dtype first."""
+    leaf = weight.parameters()[0]
+    return leaf.dtype, leaf.device, weight.mesh(), weight.shape[:-2], weight.shape[-1]
 
 
 def bound_of(penalty: Penalty) -> float | None:

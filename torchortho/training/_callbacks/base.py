@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from torchortho._core import checks
 from torchortho._core.warn import warn_caller
-from torchortho._model.kinds import is_special
+from torchortho._model.kinds import is_new_in_format_3
 from torchortho.penalties._traits import traits_of
 from torchortho.training._callbacks.keys import keys
 from torchortho.training._reference import lost_reference
@@ -58,8 +58,8 @@ class Attacher:
         terms = self._run.selection.current()
         #: The state is saved under the first of these, and looked for under each.
         self._keys = keys(self._run.penalty, self._mode, terms)
-        if self._run.selection.is_default:  # Before format 3 that selected fewer kinds of layer.
-            fewer = [term for term in terms if not is_special(term.weights[0].module)]
+        if self._run.selection.is_default:  # An older checkpoint's key names fewer weights.
+            fewer = [term for term in terms if not is_new_in_format_3(term.weights[0].module)]
             self._keys += keys(self._run.penalty, self._mode, fewer)
 
     def _restart(self) -> None:

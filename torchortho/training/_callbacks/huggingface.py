@@ -20,7 +20,8 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
     It calls ``finish()`` before the last checkpoint. The regularizer's state is saved wherever the
     optimizer's is, and restored from the checkpoint that training resumes from. When the Trainer
     clips the gradients, the penalty is scaled with them. With ``model_init``, it selects anew in
-    each new model.
+    each new model. The state is found again by the penalty's settings other than ``backend``, the
+    mode, and the weights with their layouts.
 
     Args:
         regularizer: A ``Regularizer`` or ``LoRARegularizer`` of the Trainer's model.
@@ -50,7 +51,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The Trainer saves on a signal in any of these four events, and calls no on_save.
         if control.should_training_stop and args.enable_jit_checkpoint:
-            self._save(args, state, again=False)
+            self._save(args, state, overwrite=False)
 
     on_epoch_end = on_step_begin
 
@@ -75,7 +76,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
             self._trainer.log(self._scalars())
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._save(args, state, again=True)
+        self._save(args, state, overwrite=True)
         best = args.load_best_model_at_end and state.best_global_step == state.global_step
         if best and args.save_only_model:
             self._best = self._regularizer.state_dict()
@@ -95,8 +96,8 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
             run = self._trainer._get_output_dir(self._trainer._trial)
         return Path(run, f"checkpoint-{state.global_step}")
 
-    def _save(self, args: Any, state: Any, again: bool) -> None:
-        """Join the Trainer's checkpoint of this step; unless ``again``, only if that is newer."""
+    def _save(self, args: Any, state: Any, overwrite: bool) -> None:
+        """Add the state to this step's checkpoint. Without ``overwrite``, a current file stays."""
         if args.save_only_model:
             return
         saved = self._regularizer.state_dict()  # Under FSDP2 every rank takes part.
@@ -104,7 +105,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
         own, theirs = folder / _FILE.format(self._keys[0]), folder / "trainer_state.json"
         if not args.should_save or not theirs.is_file():
             return
-        if again or not own.is_file() or own.stat().st_mtime < theirs.stat().st_mtime:
+        if overwrite or not own.is_file() or own.stat().st_mtime < theirs.stat().st_mtime:
             # A process that has had its signal may be killed in the middle of writing.
             torch.save(saved, own.with_suffix(".part"))
             own.with_suffix(".part").replace(own)
@@ -145,7 +146,7 @@ class HuggingFaceCallback(Attacher, TrainerCallback):
 
 
 class _Finisher(TrainerCallback):
-    """Comes last for one run, to see another callback stop it or replace the final weights."""
+    """Runs after all other callbacks, any of which may stop the run or replace the weights."""
 
     def __init__(self, after_event: Callable[..., None], at_end: Callable[..., None]) -> None:
         events = "on_step_end", "on_log", "on_evaluate", "on_epoch_end"

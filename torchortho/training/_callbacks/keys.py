@@ -54,6 +54,6 @@ def _label(term: Term) -> str:
     """Name a term, so that a weight's rows differ from its columns, its blocks and its update."""
     layout = term.weights[0].layout
     blocks = f":{layout.block}" if layout.block else ""
-    # A LoRA can get a reference by default, and the keys of its stored states do not mention it.
+    # Released keys do not mention a LoRA adapter's reference, so it must not enter the name.
     update = not term.is_product and term.weights[0].reference is not None
     return term.name + ".T" * layout.columns + blocks + "-reference" * update

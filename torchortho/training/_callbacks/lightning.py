@@ -103,7 +103,7 @@ class LightningCallback(Attacher, Callback):
         places = [place for place, own in enumerate(kinds) if own & _AVERAGING]
         if self._mode != "prox" or not places:
             return
-        # Move behind them, to finish what they leave. Lightning is going through the old list.
+        # Run after them, to finish their average. Lightning is iterating, so make a new list.
         before, after = trainer.callbacks[: places[-1] + 1], trainer.callbacks[places[-1] + 1 :]
         if self in before:
             trainer.callbacks = [*[one for one in before if one is not self], self, *after]
@@ -128,7 +128,7 @@ class LightningCallback(Attacher, Callback):
                 logger.log_metrics(scalars, step=step - 1)
 
     def _is_stopping(self, trainer: Any) -> bool:
-        """A run that is stopped during a ramp may be resumed, so its checkpoint stays as it is."""
+        """Say whether the run ends now. A stop within a ramp is left unfinished, to be resumed."""
         return (
             trainer.should_stop
             and trainer.global_step >= (trainer.min_steps or 0)

@@ -38,9 +38,9 @@ class LoRARegularizer(Regularizer):
     - ``Orthogonality`` gives ``penalty(A, other=earlier adapters' A)``, which keeps a new adapter
       out of the others' subspace (O-LoRA). The earlier adapters get no gradient.
 
-    ``alpha``, ``exclude``, the attributes and the methods are those of a ``Regularizer``, less
-    ``mode="prox"``. In a report for ``Orthogonality``, only ``value`` concerns the earlier
-    adapters: the cosines are those among the new factor's own rows.
+    ``alpha``, ``exclude``, the attributes and the methods are those of a ``Regularizer``, except
+    that there is no ``mode="prox"``. In a report for ``Orthogonality``, only ``value`` concerns the
+    earlier adapters: the cosines are those among the new factor's own rows.
 
     Args:
         model: A model with PEFT LoRA layers, bare or wrapped.

@@ -73,7 +73,7 @@ def _factors(B: Tensor, A: Tensor, *references: Tensor) -> tuple[Tensor, Tensor]
     return torch.cat([B, references[0]], -1), torch.cat([A + references[1], A], -2)
 
 
-class _Joined(NamedTuple):
+class _EarlierRows(NamedTuple):
     """The earlier adapters' rows for a whole batch, with what shows that they are current."""
 
     rows: Tensor
@@ -85,10 +85,10 @@ class _Joined(NamedTuple):
 class Crossed(Term):
     """Σ |a·v|^power between the rows of the first weight and those of the others, held fixed.
 
-    The time goes on reading the earlier rows. So they are joined once, not on every step.
+    Reading the earlier rows takes most of the time, so they are concatenated once and cached.
     """
 
-    _joined: _Joined | None = None
+    _cached: _EarlierRows | None = None
 
     @classmethod
     def operands(cls, terms: Sequence[Any], repeated: bool) -> list[Tensor]:
@@ -105,7 +105,7 @@ class Crossed(Term):
         return Crossed, self.weights[0].key(), sum([w.shape[-2] for w in self.weights[1:]])
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_joined": None}
+        return {**vars(self), "_cached": None}
 
 
 def _frozen(terms: Sequence[Crossed]) -> list[Tensor]:
@@ -128,16 +128,16 @@ def _earlier(terms: Sequence[Crossed], like: Tensor, repeated: bool) -> Tensor:
     sources = _frozen(terms) if is_plain(like) else []
     fingerprint: list[object] = [like.shape, like.device]
     fingerprint += [(p.data_ptr(), p.dtype, p._version) for p in sources]
-    joined = terms[0]._joined
-    if sources and joined is not None and joined.fingerprint == fingerprint:
-        return joined.rows
+    cached = terms[0]._cached
+    if sources and cached is not None and cached.fingerprint == fingerprint:
+        return cached.rows
     # A report takes the terms one at a time, and should not displace a training step's batches.
     keep = sources and repeated
     for term in terms if keep else []:
-        term._joined = None
+        term._cached = None
     with torch.no_grad():
         earlier = [[w.rows().to(like.device) for w in term.weights[1:]] for term in terms]
         rows = stack([torch.cat(parts, -2) for parts in earlier])
     if keep:
-        terms[0]._joined = _Joined(rows, fingerprint, [p.detach() for p in sources])
+        terms[0]._cached = _EarlierRows(rows, fingerprint, [p.detach() for p in sources])
     return rows

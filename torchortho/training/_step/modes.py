@@ -24,10 +24,10 @@ from torchortho.training._step.wrappers import groups_by_id
 from torchortho.training._terms import Term
 
 HALF = (torch.float16, torch.bfloat16)
-#: Weights that take this many values with no step are being trained in some other way. A
-#: sharpness-aware optimizer shows two before its first step.
+#: If backward passes see this many different values of the weights with no step, something else
+#: trains them. Two would be too few: a sharpness-aware optimizer has two before its first step.
 _UNCOUNTED = 3
-#: So many weights are enough to show whether the model moves.
+#: The number of weights that are checked for such changes.
 _SAMPLE = 8
 
 
@@ -62,7 +62,7 @@ class Mode:
     def __init__(self, selection: Selection, clock: Clock) -> None:
         self.selection, self.clock = selection, clock
         # Whether the weights may have been put back to an earlier step since this mode last looked.
-        self._in_doubt = True
+        self._may_be_rolled_back = True
         self._backward_hook: RemovableHandle | None = None
         self.load({})
 
@@ -71,7 +71,7 @@ class Mode:
         return self._entries
 
     def load(self, saved: dict[str, Entries]) -> None:
-        """Take such a state, which may be another mode's. The next step drops what is foreign."""
+        """Take what any mode has `saved`. The next step drops the entries of other modes."""
         self._entries = saved
 
     def has_state(self) -> bool:
@@ -80,30 +80,30 @@ class Mode:
     def finish(self) -> None:
         """Apply whatever is pending."""
 
-    def saving(self) -> None:
-        """Note the count and the weights, as the optimizer is being saved."""
+    def mark(self) -> None:
+        """Record the count under a checksum of the weights, so that a rollback is recognised."""
         self.catch_up()
         self.clock.marks[self.selection.signature()] = self.clock.steps
 
     def restored(self) -> None:
         """Note that the optimizer has been loaded, as a rate finder or a rollback does."""
-        self._in_doubt = True
+        self._may_be_rolled_back = True
         self.catch_up()
-        self._in_doubt = True  # The model may be loaded next.
+        self._may_be_rolled_back = True  # The model may be loaded next.
 
     def catch_up(self) -> None:
         """If the weights are those of an earlier mark, go back to its count and start afresh."""
-        if self._in_doubt and self.clock.marks:
+        if self._may_be_rolled_back and self.clock.marks:
             signature = self.selection.signature()
             steps = self.clock.marks.get(signature, self.clock.steps)
             if steps < self.clock.steps and any(signature):
                 self.clock.steps = steps
                 self.clock.update_schedule()
                 self.load({})
-        self._in_doubt = False
+        self._may_be_rolled_back = False
 
     def expect_a_step(self, otherwise: str) -> None:
-        """Until there is a step, look in each backward pass whether the weights move without."""
+        """Warn with ``otherwise`` if backward passes see the weights move before any step."""
         seen: set[Hashable] = set()
         counted = self.clock.steps
 
@@ -132,7 +132,7 @@ class Mode:
         self.stop_expecting()
         self.catch_up()
         if not self.clock.marks:
-            self.saving()  # A finder may have saved the optimizer before this mode was there.
+            self.mark()  # A rate finder may have saved the optimizer before this mode was added.
 
     def add_gradient(self, optimizer: Optimizer, scale: float, value: bool) -> list[Tensor]:
         """Add to the gradients, which carry the factor ``scale``.
@@ -191,7 +191,7 @@ class Attached(Mode):
         raise NotImplementedError
 
     def why_not_a_graph(self) -> str | None:
-        """Say what keeps a replay of the next step from being right, if anything does."""
+        """Say why a CUDA graph of the next step would replay wrongly, or return None."""
         raise NotImplementedError
 
     def warn_of_leftover(self, others: Sequence[Mode]) -> None:
@@ -227,7 +227,7 @@ class Attached(Mode):
         start = self.clock.ramp_start
         if start is None or start > self.clock.steps or not self.options.ramp:
             self.clock.ramp_start = self.clock.steps if self.options.ramp else None
-        #: Whether the step under way is an n-th one.
+        #: Whether the penalty is computed in this step, as it is once in ``every`` steps.
         self.due = (self.clock.steps + 1) % self.options.every == 0
         self.selection.join_unfrozen(optimizer)
 
@@ -262,7 +262,7 @@ class Attached(Mode):
         self._fingerprint, self._held = now, [term.parameters() for term in terms]
 
     def replan(self, terms: Sequence[Term]) -> None:
-        """Batch these terms. Unless `keep_plan` is the caller, it will plan again."""
+        """Batch these terms, and clear the fingerprint so that `keep_plan` will not trust it."""
         self.traits, self._fingerprint = traits_of(self.penalty), []
         self.plan = Plan(self.penalty, terms, self.options.process_group)
 

@@ -30,10 +30,10 @@ class Batch(Target):
     """Terms of one shape, dtype and device under one part of a penalty, as one stack."""
 
     def __init__(
-        self, step: ProxStep, terms: Sequence[Term], mark: str, saved: dict[str, Entries]
+        self, step: ProxStep, terms: Sequence[Term], suffix: str, saved: dict[str, Entries]
     ) -> None:
-        """``saved`` has the entries of each term under its name and ``mark``, all of one form."""
-        self.step, self.terms, self.mark = step, terms, mark
+        """``saved`` has the entries of each term under its name and ``suffix``, all of one form."""
+        self.step, self.terms, self.suffix = step, terms, suffix
         self.weights = [weight for term in terms for weight in term.weights]
         self.names, self.source = {term.name: term.name for term in terms}, terms[0].source()
         self.parameters = [weight.parameters()[0] for weight in self.weights]
@@ -41,7 +41,7 @@ class Batch(Target):
         self.device, self.is_sharded = first.device(), first.mesh() is not None
         self.is_update = first.reference is not None
         home = self.device, self.parameters[0].dtype
-        states = [saved.pop(term.name + mark, {}) for term in terms]
+        states = [saved.pop(term.name + suffix, {}) for term in terms]
         entries = {key: stack([adapted(key, x[key], *home) for x in states]) for key in states[0]}
         self.keep(ProxState.of(entries))
 
@@ -59,9 +59,8 @@ class Batch(Target):
 
     def parts(self, rows: Tensor, store: Callable[[Weight, Tensor], Tensor]) -> list[Tensor]:
         """Return what ``store`` makes of each weight's part of ``rows``."""
-        parts = unstack(rows, len(self.terms))
-        if len(self.weights) > len(self.terms):
-            parts = self.terms[0].split(rows)
+        is_joined = len(self.weights) > len(self.terms)
+        parts = self.terms[0].split(rows) if is_joined else unstack(rows, len(self.terms))
         return list(map(store, self.weights, parts))
 
     def write(self, rows: Tensor) -> None:
@@ -79,8 +78,8 @@ class Batch(Target):
 
     def keep(self, state: ProxState) -> None:
         if self.is_sharded:  # Each rank keeps only a part.
-            model = self.parameters[0]
-            state = ProxState.of({key: spread(x, model) for key, x in state.entries().items()})
+            like = self.parameters[0]
+            state = ProxState.of({key: spread(x, like) for key, x in state.entries().items()})
         self.state = state
 
     def saved(self) -> dict[str, Entries]:
@@ -89,7 +88,7 @@ class Batch(Target):
         for key, x in self.state.entries().items():
             # All that is gathered from the ranks would not fit on one device.
             parts[key] = unstack(whole(x).cpu() if is_sharded(x) else x, len(self.terms))
-        names = [term.name + self.mark for term in self.terms]
+        names = [term.name + self.suffix for term in self.terms]
         return {name: {k: x[i] for k, x in parts.items()} for i, name in enumerate(names)}
 
 
@@ -158,23 +157,24 @@ class Proximal(Attached):
             """The weights of a batch share a learning rate, and have states of one form."""
             if singly:
                 return term.name
-            states = [saved.get(term.name + mark, {}) for mark, *_ in parts]
+            states = [saved.get(term.name + suffix, {}) for suffix, *_ in parts]
             forms = [frozenset((key, x.shape) for key, x in own.items()) for own in states]
             return self.group_of.get(term.name), *forms
 
-        def batch(own: Sequence[Term], mark: str, part: Penalty) -> Batch:
+        def batch(own: Sequence[Term], suffix: str, part: Penalty) -> Batch:
             step = ProxStep(traits_of(own[0].adapted(part)), own[0].shape, self.options.every)
-            return Batch(step, own, mark, saved)
+            return Batch(step, own, suffix, saved)
 
         self.plan = Plan(self.penalty, terms, self.options.process_group, _PROX_ENTRIES, kind)
-        self._divide, self._entries = self.plan.map if self.plan.is_divided else None, {}
+        self._divide = self.plan.map if self.plan.is_divided else None
+        self._entries = {}  # The batches hold the state from here on.
         self.parts = [
-            (weight, [batch(own, mark, part) for own in self.plan.batches])
-            for mark, weight, part in parts
+            (weight, [batch(own, suffix, part) for own in self.plan.batches])
+            for suffix, weight, part in parts
         ]
 
     def _active(self, alpha: float) -> list[list[Batch]]:
-        """Give each batch its strength, and return those of the parts that have any."""
+        """Set each batch's alpha, and return the batches of the parts whose alpha is not 0."""
         for weight, batches in self.parts:
             for batch in batches:
                 batch.alpha = 1.0 if batch.step.constrains else weight * alpha

@@ -31,7 +31,7 @@ class Watcher:
         self.clipping = 1.0
         self._depth = 0
         # Whether the step under way is an update, and whether any step has been given a gradient.
-        self._updating = self._fed = False
+        self._updating = self._had_gradient = False
         self._handles = [
             optimizer.register_step_pre_hook(torch.compiler.disable(self._before)),
             optimizer.register_step_post_hook(torch.compiler.disable(self._after)),
@@ -61,14 +61,14 @@ class Watcher:
 
     def _saving(self, _: Optimizer) -> None:
         for mode in self.modes:
-            mode.saving()
+            mode.mark()
 
     def _restored(self, _: Optimizer) -> None:
         for mode in self.modes:
             mode.restored()
 
     def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
-        # A step that has not ended either encloses this one or was interrupted; the stack tells.
+        # An unfinished step either encloses this call or has raised. The call stack shows which.
         self._depth = max(1, steps_under_way(optimizer)) if self._depth else 1
         if self._depth > 1:
             return None
@@ -80,11 +80,12 @@ class Watcher:
             if overflow:
                 return None
         if closure is None:
-            # A loop that has never had a gradient minimises the penalty alone, and skips nothing.
-            fed = has_gradient(optimizer)
-            if (self._fed and not fed) or _is_dummy(optimizer, args, kwargs):
+            # A step with no gradient is a skipped batch, unless the loop has never had a gradient:
+            # such a loop minimises the penalty alone.
+            has_any = has_gradient(optimizer)
+            if (self._had_gradient and not has_any) or _is_dummy(optimizer, args, kwargs):
                 return None
-            self._fed |= fed
+            self._had_gradient |= has_any
         for mode in self.modes:
             mode.peers = self.modes
             mode.before_step(optimizer)
@@ -94,9 +95,9 @@ class Watcher:
 
         # A closure computes the gradients afresh, so the penalty's must be added after each call.
         def completed() -> Any:
-            loss, fed = closure(), has_gradient(optimizer)
-            self._fed |= fed
-            skipped = not fed and (self._fed or loss is None)
+            loss, has_any = closure(), has_gradient(optimizer)
+            self._had_gradient |= has_any
+            skipped = not has_any and (self._had_gradient or loss is None)
             return loss if skipped else self._complete(optimizer, loss)
 
         wrapped = torch.compiler.disable(completed, recursive=False)
@@ -128,7 +129,7 @@ class Watcher:
                     mode.after_step(optimizer)
 
 
-# An optimizer keeps its watcher alive through its hooks. Nothing here keeps either.
+# The optimizer's hooks keep its watcher alive, so this table refers to both only weakly.
 _WATCHERS: "weakref.WeakKeyDictionary[Optimizer, Callable[[], Watcher | None]]" = (
     weakref.WeakKeyDictionary()
 )
