@@ -125,6 +125,21 @@ def test_a_stop_during_the_ramp_is_reported_and_can_be_resumed(hf, tmp_path):
     assert_same(resumed.model, unbroken.model, 0)
 
 
+@pytest.mark.parametrize("mode", ["grad", "prox"])
+def test_a_run_stopped_between_proxes_resumes_as_if_finish_had_been_called_there(hf, mode):
+    options = {"penalty": TraceNorm(), "attach": {"mode": mode, "every": 5}}
+    stopping = {"save_strategy": "steps", "save_steps": 3, "after": [hf.at("on_step_end", 3, stop)]}
+    hf(**options, **stopping)[0].train()
+    resumed, unbroken = hf(**options)[0], hf(**options)[0]
+    finished, reg = hf(**options, after=[hf.at("on_step_end", 3, lambda _: reg.finish())])
+    resumed.train(resume_from_checkpoint=True)
+    unbroken.train()
+    finished.train()
+    assert_same(resumed.model, finished.model, 0)
+    equal = map(torch.equal, resumed.model.parameters(), unbroken.model.parameters())
+    assert all(equal) is (mode == "grad")
+
+
 @pytest.mark.parametrize(
     ("event", "saved"), [("on_optimizer_step", 3), ("on_step_end", 2), ("on_step_begin", 2)]
 )
