@@ -6,7 +6,7 @@ from torch.func import grad, vmap
 from torch.utils.checkpoint import checkpoint
 
 from tests.penalties.cases import assert_near, over, value_and_gradient
-from torchortho import KSupportNorm
+from torchortho import KSupportNorm, LowRank
 
 
 def has_prox(case):
@@ -224,6 +224,12 @@ def test_a_missing_operator_names_an_alternative(case):
     for name in missing[case.operators]:
         with pytest.raises(NotImplementedError, match=r"; .*(use|set|penalise)"):
             getattr(case.penalty, name)(case.draw(), *[0.1] * (name == "prox"))
+
+
+@pytest.mark.parametrize("name", ["norm", "dual", "lmo", "project"])
+def test_low_rank_names_itself_for_a_missing_operator(name):
+    with pytest.raises(NotImplementedError, match=r"^LowRank has no"):
+        getattr(LowRank(1), name)(torch.eye(2))
 
 
 @over(lambda case: has_prox(case) and case.differentiable_prox)

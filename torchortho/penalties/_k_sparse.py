@@ -1,4 +1,4 @@
-"""The k-support norms pushed past convexity, until they vanish on their atoms."""
+"""Non-convex penalties that are zero on k-sparse vectors, or on matrices of rank k."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from torch import Tensor
 from torchortho._core import checks
 from torchortho._core.numerics import NOISE, accumulator
 from torchortho._linalg.decomposition import of_singular_values
-from torchortho.penalties._base import WarmStart, reduce
+from torchortho.penalties._base import Penalty, WarmStart, reduce
 from torchortho.penalties._box import shrink_box
 from torchortho.penalties._builtin import Builtin, on_unit_scale
 from torchortho.penalties._spectral import NamedSpectral, check_method
@@ -16,7 +16,7 @@ from torchortho.penalties._traits import Traits
 
 
 def _values(w: Tensor, k: int) -> Tensor:
-    """Return Σ |wᵢ|·(τ − |wᵢ|)₊/2. It is piecewise quadratic, so autograd serves."""
+    """Return Σ |wᵢ|·(τ − |wᵢ|)₊/2. It is piecewise quadratic, so autograd is enough."""
     z = w.abs().to(accumulator(w.dtype))
     if k >= z.shape[-1]:
         return (0 * z).sum(-1)
@@ -62,7 +62,7 @@ class KSparse(Builtin):
     It is ``½(‖w‖²_(k) − ‖w‖²)`` for the k-support norm ``‖·‖_(k)``. The gradient is
     ``sign(w)·(τ − |w|)₊`` for that norm's threshold τ, so the large entries are not shrunk. It is
     not convex, but ``prox`` is the global minimum: from a step of 1 on, it keeps the k largest
-    entries. ``k`` is a whole number from 1.
+    entries. ``k`` is a positive integer.
 
     >>> KSparse(2)(torch.tensor([10.0, 1.0, 1.0]))
     tensor(1.)
@@ -96,15 +96,17 @@ class LowRank(NamedSpectral):
 
     It is ``KSparse`` of the singular values, of which those below 32·eps·σ₁ count as 0. Unlike the
     trace norm it leaves the k leading directions unshrunk, and with enough alpha the rank is k. It
-    is not convex, and of the operators it has ``prox`` alone.
+    is not convex, and its only operator is ``prox``.
 
-    ``k`` is a whole number from 1, and ``method`` is an exact one of ``Spectral``.
+    ``k`` is a positive integer. ``method`` is as for ``Spectral``, but must be an exact method.
 
     >>> LowRank(1)(torch.tensor([[3.0, 0.0], [0.0, 0.5]]))
     tensor(1.5000)
     """
 
     _base_class = KSparse
+    # These raise errors that name this class, where the inherited ones would name ``KSparse``.
+    norm, dual, lmo, project = Penalty.norm, Penalty.dual, Penalty.lmo, Penalty.project
 
     def __init__(self, k: int, *, method: str = "auto", reduction: str = "sum") -> None:
         Builtin.__init__(self, k=k, method=method, reduction=reduction)
