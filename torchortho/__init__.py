@@ -3,10 +3,10 @@
 A penalty is a module: add ``alpha * Orthogonality(gamma=0)(layer.weight)`` to a loss.
 
 - ``Orthogonality`` and ``AtomicNorm`` make rows orthogonal, and ``DisjointSupport`` disjoint.
-- ``Coherence`` parts near-duplicate rows, as in sparse autoencoders and codebooks.
+- ``Coherence`` separates near-duplicate rows, as in sparse autoencoders and codebooks.
 - ``TraceNorm``, ``SpectralKSupportNorm`` and ``SpectralBoxNorm`` lower the rank.
 - ``L1Norm`` removes entries, and ``GroupLasso`` whole rows. Penalties add, as in ``P + 0.1 * Q``.
-- ``LowRank``, ``KSparse`` and the ``constraints`` reach a rank or another structure that you name.
+- ``LowRank``, ``KSparse`` and the ``constraints`` reach a chosen rank or other structure.
 - ``Regularizer`` applies a penalty to a model's layers, with any optimizer; see ``training``.
 - ``optim`` holds proximal and other optimizers, and ``solve`` fits one of the ``losses``.
 - ``estimators`` holds multitask models and matrix completion for scikit-learn.

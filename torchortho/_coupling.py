@@ -11,7 +11,7 @@ from torchortho._core.storage import Versioned
 
 
 class DeviceCoupling(NamedTuple):
-    """K on a device, as ``Pairs`` describes it. ``blocks`` lists uncoupled groups' rows by size."""
+    """K on a device, as in ``Pairs``. If ``between`` is 0, ``blocks`` has each size's groups."""
 
     gamma: float = 1.0
     within: float = 1.0
@@ -43,7 +43,7 @@ class Coupling(Versioned):
 
 
 class Form(Coupling):
-    """A coupling, with what the penalties ask of it and users do not."""
+    """The base of the forms below. It adds the methods that only the penalties call."""
 
     def __repr__(self) -> str:
         return f"Coupling({self.size} × {self.size})"

@@ -41,7 +41,7 @@ class Constraint(Builtin):
     def nearest(self, W: Tensor) -> Tensor:
         """Return the point of the set that is nearest to W.
 
-        A subclass's gets a copy of one matrix at a time, or of a weight that has one axis.
+        A subclass's own ``nearest`` receives a copy of one matrix, or vector, at a time.
         """
         with full_precision(self._checked("W", W).device):
             return self._project(W).to(W.dtype)
@@ -100,7 +100,7 @@ class Constraint(Builtin):
 
 
 class _Scaled(Constraint):
-    """Vectors of the one length ``scale``."""
+    """The base of the constraints whose rows all have the length ``scale``."""
 
     def __init__(self, scale: float = 1.0) -> None:
         super().__init__(scale=scale)
@@ -110,7 +110,7 @@ class _Scaled(Constraint):
 
 
 class Orthonormal(_Scaled):
-    """``W Wᵀ = scale²·I``: orthogonal rows of length ``scale`` > 0, or such columns when T > d.
+    """``W Wᵀ = scale²·I``: orthogonal rows of length ``scale`` > 0; columns instead if T > d.
 
     A training step costs a few matrix products. ``prox`` costs one SVD, and is not differentiable.
 
@@ -166,7 +166,7 @@ class SpectralBound(Constraint):
 
 
 class _Counted(Constraint):
-    """A bound on a count, given as ``k`` or as a share."""
+    """The base of the constraints that bound a count, given as ``k`` or as a share ``keep``."""
 
     def __init__(self, k: int | None = None, *, keep: float | None = None) -> None:
         super().__init__(k=k, keep=keep)
@@ -296,8 +296,8 @@ class NonNegative(Constraint):
 class Ball(Constraint):
     """``norm.norm(W) ≤ radius``: a bound on any norm that has a projection.
 
-    The norm's ``squared`` is ignored, and a norm of vectors bounds each row. The attribute ``norm``
-    holds it, in place of the method that other penalties have.
+    The norm's ``squared`` is ignored, and a norm of vectors bounds each row. On this class,
+    ``norm`` is the penalty that was passed in, and not the method that other penalties have.
 
     >>> Ball(TraceNorm(), 2.0).prox(torch.tensor([[3.0, 0.0], [0.0, 0.5]])).diagonal()
     tensor([2., 0.])
@@ -321,7 +321,7 @@ class Ball(Constraint):
     def _traits(self) -> Traits:
         ball = traits_of(self.norm)
         stated = super()._traits()._replace(soft_penalty=repr(self.norm))
-        # A tracked basis underestimates the largest values, on which a norm with p > 2 depends.
+        # Training's approximate SVD underestimates the largest values, which dominate for p > 2.
         is_trackable = ball.family and ball.family.p <= 2
         if ball.vector_prox and is_trackable and "project" in ball.builtin_operators:
             stated = stated._replace(vector_prox=partial(ball.vector_prox, radius=self.radius))

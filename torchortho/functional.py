@@ -1,6 +1,7 @@
 """The penalties as plain functions. Each takes the weights, then its class's arguments.
 
-The arguments are checked on every call, so in a loop with a matrix ``K`` build the class once.
+The arguments are checked on every call, so in a loop with a matrix ``K`` build the class once. A
+``K`` on a GPU or under ``torch.compile`` cannot be checked, and an invalid one gives NaN.
 """
 
 from torchortho.penalties._atomic import atomic_norm

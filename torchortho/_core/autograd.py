@@ -287,7 +287,7 @@ class _Guard(torch.autograd.Function):
 
 
 class _GuardEitherMode(_Guard):
-    """`_Guard` in forward mode too. It is a class apart, as the compiler rejects any ``jvp``."""
+    """`_Guard` in forward mode too. It is a separate class, as the compiler rejects any ``jvp``."""
 
     @staticmethod
     def jvp(ctx: Any, tangent: Tensor, *_: object) -> Tensor:

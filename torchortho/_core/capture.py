@@ -31,7 +31,7 @@ class RefuseWaits(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op.__name__.partition(".")[0]
-        # A single number may be one of the host's own.
+        # Reading a scalar that is already on the host waits for nothing.
         if name in _WAITING and (args[0].ndim or args[0].is_cuda):
             refuse_capture(self.device, f"the penalty waits for the result of {name.strip('_')}")
         return op(*args, **(kwargs or {}))

@@ -90,7 +90,7 @@ def weights(name: str, value: object, axes: int) -> Tensor:
 
 
 def penalised(name: str, value: object, axes: int) -> Tensor:
-    """Return `weights`, unless it may be a convolution's, whose kernels would pass for a batch."""
+    """Check as `weights` does, and refuse a parameter that has the shape of a convolution's."""
     if isinstance(value, torch.nn.Parameter) and value.ndim >= 4:
         raise ValueError(
             f"{name} is a parameter of shape {tuple(value.shape)}, like a convolution's, and each "

@@ -79,7 +79,7 @@ def certainly(condition: Tensor) -> bool:
 
 
 def certainly_on_cpu(condition: Tensor) -> bool:
-    """Say the same, but False where looking would stall a device or split a compiled graph."""
+    """Return `certainly`, but False where reading would stall a GPU or break a compiled graph."""
     return condition.is_cpu and not torch.compiler.is_compiling() and certainly(condition)
 
 
@@ -114,5 +114,5 @@ def irregular(count: int, like: Tensor) -> Tensor:
 
 
 def select(mask: Tensor, new: Tensor, old: Tensor | float) -> Tensor:
-    """Return ``new.where(mask, old)``, skipping the slow pass where a look at the mask is free."""
+    """Return ``new.where(mask, old)``, skipping the pass if a mask on the CPU is all true."""
     return new if certainly_on_cpu(mask) else new.where(mask, old)

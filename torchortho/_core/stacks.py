@@ -12,8 +12,8 @@ _CPU_ENTRIES = 2**20
 def batch_entries(device: torch.device) -> int:
     """Return the most entries to stack into one batch. A larger weight goes alone, with no copy.
 
-    A processor gains from batching only while the calls cost more than the copy. A GPU's batch,
-    with its temporaries, takes a few percent of its memory; but all ranks must form the same ones.
+    A CPU gains from batching only while the calls cost more than the copy. A GPU's limit follows
+    its memory, except in distributed training, where all ranks must form the same batches.
     """
     is_distributed = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
     if device.type == "cuda" and not is_distributed:

@@ -7,7 +7,7 @@ KEY = "torchortho_format"
 
 
 def _by_class(method: str) -> Callable[[type, dict[str, Any]], dict[str, Any]]:
-    """Leave it to the class, which has a static method of this name if its state has changed."""
+    """Return a migration that calls the class's static method of this name, if it has one."""
     return lambda owner, state: getattr(owner, method, dict)(state)
 
 

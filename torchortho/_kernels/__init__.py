@@ -20,7 +20,7 @@ def pair_penalty(
     V, if given, has W's batch shape and dtype. ``needs`` has an entry for each of the two; a
     gradient that is not needed is None. All results have the accumulator's dtype.
     """
-    run = _traced if torch.compiler.is_compiling() else dispatch
+    run = _traced if torch.compiler.is_compiling() else _dispatch
     inputs = [W] if V is None else [W, V]
     if W.ndim == 3:
         return run(inputs, pairs, backend, needs)
@@ -29,7 +29,7 @@ def pair_penalty(
     return value.reshape(W.shape[:-2]), *shaped
 
 
-def dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
+def _dispatch(inputs: list[Tensor], pairs: Pairs, backend: str, needs: tuple[bool, ...]) -> Results:
     """Run a back end on one or two tensors of shape ``(batch, rows, d)``."""
     if backend == "torch" or (backend == "auto" and not _suits_kernels(inputs, pairs, needs)):
         return _in_torch(inputs, pairs, needs)
@@ -97,10 +97,10 @@ def _pair_penalty(
     labels: Tensor | None,
     matrix: Tensor | None,
 ) -> list[Tensor]:
-    """``dispatch`` as one operator, so that ``torch.compile`` does not unroll its loops."""
+    """`_dispatch` as one operator, so that ``torch.compile`` does not unroll its loops."""
     pairs = Pairs(power, normalize, target, gamma, within, between, labels, matrix)
     with full_precision(inputs[0].device):
-        results = dispatch(inputs, pairs, backend, tuple(needs))
+        results = _dispatch(inputs, pairs, backend, tuple(needs))
     return [result.contiguous() for result in results if result is not None]
 
 

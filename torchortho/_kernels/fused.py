@@ -210,7 +210,7 @@ def _panels(inputs: list[Tensor], plan: Plan, first_share: int) -> list[_Panel]:
 
 
 def _cut(x: Tensor, *spans: slice) -> Tensor:
-    """Return ``x[spans]``. Most calls have one panel, and even a view takes the host's time."""
+    """Return ``x[spans]``. Most calls have one panel, and making a view costs CPU time."""
     whole = all(span.stop - span.start == n for span, n in zip(spans, x.shape, strict=False))
     return x if whole else x[spans]
 

@@ -103,7 +103,7 @@ def reciprocal_lengths(x: Tensor) -> Tensor:
         lengths = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=dtype)
     else:
         lengths = x.to(dtype).square().sum(-1, keepdim=True).sqrt_()
-    # Where the squares leave the range, the nearest length whose square does not stands in.
+    # If a row's square underflows or overflows, use the nearest length whose square fits.
     limits = torch.finfo(dtype)
     return lengths.clamp(limits.tiny**0.5, limits.max**0.5).reciprocal_()
 

@@ -10,6 +10,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
+from torchortho._core.capture import is_capturing
 from torchortho._kernels import fused, tiles
 from torchortho._kernels.pairs import Pairs
 
@@ -35,8 +36,7 @@ def passes(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) -> bool:
     form = W.device, W.dtype, W.shape[2], counts, needs, small, pairs.labels is None, pairs.uniform
     if form in _passed:
         return True
-    if W.is_cuda and torch.cuda.is_current_stream_capturing():
-        # A trial waits for the device, which would break the capture.
+    if is_capturing(W.device):  # A trial waits for the device, which would break the capture.
         return False
     try:
         _compare(W, counts, pairs, small, needs)

@@ -48,8 +48,8 @@ NARROW_SIGNS_FROM = 1024
 #: The block of a kernel that works row by row: its rows, columns and warps.
 ROW_BLOCK = (4, 256, 4)
 
-#: ``"auto"`` takes the kernels from this many multiplications in the Gram matrices. Below that the
-#: host's time decides, and torch's launches are the cheaper.
+#: ``"auto"`` takes the kernels from this many multiplications in the Gram matrices. Below that,
+#: launching takes longer than computing, and torch's operators launch faster than Triton's.
 AUTO_FROM = {"half": 2**33, "tf32": 2**35, "ieee": 2**33}
 
 #: The T/d from which torch's d × d route, in float32, should beat tensor cores on the squared

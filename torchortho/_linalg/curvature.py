@@ -18,7 +18,7 @@ from torch import Tensor
 from torchortho._core.autograd import constant_vjp, second_order_only, vjp
 from torchortho._core.numerics import nonzero
 
-#: Singular values closer than this share of their size are equal to a divided difference.
+#: Singular values closer than this share of their size count as tied in a divided difference.
 TIE = 1e-8
 
 #: Maps a batch of vectors to one value each, and ignores the order and the signs of the entries.

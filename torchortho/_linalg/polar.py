@@ -64,8 +64,8 @@ def _step(X: Tensor, coefficients: tuple[float, ...], halves: bool, polish: bool
     """Set X to (a + b·G + c·G²) X, where G is X Xᵀ, or with ``polish`` X Xᵀ − I.
 
     With ``halves`` every product has float16 factors. An error in X would swamp its small singular
-    values, so X is multiplied as the sum of two float16 matrices. One in G only turns the singular
-    vectors by as much, and shifts the values by what the next step corrects; the last has no next.
+    values, so X is multiplied as the sum of two float16 matrices. An error in G does little harm,
+    as the next step corrects it. Only a ``polish`` step, which comes last, splits G as well.
     """
     a, b, c = coefficients
     dtype = torch.float16 if halves else X.dtype
@@ -121,7 +121,7 @@ def _padded(X: Tensor, halves: bool) -> Tensor:
 
 
 def _rough_polar_factor(W: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the same for W/scale, roughly: on a GPU every matrix is held in float16."""
+    """Approximate `_polar_factor` of W/scale. On a GPU every matrix is held in float16."""
     (rows, columns), dtype = W.shape[1:], scale.dtype
     halves = dtype == torch.float32 and has_mixed_products(torch.float16, W.device)
     unit = torch.div(W, scale, out=torch.empty_like(W, dtype=torch.float16 if halves else dtype))

@@ -44,7 +44,7 @@ class Penalty(nn.Module):
     # `traits_of` keeps its result here. Unlike an attribute, a slot is neither pickled nor copied.
     __slots__ = ("_known_traits",)
     reduction: str = "sum"
-    # ``_sum.py``, which needs this class, fills in these.
+    # ``_sum.py`` defines these operators, since it imports this module.
     __add__: Callable[[Any], "Penalty"]
     __mul__: Callable[[float], "Penalty"]
     __radd__: Callable[[Any], "Penalty"]
@@ -81,7 +81,8 @@ class Penalty(nn.Module):
 
         Args:
             W: The weights, which are left as they are.
-            step: A number from 0, or a tensor that broadcasts to the batch's shape.
+            step: A non-negative number, or a tensor that broadcasts to the batch's shape. A tensor
+                on a GPU is not checked, so a negative entry makes its item NaN instead of raising.
             state: A dict, empty at first, in which an iterative prox keeps its warm start. Pass the
                 same one to each of a series of nearby calls.
         """
@@ -114,7 +115,7 @@ class Penalty(nn.Module):
         return NotImplementedError(f"{type(self).__name__} has no {operator}; {alternative}.")
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """Return the constructor's arguments; with ``deep``, those of a penalty among them too."""
+        """Return the constructor's arguments; ``deep`` adds those of nested penalties."""
         parameters = inspect.signature(type(self).__init__).parameters.values()
         named = [p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
         params = {name: getattr(self, name) for name in named if name != "self"}
@@ -123,7 +124,7 @@ class Penalty(nn.Module):
         return params
 
     def set_params(self, **params: Any) -> Self:
-        """Change constructor arguments, and return the penalty. ``base__k`` reaches inside."""
+        """Change constructor arguments, and return the penalty. ``base__k`` sets a base's k."""
         own = self.get_params(deep=False)
         direct = {name: value for name, value in params.items() if name in own}
         inners = _by_prefix(own | direct)
@@ -161,7 +162,7 @@ def _suits(kind: type, forward: object) -> bool:
 
 
 def definer(penalty: Penalty, name: str) -> type:
-    """Return the class that gives the penalty this method; ``object`` if it was set on it alone."""
+    """Return the class that defines this method, or ``object`` if the instance itself holds it."""
     return object if name in vars(penalty) else _defining_class(type(penalty), name)
 
 
@@ -181,7 +182,7 @@ def inherited_error(penalty: Penalty, name: str) -> NotImplementedError:
 
 
 def _guarded(kind: Any, name: str) -> Callable[..., Any]:
-    """Return an inherited operator that answers only the penalty's own methods."""
+    """Wrap an inherited operator so that it raises unless the penalty's own method calls it."""
 
     def guard(self: Penalty, *args: Any, **kwargs: Any) -> Any:
         if matches_forward(self, name) or sys._getframe(1).f_locals.get("self") is self:

@@ -25,7 +25,7 @@ def check_box(a: float, b: float, k: float) -> Box:
     return a, b, checks.number("k", k, 1, finite=False)
 
 
-def box_theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
+def _theta(ranked: Ranked, step: Tensor, a: float, b: float) -> Tensor:
     """Return θ = clip(β|z| − step, a, b), with β such that Σθ meets its budget."""
     window, width = ranked.proportional((a + step) / (b - a))
     theta = window.fractions(width, ranked.spare)
@@ -61,7 +61,7 @@ def _norm_square(w: Tensor, a: float, b: float, k: float) -> Tensor:
 
 
 @entry_point
-def box_norms(w: Tensor, box: Box, dual: bool = False, squared: bool = False) -> Tensor:
+def box_norms(w: Tensor, box: Box, *, dual: bool = False, squared: bool = False) -> Tensor:
     """Return each vector's box norm, or half its square, or else its dual."""
     if dual:
         return at_any_scale(lambda u: dual_formula(u, box), w)[0]
@@ -75,7 +75,7 @@ def box_path(z: Tensor, a: float, b: float, k: float) -> Path:
 
     def point(s: Tensor) -> Point:
         step = step_at(s)
-        theta = box_theta(ranked, step, a, b)
+        theta = _theta(ranked, step, a, b)
         slope = z / (theta + step)
         x = theta * slope
         squares = (x * slope).sum(-1, keepdim=True).clamp_min(torch.finfo(z.dtype).tiny)
@@ -88,10 +88,10 @@ def shrink_box(z: Tensor, amount: Tensor, goal: Goal, a: float, b: float, k: flo
     """Return a prox or the projection of the box norm."""
     if goal == "squared":
         step = amount.unsqueeze(-1)
-        theta = box_theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
+        theta = _theta(Ranked(z.abs(), k, host_sort=True), step, a, b)
         total = theta + step
         return z * torch.where(total == 0, 1.0, theta / nonzero(total))
-    limit = box_norms(z.detach(), (a, b, k), goal == "norm")
+    limit = box_norms(z.detach(), (a, b, k), dual=goal == "norm")
     return follow(lambda z: box_path(z, a, b, k), z, amount, goal, limit)
 
 
@@ -100,19 +100,19 @@ def box_norm(
 ) -> Tensor:
     """Return ``BoxNorm(a, b, k, ...)(w)`` for vectors ``(..., d)``."""
     w, squared = checks.penalised("w", w, 1), checks.flag("squared", squared)
-    return reduce(box_norms(w, check_box(a, b, k), False, squared), reduction)
+    return reduce(box_norms(w, check_box(a, b, k), squared=squared), reduction)
 
 
 class BoxNorm(Norm):
-    """The box norm of vectors ``(..., d)``: a light ridge on about k entries, a heavy on the rest.
+    """The box norm of vectors ``(..., d)``, which shrinks all but about k entries heavily.
 
     It is ``‖w‖² = min Σ wᵢ²/θᵢ`` over ``a ≤ θᵢ ≤ b`` with ``Σθ ≤ d·a + k·(b − a)``. With ``a=0``
     and ``b=1`` it is the k-support norm. The cost is one sort.
 
     Args:
-        a: From 0. The heavy ridge is 1/a, and above 0 it sets no entry to zero.
-        b: Above ``a``. The light ridge is 1/b.
-        k: Any real number from 1; above d it acts as d.
+        a: At least 0. The small entries get a ridge of 1/a, so only ``a=0`` sets them to zero.
+        b: Above ``a``. The large entries get a ridge of 1/b.
+        k: A real number, at least 1; above d it acts as d.
         squared: Give half the square of the norm.
 
     >>> round(BoxNorm(0.5, 2.0, 1)(torch.tensor([4.0, 0.0, 0.0])).item() ** 2, 4)
@@ -137,7 +137,7 @@ class BoxNorm(Norm):
         return box_norms(W, self._box)
 
     def _values(self, W: Tensor) -> Tensor:
-        return box_norms(W, self._box, False, bool(self.squared))
+        return box_norms(W, self._box, squared=bool(self.squared))
 
     def _dual_formula(self, G: Tensor) -> tuple[Tensor, Tensor]:
         return dual_formula(G, self._box)

@@ -118,7 +118,7 @@ class Builtin(Versioned, Penalty):
     def _operate(self, W: Tensor, name: str, amount: float | Tensor, operator: Operator) -> Tensor:
         """Run ``operator(W, amount)`` with a checked step or radius for each batch item."""
         batch, dtype = W.shape[: W.ndim - self._item_axes], widest(W.device)
-        # A mixed derivative in the weights and the amount would pass the guard on each of them.
+        # `first_order` on each input would miss a mixed second derivative, so guard the result too.
         guard = isinstance(amount, Tensor) and in_forward_mode() and tracked(amount)
         if isinstance(amount, Tensor):
             amount = _per_item(name, amount, batch).to(W.device, dtype)

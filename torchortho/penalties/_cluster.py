@@ -44,7 +44,7 @@ def _combined(spread: Tensor, mean: Tensor, weight: float, dual: bool) -> Tensor
 
 def _norms(W: Tensor, box: Box, weight: float, method: str, dual: bool = False) -> Tensor:
     centred, mean = _split(W)
-    spread = of_singular_values(lambda sigma: box_norms(sigma, box, dual), centred, method)
+    spread = of_singular_values(lambda sigma: box_norms(sigma, box, dual=dual), centred, method)
     return _combined(spread, mean, weight, dual)
 
 
@@ -73,9 +73,9 @@ class ClusterNorm(Norm):
     is infinite unless the rows sum to zero.
 
     Args:
-        a: From 0. The ridge within clusters is 1/a.
+        a: At least 0. The ridge within clusters is 1/a.
         b: Above ``a``. The ridge between clusters is 1/b.
-        k: Any real number from 1; there are about k + 1 clusters.
+        k: A real number, at least 1; there are about k + 1 clusters.
         mean_weight: The ridge on the mean row.
         squared: Give half the square of the norm.
         method: ``"auto"``, ``"svd"`` or ``"gram"``, as for ``Spectral``.
@@ -107,11 +107,9 @@ class ClusterNorm(Norm):
     def _traits(self) -> Traits:
         a, b, k = self._box
         family = Family(k, 2.0, a, b, bool(self.squared), self._weight, self.method)
-        stated = super()._traits()
+        stated = super()._traits()._replace(family=family, missing=() if self._weight else ("lmo",))
         return stated._replace(
-            family=family,
-            missing=() if self._weight else ("lmo",),
-            vector_prox=lambda shape, radius=None: VectorProx(self._on_values(radius), True),
+            vector_prox=lambda shape, radius=None: VectorProx(self._on_values(radius), centred=True)
         )
 
     def _conjugate(self, alpha: float, radius: float | None, W: Tensor) -> Conjugate:
@@ -163,7 +161,7 @@ class ClusterNorm(Norm):
                 return torch.cat([x, mean / (1 + weight * widen(amount, 1))], -1)
             if not weight:
                 return torch.cat([shrink_box(sigma, amount, goal, *self._box), mean], -1)
-            spread = box_norms(sigma.detach(), self._box, goal == "norm")
+            spread = box_norms(sigma.detach(), self._box, dual=goal == "norm")
             limit = _combined(spread, mean.detach(), weight, goal == "norm")
             return follow(trace, z, amount, goal, limit)
 

@@ -181,13 +181,14 @@ def coherence(
 class Coherence(Builtin):
     """The sum over rows of each row's ``neighbors`` largest ``|cosine|^power`` with other rows.
 
-    It parts near-duplicates among the rows of ``(..., T, d)`` when T is far above d, as in a sparse
-    autoencoder or a codebook, where a sum over all pairs is dominated by the unrelated ones. No T ×
-    T array is formed. A zero row is orthogonal to all. It is not convex, and has no prox.
+    It separates near-duplicate rows of ``(..., T, d)`` when T is far above d, as in a sparse
+    autoencoder or a codebook, where a sum over all pairs is dominated by unrelated rows. It costs
+    half a matrix product, is not convex, and has no prox. A zero row counts as orthogonal to every
+    row, and exact duplicates give each other no gradient.
 
     Args:
         neighbors: How many of the other rows count for each row; above T − 1 it acts as T − 1.
-        power: Any number from 1.
+        power: A number, at least 1.
         signed: Count positive cosines only, so that opposite rows cost nothing.
         average: Divide by T·neighbors.
 

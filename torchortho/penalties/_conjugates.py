@@ -21,7 +21,7 @@ Dual = Callable[[Tensor], Tensor]
 _SHRINKAGES = (0.0, *(10.0 ** (power / 2) for power in range(-28, 1)))
 
 
-def inverse_form(M: Tensor, U: Tensor) -> float:
+def _inverse_form(M: Tensor, U: Tensor) -> float:
     """Return the least ½ tr(Uᵀ N⁻¹ U) over a few positive definite N between M and its diagonal."""
     used = M.any(1) | U.any(1)
     if not used.all():
@@ -40,7 +40,7 @@ def inverse_form(M: Tensor, U: Tensor) -> float:
 
 
 class Conjugate:
-    """No penalty at all, and the base of the others.
+    """The bound when there is no penalty, and the base class of the other bounds.
 
     Attributes:
         free: Whether the penalty ignores some directions. G must then have no part along them.
@@ -154,7 +154,7 @@ class OfOrthogonality(OfCoupled):
         S = self.K * (W @ W.T).sign() if S is None else (S + S.T) / 2
         S = S.clamp(-self.K, self.K)
         S.diagonal().copy_(self.K.diagonal())
-        return 1.0, -inverse_form(self.shifted(S, mu), G)
+        return 1.0, -_inverse_form(self.shifted(S, mu), G)
 
 
 class OfSquaredProducts(OfCoupled):
@@ -169,7 +169,7 @@ class OfSquaredProducts(OfCoupled):
         E.diagonal().sub_(target)
         S = self.K * E
         constant = target * S.trace().item() + dot(S, E) / 2
-        return 1.0, -self.alpha * constant - inverse_form(self.shifted(2 * S, mu), G)
+        return 1.0, -self.alpha * constant - _inverse_form(self.shifted(2 * S, mu), G)
 
 
 class OfDisjointSupport(OfCoupled):

@@ -146,7 +146,7 @@ class Coupled(Builtin):
 
     @property
     def _given(self) -> Given:
-        """A tensor is read at each call, since torch may have replaced a parameter by another."""
+        """The checked coupling. A tensor is looked up anew, as torch may replace a parameter."""
         if isinstance(self._checked_coupling, Unread):
             return Unread(self.K)
         return self.gamma if isinstance(self.gamma, Tensor) else self._checked_coupling

@@ -45,7 +45,7 @@ def _uniform(W: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
 
 
 def _exclusive(needs: tuple[bool], W: Tensor, *_: None) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the value for γ = 1, and keep only the columns' totals beside W itself."""
+    """Return the value for γ = 1. The backward pass needs only W and its columns' totals."""
     total = W.abs().sum(-2, keepdim=True, dtype=accumulator(W.dtype))
     return total.square().sum((-2, -1)) / 2, W.detach(), total
 
@@ -115,12 +115,11 @@ def disjoint_support(
 
 
 class DisjointSupport(Coupled):
-    """A penalty on rows of ``(..., T, d)`` that share a column, which gives each column to few.
+    """A penalty on ``(..., T, d)`` that discourages the rows from using the same columns.
 
     It is ``½Ω_K(|W|)² = ½ Σ_ij K_ij ⟨|wᵢ|, |wⱼ|⟩``. The default ``gamma=1`` is the exclusive lasso,
-    includes weight decay, and is the least that is convex. Smaller values part the supports more
-    sharply, and ``gamma=0`` leaves the rows' lengths alone. The cost is O(T·d) unless K is a dense
-    matrix.
+    includes weight decay, and is the smallest convex value. Smaller values separate the rows more
+    sharply, and ``gamma=0`` has no weight decay. The cost is O(T·d) unless K is a dense matrix.
 
     ``K`` and ``gamma`` are as for ``Orthogonality``, except that ``gamma="convex"`` is 1. On every
     layer at once the penalty can collapse a network, so put it on a head or a single layer.

@@ -1,6 +1,7 @@
 """The k-support and (k, p)-support norms of McDonald, Pontil and Stamos."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -122,11 +123,11 @@ class KSupportNorm(Norm):
 
     Its unit ball is the hull of the k-sparse vectors with ``‖w‖_p ≤ 1``. So
     ``‖w‖^p = Σ |wᵢ|·max(|wᵢ|, τ)^(p − 1)``, where τ spreads the small entries evenly over the
-    places that the large ones leave. The value costs a partial sort, and an operator a full one.
+    places that the large ones leave. The value costs a partial sort, and an operator a full sort.
 
     Args:
-        k: Any real number from 1. At 1 the norm is ℓ₁, and from d upwards it is ``ℓ_p``.
-        p: From 1, which gives ℓ₁, up to ``float("inf")``. The k-support norm has 2.
+        k: A real number, at least 1. At 1 the norm is ℓ₁, and from d upwards it is ``ℓ_p``.
+        p: From 1, which gives ℓ₁, up to ``float("inf")``. The usual k-support norm has p = 2.
         squared: Give half the square of the norm.
 
     >>> round(KSupportNorm(2, squared=True)(torch.tensor([10.0, 1.0, 1.0])).item(), 3)
@@ -184,9 +185,8 @@ class KSupportNorm(Norm):
         limit = k_support_norms(W.detach(), k, p) if goal == "ball" else None
         if goal == "norm":
             limit = _dual_formula(W.detach(), k, p)[0]
-        if p == math.inf:
-            return follow(lambda z: capped_path(z, k), W, amount, goal, limit)
-        return follow(lambda z: power_path(z, k, p), W, amount, goal, limit)
+        trace = partial(capped_path, k=k) if p == math.inf else partial(power_path, k=k, p=p)
+        return follow(trace, W, amount, goal, limit)
 
 
 class L1Norm(KSupportNorm):

@@ -1,4 +1,4 @@
-"""What ``Spectral`` and ``Grouped`` share: a penalty on vectors, applied to sizes of a matrix."""
+"""What ``Spectral`` and ``Grouped`` share: they apply a vector penalty, the base, to a matrix."""
 
 from typing import Any
 
@@ -35,7 +35,9 @@ def each(base: Penalty, name: str, sizes: Tensor, *amounts: Tensor) -> Tensor:
 def _is_l1(traits: Traits) -> bool:
     """Say whether the penalty is the sum of the magnitudes, unsquared."""
     family = traits.family
-    return family is not None and 1 in (family.k, family.p) and family[2:6] == (0, 1, False, None)
+    if family is None or family.squared or family.mean_weight is not None:
+        return False
+    return 1 in (family.k, family.p) and (family.a, family.b) == (0, 1)
 
 
 def base_values(base: Penalty, sizes: Tensor) -> Tensor:

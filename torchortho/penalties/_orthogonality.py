@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,13 +25,18 @@ from torchortho.penalties._traits import Traits
 #: The prox refuses many short rows once its T × T arrays would pass this many entries.
 _MOST_DUAL_ENTRIES = 2**26
 
-#: Checked ``power``, ``normalize``, ``target``, ``average`` and ``backend``.
-Options = tuple[int, bool, float, bool, str]
+
+class _Options(NamedTuple):
+    power: int = 1
+    normalize: bool = False
+    target: float = 0.0
+    average: bool = False
+    backend: str = "torch"
 
 
 def _check_options(
     given: Given, power: int, target: float, normalize: bool, average: bool, backend: str
-) -> Options:
+) -> _Options:
     if checks.number("power", power, 1) not in (1, 2):
         raise ValueError(f"power must be 1 or 2; got {power}.")
     target, normalize = checks.number("target", target), checks.flag("normalize", normalize)
@@ -43,7 +48,7 @@ def _check_options(
     if isinstance(given, str) and (power != 1 or target or normalize):
         raise ValueError('gamma="convex" needs power=1, no target and no normalize; give a number.')
     checks.choice("backend", backend, BACKENDS)
-    return int(power), normalize, target, checks.flag("average", average), backend
+    return _Options(int(power), normalize, target, checks.flag("average", average), backend)
 
 
 def _by_blocks(
@@ -94,16 +99,16 @@ def _pair_count(T: int) -> int:
     return max(1, T * (T - 1) // 2)
 
 
-def _own(W: Tensor, given: Given, options: Options) -> Tensor:
-    T, form, (average, backend) = W.shape[-2], options[:3], options[3:]
-    fixed = functools.partial(_fixed_values, form=form, backend=backend)
+def _own(W: Tensor, given: Given, options: _Options) -> Tensor:
+    T, form = W.shape[-2], (options.power, options.normalize, options.target)
+    fixed = functools.partial(_fixed_values, form=form, backend=options.backend)
     values = _coupled.under_coupling(
         W, given, T - 1.0, fixed, lambda W, K: plain.values([W], Pairs(*form, matrix=K))
     )
-    return values / _pair_count(T) if average else values
+    return values / _pair_count(T) if options.average else values
 
 
-def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
+def _cross(W: Tensor, other: Tensor, given: Given, options: _Options) -> Tensor:
     power, normalize, target, average, backend = options
     # The first of a sequence of tasks has no earlier rows. One row of zeros gives the same 0.
     empty = isinstance(other, Tensor) and other.ndim >= 2 and other.shape[-2] == 0
@@ -129,20 +134,20 @@ def _cross(W: Tensor, other: Tensor, given: Given, options: Options) -> Tensor:
 
 
 def _values(
-    W: Tensor, other: Tensor | None, given: Given, options: Options, squared: bool
+    W: Tensor, other: Tensor | None, given: Given, options: _Options, squared: bool
 ) -> Tensor:
     if other is not None:
         values = _cross(W, other, given, options)
         return values if squared else numerics.power(2 * values, 0.5)
     if squared:
         return _own(W, given, options)
-    power, normalize, target = options[:3]
-    return root_of(lambda W: _own(W, given, options), W, 0 if normalize else power, target)
+    degree = 0 if options.normalize else options.power
+    return root_of(lambda W: _own(W, given, options), W, degree, options.target)
 
 
 def omega(W: Tensor) -> Tensor:
     """Return each item's Ω_K for the K of all ones."""
-    return _values(W, None, 1.0, (1, False, 0.0, False, "torch"), False)
+    return _values(W, None, 1.0, _Options(), squared=False)
 
 
 def _prox_advice(shape: tuple[int, ...]) -> str | None:
@@ -195,15 +200,17 @@ class Orthogonality(Coupled):
 
     The defaults give ``½Ω_K²`` of Vervier et al. (2014), whose kinks make rows exactly orthogonal.
     ``norm``, ``prox`` and ``gamma="convex"`` need ``power=1``, no ``target`` and no ``normalize``.
+    With ``power=1``, a cosine within 32 rounding errors of zero counts as zero, so that orthogonal
+    rows get no gradient from noise.
 
     Args:
         K: A symmetric, non-negative T × T matrix, or a coupling from ``torchortho.couplings``.
         gamma: In place of ``K``: the diagonal of a coupling that is 1 elsewhere, by default 1.
-            ``"convex"`` is T − 1, the least that makes the penalty convex. A tensor, here or as
+            ``"convex"`` is T − 1, the smallest value that is convex. A tensor, given here or as
             ``K``, gets a gradient if it requires one.
         power: 1 or 2.
         target: The squared length that the diagonal pulls each row to.
-        normalize: Use cosines, and drop the diagonal. A zero row is orthogonal to all.
+        normalize: Use cosines, and drop the diagonal. A zero row has cosine 0 with every row.
         average: Divide by the number of pairs: T(T − 1)/2, or T·T′ with ``other``.
         squared: If False, give the root of twice the value, whose gradient is 0 where it is 0. With
             ``power=2, target=1`` that is ``‖W Wᵀ − I‖_F``. It has no prox.
@@ -237,7 +244,7 @@ class Orthogonality(Coupled):
         return {"squared": True, **state, "_settings": names}
 
     def extra_repr(self) -> str:
-        # Stored states are named by the repr, and a subclass's would show this default.
+        # Checkpoints are keyed by the repr, so this newer default must not show in a subclass's.
         return super().extra_repr().replace(", squared=True", "")
 
     def _derive(self, **settings: Any) -> dict[str, Any]:
@@ -256,7 +263,7 @@ class Orthogonality(Coupled):
 
     def _is_omega(self) -> bool:
         """Say whether the settings give the paper's ½Ω_K², the form that has a prox and a norm."""
-        return self._options[:3] == (1, False, 0.0)
+        return self.power == 1 and not self.normalize and not self.target
 
     def _traits(self) -> Traits:
         stated = super()._traits()._replace(takes_other=True, conjugate=self._conjugate)
@@ -294,7 +301,8 @@ class Orthogonality(Coupled):
         """Return the penalty of W, reduced over the batch.
 
         Given ``other``, with rows ``(..., T′, d)``, it is ``Σ |wᵢ·vⱼ|^power`` over the pairs of one
-        row from each. That ignores ``gamma``, and refuses ``K`` and ``target``.
+        row from each. This form ignores ``gamma``, and refuses ``K`` and ``target``. Both sides get
+        a gradient, their batch axes broadcast, and an ``other`` with no rows gives 0.
         """
         values = _values(self._checked("W", W), other, self._given, self._options, self.squared)
         return reduce(values, self.reduction)
@@ -308,7 +316,7 @@ class Orthogonality(Coupled):
     def norm(self, W: Tensor) -> Tensor:
         """Return ``Ω_K`` of each batch item, of which the squared penalty is half the square."""
         self._require_omega("norm")
-        return _values(self._checked("W", W), None, self._given, self._options, False)
+        return _values(self._checked("W", W), None, self._given, self._options, squared=False)
 
     def prox(self, W: Tensor, step: float | Tensor, *, state: WarmStart | None = None) -> Tensor:
         """Return the prox, found through a T × T dual. It is not differentiable.

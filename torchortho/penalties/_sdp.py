@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchortho._core.numerics import accumulator
 from torchortho.penalties._atomic import check_rows, sum_and_difference
 
 _SOLVER = {
@@ -37,7 +38,7 @@ class AtomicDualSDP(nn.Module):
     def forward(self, X: Tensor) -> Tensor:
         """Return ``Ω*(X)``, one value per batch item; half-precision input gives float32."""
         check_rows("X", X)
-        dtype = torch.promote_types(X.dtype, torch.float32)
+        dtype = accumulator(X.dtype)
         if X.is_meta:
             return X.sum((-2, -1), dtype=dtype)
         host = X.cpu().double()
@@ -48,7 +49,7 @@ class AtomicDualSDP(nn.Module):
     def atom(self, X: Tensor) -> Tensor:
         """Return an atom Y with ``⟨X, Y⟩ = Ω*(X)``, with the shape, dtype and device of X.
 
-        It is unique, and differentiable, unless the rows of X are equal or opposite.
+        If the rows of X are equal or opposite, several atoms tie and none is differentiable.
         """
         check_rows("X", X)
         return X.clone() if X.is_meta else _atom(X.cpu().double()).to(X.dtype).to(X.device)

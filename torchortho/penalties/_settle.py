@@ -18,10 +18,10 @@ from torchortho._linalg.rows import lengths
 from torchortho.penalties._base import Penalty
 from torchortho.penalties._traits import traits_of
 
-#: The rounds in which the sets' disagreement must halve: for constraints alone, and otherwise.
+#: The rounds allowed for the sets' disagreement to halve: with constraints alone, and with more.
 _PATIENCE, _LITTLE_PATIENCE = 300, 30
 #: To keep a structure, the rows may move by this share of their length, or by this many times
-#: their distance from the structure. Further off, it is another solution and not this one's.
+#: their distance from the structure. A longer move would reach a different solution.
 _SHARE, _DETOUR = 0.02, 3.0
 
 

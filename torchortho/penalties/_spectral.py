@@ -125,7 +125,8 @@ class Spectral(Lifted):
     """``base(σ(W))``: a penalty on vectors, applied to the singular values of ``(..., T, d)``.
 
     The gradient and the operators are ``U f(σ) Vᵀ`` for the matching f of ``base``. Singular values
-    below 32·eps·σ₁ get no gradient, eps being that of float32, or of float64 for float64 input.
+    below 32·eps·σ₁ get no gradient, where eps is that of float32, or of float64 for float64 input.
+    With ``method="gram"`` that limit is at least 2e-7·σ₁.
 
     | ``method`` | Computes |
     |---|---|
@@ -135,11 +136,11 @@ class Spectral(Lifted):
     | ``"polar"`` | the value within 1e-3 by matrix products, with a gradient damped at small σ |
     | ``"polar-fast"`` | five such steps in half precision: a rough gradient, for training only |
 
-    The polar methods need a ``KSupportNorm`` base. They leave the operators, and k above half the
-    smaller side, to ``"auto"``.
+    The polar methods need a ``KSupportNorm`` base. They fall back to ``"auto"`` for the operators,
+    and for a k above half the smaller side.
 
     ``base`` is a ``KSupportNorm``, a ``BoxNorm``, or a ``Penalty`` of your own that ignores the
-    order and the signs of its entries. Its ``squared`` applies.
+    order and the signs of its entries. The base's ``squared`` setting applies.
 
     >>> Spectral(KSupportNorm(1))(torch.eye(2, dtype=torch.bfloat16))
     tensor(2.)
@@ -227,9 +228,9 @@ class SpectralKSupportNorm(NamedSpectral):
 
 
 class SpectralBoxNorm(NamedSpectral):
-    """The box norm of the singular values: a light ridge on about k of them, a heavy on the rest.
+    """The box norm of the singular values: it shrinks all but about k of them heavily.
 
-    ``method`` is an exact one of ``Spectral``, and the other arguments are those of ``BoxNorm``.
+    ``method`` is as for ``Spectral``, but must be exact. The rest are as for ``BoxNorm``.
     """
 
     _base_class = BoxNorm

@@ -20,8 +20,8 @@ class Sum(Builtin):
     first part's ``k``.
 
     Args:
-        penalties: A list of penalties and constraints, with one ``reduction``.
-        weights: A number from 0 for each; by default, 1.
+        penalties: A list of penalties and constraints, all with the same ``reduction``.
+        weights: A non-negative number for each part; by default, 1.
 
     >>> from torchortho import L1Norm, TraceNorm
     >>> (TraceNorm() + 0.5 * L1Norm())(torch.eye(2))
@@ -74,7 +74,7 @@ class Sum(Builtin):
             found = [one.distance(W).reshape(*batch, -1).norm(dim=-1) for one in each]
             return torch.stack(found).amax(0)
 
-        confines = all(one.is_constraint for one in each)
+        is_constraint = all(one.is_constraint for one in each)
         stated = Traits(
             self,
             item_axes=max(one.item_axes for one in each),
@@ -85,8 +85,8 @@ class Sum(Builtin):
             missing=() if len(each) == 1 and each[0].has("prox") else ("prox",),
             of_spectrum=None if any(one.of_spectrum is None for one in each) else of_spectrum,
             parts=parts,
-            is_constraint=confines,
-            distance=distance if confines else None,
+            is_constraint=is_constraint,
+            distance=distance if is_constraint else None,
         )
         return stated
 

@@ -86,14 +86,14 @@ class Traits(NamedTuple):
     soft_penalty: str | None = None
     distance: Callable[[Tensor], Tensor] | None = None
     #: Given T, the step from which the prox is not a convex problem, or infinity if there is none.
-    #: Training takes steps of a share of it, however large the penalty's gradient is.
+    #: Training sets its step to a fraction of this, however large the penalty's gradient is.
     critical_step: Callable[[int], float] | None = None
     #: Given an item's shape: an iteration of matrix products that training uses for the prox.
     multipliers: Callable[[tuple[int, ...]], Multipliers | None] | None = None
     #: Given an item's shape: what the prox does to singular values, if that is all that it does.
     #: Given a radius too, the same for the projection onto the norm's ball.
     vector_prox: Callable[..., VectorProx] | None = None
-    #: Given the shape of a weight's rows: raises if the prox cannot serve, or returns any advice.
+    #: Given the shape of a weight's rows: raises if the prox is too large, or returns any warning.
     prox_advice: Callable[[tuple[int, ...]], str | None] | None = None
 
     def no_gradient(self) -> str:

@@ -52,7 +52,7 @@ def gram(
             gets a panel, up to 64.
         layout: For a tensor, its layout as in ``as_matrix``, by default a batch.
             For a layer, a layout in place of its own, ``"columns"`` or ``"blocks:n"``.
-        normalize: Draw cosines. A zero row is orthogonal to all.
+        normalize: Draw cosines. A zero row has cosine 0 with every row.
         ax: Matplotlib axes, one for each matrix; by default those of a new figure. They are
             returned, as a flat array if there are several.
     """

@@ -1,1 +1,1 @@
-"""The searches behind the proxes that have no closed form."""
+"""The algorithms behind the penalties' proxes and projections."""

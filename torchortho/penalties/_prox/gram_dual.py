@@ -85,7 +85,7 @@ class Quadratic(NamedTuple):
         return min(candidates, key=lambda W: self.objective(W).nan_to_num(math.inf).item())
 
 
-class Point(NamedTuple):
+class Iterate(NamedTuple):
     """A dual variable and what follows from it."""
 
     S: Tensor
@@ -97,7 +97,7 @@ class Point(NamedTuple):
     bound: np.ndarray  # −inf where the inner system is not positive definite
 
 
-def evaluate(problem: Quadratic, S: Tensor) -> Point:
+def evaluate(problem: Quadratic, S: Tensor) -> Iterate:
     """Minimise over W at a fixed S."""
     B, a = problem.linear, problem.curvature
     if a.shape[-1] == 1:
@@ -127,10 +127,10 @@ def evaluate(problem: Quadratic, S: Tensor) -> Point:
         half = torch.bmm(softness, W.square().mT)
         hessian = half + half.mT
     stretch, product = _host(softness.amax((-2, -1)), _dot(B, W))
-    return Point(S, W, G, hessian, squares, stretch, np.where(failed, -math.inf, -0.5 * product))
+    return Iterate(S, W, G, hessian, squares, stretch, np.where(failed, -math.inf, -0.5 * product))
 
 
-def _choose(mask: np.ndarray, first: Point, second: Point) -> Point:
+def _choose(mask: np.ndarray, first: Iterate, second: Iterate) -> Iterate:
     if mask.all():
         return first
     if not mask.any():
@@ -140,7 +140,7 @@ def _choose(mask: np.ndarray, first: Point, second: Point) -> Point:
     def pick(x: Any, y: Any) -> Any:
         return torch.where(there, x, y) if isinstance(x, Tensor) else np.where(mask, x, y)
 
-    return Point(*map(pick, first, second))
+    return Iterate(*map(pick, first, second))
 
 
 class Ascent:
@@ -175,14 +175,14 @@ class Ascent:
             point = _choose(feasible, point, evaluate(problem, diagonal.lerp(point.S, factor)))
         self.restart(problem, point)
 
-    def restart(self, problem: Quadratic, point: Point) -> None:
+    def restart(self, problem: Quadratic, point: Iterate) -> None:
         """Go on from ``point``, in a problem with the same coupling and rows of similar length."""
         self.problem = problem
         self.recent = point.bound[:, None].repeat(_MEMORY, 1)
         self.limit = np.full_like(self.rate, math.inf)  # on the rate, once the edge has been met
         self._arrive(point)
 
-    def _arrive(self, point: Point) -> None:
+    def _arrive(self, point: Iterate) -> None:
         self.point = point
         self.length = point.squares.sqrt()
         self.metric = torch.add(point.hessian, self.ballast, alpha=self.damping)
@@ -204,7 +204,7 @@ class Ascent:
                 setattr(self, name, value[mask])
         self.problem = self.problem.select(mask)
         fields: list[Any] = [field[mask] for field in self.point]
-        self.point = Point(*fields)
+        self.point = Iterate(*fields)
 
     def step(self) -> None:
         old = self.point

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from torchortho._core.lockstep import Task
-from torchortho._core.numerics import certainly_on_cpu, irregular
+from torchortho._core.numerics import NOISE, certainly_on_cpu, irregular
 from torchortho._core.products import add_product, has_mixed_products
 
 #: The most rounds before the exact prox takes over: in a step, and when training ends.
@@ -26,7 +26,7 @@ _MOST_ROUNDS, _MOST_FINAL_ROUNDS = 40, 60
 #: In a step, a round is the last if it moves no row by more than this share of its length. It
 #: leaves errors of about the square, divided by √T when they are spread over a row.
 _LAST_MOVE = 1.5e-3
-#: Or if the moves are this small beside the cosines that alpha is too weak to remove.
+#: A round is also the last if its moves are this share of the cosines that a weak alpha leaves.
 _NEGLIGIBLE = 0.05
 #: A row counts as at least this share of the longest: in a step, and when training ends.
 _SHORTEST_ROW, _SHORTEST_FINAL_ROW = 1e-5, 1e-7
@@ -137,9 +137,9 @@ def _iterate(
 
 
 def _tolerances(dtype: torch.dtype, final: bool) -> tuple[float, float]:
-    """Return `_LAST_MOVE` and `_NEGLIGIBLE`; but rounding error at the end, and in float64."""
+    """Return the limits that end the rounds. They are tightest in float64 and after training."""
     if final or dtype == torch.float64:
-        return 32 * torch.finfo(dtype).eps, 0.0
+        return NOISE * torch.finfo(dtype).eps, 0.0
     return _LAST_MOVE, _NEGLIGIBLE
 
 
@@ -165,7 +165,7 @@ class OrthogonalRows:
         # A row that is dying never settles relative to its own length.
         shortest = _SHORTEST_FINAL_ROW if final else _SHORTEST_ROW
         repeated: list[Tensor] = []
-        start = W if not _splits(W) else W.clone()
+        start = W.clone() if _splits(W) else W
 
         def one_round(G: Tensor, total: Tensor | None, brake: Tensor | None) -> _Outcome:
             squares = G.diagonal(dim1=1, dim2=2).clamp_min(torch.finfo(G.dtype).tiny).unsqueeze(2)
@@ -220,7 +220,7 @@ class OrthonormalRows:
     def restore(self, W: Tensor, M: Tensor, step: Tensor, final: bool) -> Task[Restored]:
         """Return the projection of W, whose multipliers are M + correction/step."""
         last_move = _tolerances(W.dtype, final)[0]
-        start = W if not _splits(W) else W.clone()
+        start = W.clone() if _splits(W) else W
 
         def one_round(G: Tensor, total: Tensor | None, brake: Tensor | None) -> _Outcome:
             G.diagonal(dim1=1, dim2=2).sub_(self.square)

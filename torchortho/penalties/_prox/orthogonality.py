@@ -59,10 +59,9 @@ def orthogonality_prox(
         previous = _recall(state, "solution", B) if d < T else None
     if previous is not None:
         previous = previous * (shrinkage / size)
-    if Z.dtype == torch.float64:
-        W, S = _minimise(problem, S, previous, max(tol, 4e-15), _MAX_EVALUATIONS)
-    else:
-        W, S = _minimise(problem, S, previous, max(tol, 6e-8), _TRACKING_EVALUATIONS)
+    is_double = Z.dtype == torch.float64
+    budget = _MAX_EVALUATIONS if is_double else _TRACKING_EVALUATIONS
+    W, S = _minimise(problem, S, previous, max(tol, 4e-15 if is_double else 6e-8), budget)
 
     X = (W if basis is None else W @ basis.mT) * (size / shrinkage)
     if state is not None:

@@ -1,7 +1,7 @@
 """Proxes and projections of a norm, as points on one path.
 
-As the step grows, the prox x of a point z moves from z to 0. Its norm n falls, and the pull
-d = dual(z − x) rises. The prox of t·½‖·‖² is where d = t·n, the prox of t‖·‖ is where d = t, and
+As the step grows, the prox x of a point z moves from z to 0. Its norm n falls, and the dual
+norm d of z − x rises. The prox of t·½‖·‖² is where d = t·n, the prox of t‖·‖ is where d = t, and
 the projection is where n is the radius. So a norm need only trace the path, by any parameter,
 and a safeguarded secant method finds the point.
 """
