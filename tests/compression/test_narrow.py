@@ -118,7 +118,7 @@ def test_it_is_greedy_least_squares(bias, device):
     with torch.no_grad():
         hidden = model[:2](x)
         centred = hidden - bias * hidden.mean(0)
-        kept, W = slow_elimination(centred, model[2].weight, 6, _narrow.CAUTIONS[0] * 14 / 90)
+        kept, W = slow_elimination(centred, model[2].weight, 6, _narrow.RIDGES[0] * 14 / 90)
     assert torch.equal(small[0].weight, model[0].weight[kept])
     assert_same(small[2].weight, W, 1e-7)
     if bias:
@@ -150,8 +150,8 @@ def test_a_large_mean_costs_no_precision():
 def test_the_damping_is_chosen_on_held_back_batches(monkeypatch):
     model, batches = mlp(8, 32, 4), torch.randn(256, 8).split(32)
     results = []
-    for cautions in (1e3, 0.1), (0.1, 1e3), (1e3,):
-        monkeypatch.setattr(_narrow, "CAUTIONS", cautions)
+    for ridges in (1e3, 0.1), (0.1, 1e3), (1e3,):
+        monkeypatch.setattr(_narrow, "RIDGES", ridges)
         results.append(narrow(model, width=12, data=iter(batches))(batches[0]))
     assert torch.equal(results[0], results[1]) and not torch.allclose(results[0], results[2])
 

@@ -50,7 +50,7 @@ def test_dead_units_go_and_uneven_widths_open_by_our_loaders(family, tmp_path, c
     model, batch = with_dead_units(family), batch_for(family)
     small = narrow(model)
     assert widths(small) == [width - 3 - n for n, width in enumerate(widths(model), 1)]
-    assert "open it by compression.from_pretrained" in capsys.readouterr().out
+    assert "open it with compression.from_pretrained" in capsys.readouterr().out
     small.save_pretrained(tmp_path)
     opened = from_pretrained(auto_class(family), tmp_path)
     for same in small, opened, restore(with_dead_units(family), small.state_dict()):

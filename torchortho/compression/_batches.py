@@ -167,14 +167,14 @@ class Reader:
                 for a, b in zip(own, run(other, batch), strict=False):
                     if a.shape == b.shape:
                         errors = self.tokens(b.float() - a)
-                        errors -= centred * errors.mean(1, keepdim=True)
+                        errors = errors - errors.mean(1, keepdim=True) if centred else errors
                         distances[index] = errors.square().sum().item()
             return distances
 
     def feed(self, data: Iterable, verbose: bool) -> tuple[list[Any], bool]:
-        """Add the batches, but hold back every fourth, or ``HELD_BACK`` at a wider spacing.
+        """Add the batches, but hold back every fourth, or fewer if that is over ``HELD_BACK``.
 
-        Return those and True. If the data are too few to spare any, return all of them and False.
+        Return the held batches and True. Under four batches are all added, and returned with False.
         """
         held: list[Any] = []
         first, stride = [], 4

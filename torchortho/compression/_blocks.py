@@ -163,7 +163,7 @@ def prove(model: nn.Module, blocks: Sequence[Block], batch: Any) -> None:
 def _is_sound(model: nn.Module, blocks: Sequence[Block], batch: Any) -> bool:
     """Compare a copy that lacks some units with one in which ``down`` reads zeros for them.
 
-    Up to there they are NaN, so that any other use of them shows, whatever the precision.
+    Until ``down`` reads them those units are NaN, so that any other use shows, at any precision.
     """
     zeroed, narrowed = Reader(model), Reader(model)
     eps: dict[nn.Module, float] = {}

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from torchortho._core import checks
 from torchortho.compression._layers import Matrix
 
 #: Matrix products are fastest when the rank is a multiple of this.
@@ -15,6 +16,15 @@ SLACK = 0.02
 
 #: For each weight, one number for each rank that it may take.
 Curves = Sequence[np.ndarray]
+
+
+def check_limits(*, keep: float | None = None, tol: float | None = None) -> None:
+    if keep is not None and tol is not None:
+        raise ValueError(f"Got both keep={keep} and tol={tol}; pass one of them, or neither.")
+    if keep is not None and checks.number("keep", keep, strict=True) > 1:
+        raise ValueError(f"keep is a share of the parameters, so at most 1; got {keep}.")
+    if tol is not None and checks.number("tol", tol) >= 1:
+        raise ValueError(f"tol is relative to the largest singular value, so below 1; got {tol}.")
 
 
 class RankOptions:
@@ -41,7 +51,7 @@ class RankOptions:
         return min(1.0, rank * self.matrix.size_per_rank / self.matrix.size)
 
     def near(self, share: float) -> np.ndarray:
-        """Return errors by which ``divide`` keeps about this share, with one shift for all."""
+        """Return errors for which ``divide`` keeps this share, plus an amount common to all."""
         return self.matrix.size * (1 + share - self.sizes / self.matrix.size) ** 2 / 2
 
     def tails(self, gains: np.ndarray) -> np.ndarray:
@@ -52,8 +62,8 @@ class RankOptions:
 def one_ratio(options: Collection[RankOptions]) -> list[np.ndarray]:
     """Return errors for which ``divide`` keeps the same share of every weight.
 
-    Cutting a weight at all adds a fixed error, that of halving one of a hundredth of the mean size.
-    So a tiny weight, such as a classifier's, stays whole: it matters much and would save nothing.
+    A tiny weight, such as a classifier's, matters much and would save nothing. To keep it whole,
+    any cut pays a toll: the error of halving a weight that has a hundredth of the mean size.
     """
     toll = np.mean([o.matrix.size for o in options]) / 100 * 0.5**2 / 2
     return [o.near(0.0) + toll * (o.ranks < o.lossless) for o in options]

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from torchortho._core import checks
-from torchortho._core.text import table
 from torchortho._model.factorize import Basis
 from torchortho._model.names import Selector
 from torchortho._model.thin import Factored, slot_of
@@ -17,13 +16,13 @@ from torchortho.compression import _budget, _layers
 from torchortho.compression._batches import Loss, moved, progress, started
 from torchortho.compression._cuts import Cut, weighted_cut
 from torchortho.compression._huggingface import stamp
-from torchortho.compression._layers import Matrix, count
+from torchortho.compression._layers import Matrix, count, summary
 from torchortho.compression._recorder import Recorder
 
 #: The dampings of the gradients' second moment that are tried, beside the cut that ignores it.
 DAMPINGS = (1.0, 0.1)
-#: The distance from the dense model's outputs only approximates quality. So without a loss, uneven
-#: ranks replace one ratio for all weights only if their squared error is under this share of its.
+#: Without a loss, ranks are judged by the squared error of the model's output, a rough measure.
+#: So uneven ranks are taken only if their error is under this share of that of one ratio for all.
 CLEARLY_NEARER = 0.5
 
 Cuts = Mapping[Matrix, Cut]
@@ -45,15 +44,18 @@ def compress(
     """Return a copy of the model in which weights are pairs of thin factors, and print a summary.
 
     With neither ``keep`` nor ``tol`` only rounding errors are dropped, which suits a model trained
-    by a prox or under ``constraints.Rank``. The model itself is left as it is.
+    by a prox or under ``constraints.Rank``. The model itself is left as it is. An approximate cut
+    of a weight whose sides are 128 or more prefers ranks that are multiples of 8, which run faster.
 
     Args:
         model: Any module. Wrappers of DDP and ``torch.compile`` are left out of the copy.
         select: Which weights, as for a ``Regularizer``; by default all, frozen ones too.
-        keep: The most that the whole model's parameter count may be, as a share.
+        keep: The most that the whole model's parameter count may be, as a share. The result is
+            within 2% of it, unless a lossless cut is smaller or one rank is a larger step.
         tol: Or drop each weight's singular values up to ``tol`` times its largest; with ``data``,
             those of its outputs.
-        data: For ``keep`` or ``tol``, batches like those that the model will see.
+        data: For ``keep`` or ``tol``, batches like those that the model will see. A layer or
+            expert that no batch reaches is cut by plain SVD.
         loss: ``loss(model, batch)``, a scalar. The cut then keeps what matters to it.
         exclude: Which weights to leave dense.
         verbose: False prints nothing, and shows no progress bar.
@@ -66,7 +68,7 @@ def compress(
     2.weight   2x32  dense      0
     2,146 parameters became 386 (18.0%).
     """
-    check_limits(keep, tol)
+    _budget.check_limits(keep=keep, tol=tol)
     lossless = keep is None and tol is None
     if data is not None and lossless:
         raise ValueError("Got data, which a lossless cut would ignore; pass keep= or tol= as well.")
@@ -117,30 +119,10 @@ def compress(
     return small
 
 
-def check_limits(keep: float | None, tol: float | None) -> None:
-    if keep is not None and tol is not None:
-        raise ValueError(f"Got both keep={keep} and tol={tol}; pass one of them, or neither.")
-    if keep is not None and checks.number("keep", keep, strict=True) > 1:
-        raise ValueError(f"keep is a share of the parameters, so at most 1; got {keep}.")
-    if tol is not None and checks.number("tol", tol) >= 1:
-        raise ValueError(f"tol is relative to the largest singular value, so below 1; got {tol}.")
-
-
 def _row(matrix: Matrix, rank: int) -> tuple[str, ...]:
     saved = max(0, matrix.size - rank * matrix.size_per_rank)
     name = matrix.names[0] + (" (tied)" if len(matrix.names) > 1 else "")
     return name, "x".join(map(str, matrix.shape)), str(rank) if saved else "dense", f"{saved:,}"
-
-
-def summary(rows: list, reasons: Mapping[str, str], model: nn.Module, small: nn.Module) -> str:
-    """Return a table, then what was left alone and why, and then the two models' sizes."""
-    lines, before, after = [table(rows)], count(model), count(small)
-    for reason in dict.fromkeys(reasons.values()):
-        first, *others = (name for name, own in reasons.items() if own == reason)
-        more = f" and {len(others)} more" if others else ""
-        lines.append(f"Left alone: {first}{more} ({reason}).")
-    lines.append(f"{before:,} parameters became {after:,} ({after / before:.1%}).")
-    return "\n".join(lines)
 
 
 class Planner:
@@ -162,9 +144,9 @@ class Planner:
         return cuts, self._by_spectra(cuts)
 
     def from_outputs(self, data: Iterable) -> tuple[Cuts, Ranks]:
-        """Cut by each layer's outputs, keeping one share of all unless uneven ranks are better.
+        """Cut by each layer's outputs. All keep the same share, unless uneven ranks do far better.
 
-        They are, for example, when one share leaves a classifier a rank far below its classes.
+        That happens, for example, when the share leaves a classifier a rank far below its classes.
         """
         recorder = Recorder(self.model, self.bases, None)
         held, _ = recorder.feed(data, self.verbose)
@@ -201,7 +183,7 @@ class Planner:
         return self._cuts(recorder, damping), ranks
 
     def _by_spectra(self, cuts: Cuts) -> Ranks:
-        """Minimise the shares of their gains that the weights lose, weighted by their sizes."""
+        """Minimise the sum, over the weights, of size times the share of the gains that is lost."""
         mean = np.mean([matrix.size for matrix in cuts])  # Added, so that small weights count too.
         errors = []
         for matrix, cut in cuts.items():

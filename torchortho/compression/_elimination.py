@@ -59,11 +59,11 @@ class Statistics(Reader):
                     "run a float16 model in bfloat16 or float32."
                 )
 
-    def fit(self, block: Block, width: int, caution: float) -> tuple[Tensor, Tensor, Tensor]:
+    def fit(self, block: Block, width: int, ridge: float) -> tuple[Tensor, Tensor, Tensor]:
         """Return the units to keep, the weight that reads them, and the means of all the units.
 
-        The fewer positions there were, the less C can be trusted. So λ is ``caution`` times the
-        number of units for each position.
+        The fewer positions there were, the less C can be trusted. So λ is ``ridge`` times the
+        ratio of units to positions.
         """
         seen, means, products = self.sums[block]
         device = torch.device("cpu") if products.is_mps else products.device
@@ -77,7 +77,7 @@ class Statistics(Reader):
         scale, outputs = (C.diagonal() + floor).sqrt(), (W @ C * W).sum(1, keepdim=True)
         W = W / (sizes := nonzero(outputs.maximum(_SMALL * outputs.median())).sqrt())
         C = C.div_(scale).div_(scale.unsqueeze(1))
-        C.diagonal().add_(max(_LEAST_DAMPING, caution * block.width / max(1, seen)))
+        C.diagonal().add_(max(_LEAST_DAMPING, ridge * block.width / max(1, seen)))
         kept, W = _eliminate(W * scale * ~dead, torch.linalg.cholesky(C).cholesky_inverse(), width)
         return kept.to(means.device), W * sizes / scale[kept], means
 

@@ -1,4 +1,4 @@
-"""Which weights of a model can be factored, and the surgery that gives them their factors."""
+"""Copying and counting a model, finding the weights that can be factored, and factoring them."""
 
 import copy
 import math
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from torchortho._core.layouts import Layout
+from torchortho._core.text import table
 from torchortho._model.kinds import derives_from, known_layout
 from torchortho._model.names import Selector, join, unwrapped
 from torchortho._model.select import Slot, select_ties
@@ -45,6 +46,17 @@ class Matrix(NamedTuple):
 
 def count(model: nn.Module) -> int:
     return sum(p.numel() for p in model.parameters())
+
+
+def summary(rows: list, reasons: Mapping[str, str], model: nn.Module, small: nn.Module) -> str:
+    """Return a table, then what was left alone and why, and then the two models' sizes."""
+    lines, before, after = [table(rows)], count(model), count(small)
+    for reason in dict.fromkeys(reasons.values()):
+        first, *others = (name for name, own in reasons.items() if own == reason)
+        more = f" and {len(others)} more" if others else ""
+        lines.append(f"Left alone: {first}{more} ({reason}).")
+    lines.append(f"{before:,} parameters became {after:,} ({after / before:.1%}).")
+    return "\n".join(lines)
 
 
 def copyable(given: object, needs_values: bool = True) -> nn.Module:

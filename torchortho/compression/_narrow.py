@@ -15,15 +15,14 @@ from torchortho._model.select import select_ties
 from torchortho._model.thin import slot_of
 from torchortho.compression._batches import Reader, progress, started
 from torchortho.compression._blocks import Block, find_blocks, hidden_units, made_up_batch, prove
-from torchortho.compression._budget import MULTIPLE, SLACK, WIDE
-from torchortho.compression._compress import check_limits, summary
+from torchortho.compression._budget import MULTIPLE, SLACK, WIDE, check_limits
 from torchortho.compression._elimination import Statistics
 from torchortho.compression._huggingface import is_pretrained, stamp, write_widths
-from torchortho.compression._layers import copy_sharing, copyable, count, find_matrices
+from torchortho.compression._layers import copy_sharing, copyable, count, find_matrices, summary
 from torchortho.compression._prune import by_output, irregular
 
-#: The values of ``Statistics.fit``'s caution that are tried; with too few batches, the first.
-CAUTIONS = (0.3, 0.03, 1.5)
+#: The factors on the refit's ridge that are tried. With no batch to compare them, the first serves.
+RIDGES = (0.3, 0.03, 1.5)
 
 Widths = dict[Block, int]
 
@@ -40,14 +39,16 @@ def narrow(
 ) -> Any:
     """Return a copy of the model with fewer hidden units in its feed-forward blocks.
 
-    With neither ``width`` nor ``keep`` only dead units go, as a group penalty leaves them, and the
-    outputs stay the same. Otherwise those go that cost least on ``data``. The model is not changed.
+    With neither ``width`` nor ``keep``, it removes only dead units, as a group penalty leaves them,
+    and the outputs stay the same. Otherwise it removes the units that cost least on ``data``. The
+    model itself is left as it is.
 
     Args:
         model: Any module with plain, gated or fused blocks, or with a Sequential of linear layers.
         select: Which blocks, by any of their weights, as for a ``Regularizer``; by default all.
         width: The most units that each block keeps.
-        keep: Or the most that the whole model's parameter count may be, as a share.
+        keep: Or the most that the whole model's parameter count may be, as a share. A width of 128
+            or more is rounded down to a multiple of 8, if that misses ``keep`` by at most 2%.
         data: Batches like those that the model will see, which ``width`` and ``keep`` need.
         exclude: Which blocks to leave whole, by any of their weights.
         verbose: False prints no summary, and shows no progress bar.
@@ -58,10 +59,11 @@ def narrow(
     2         64    24
     1,218 parameters became 458 (37.6%).
     """
-    check_limits(keep, None)
+    check_limits(keep=keep)
     if width is not None and keep is not None:
         raise ValueError(f"Got both width={width} and keep={keep}; pass one of them, or neither.")
-    if data is None and (width, keep) != (None, None):
+    lossless = width is None and keep is None
+    if data is None and not lossless:
         raise ValueError("width and keep need data=, by which to choose the units and refit them.")
     model, verbose = copyable(model), checks.flag("verbose", verbose)
     blocks, reasons = _selected(model, select, exclude)
@@ -69,7 +71,7 @@ def narrow(
 
     # Tensors made in inference mode could not be fine-tuned later.
     with torch.inference_mode(False), torch.no_grad():
-        if data is None or (width, keep) == (None, None):
+        if lossless:
             small = _without_dead_units(model, blocks, first)
         else:
             small = _refitted(model, _widths(model, blocks, width, keep), first, data, verbose)
@@ -80,7 +82,7 @@ def narrow(
         rows = [(b.name, str(b.width), str(b.within(model, small).width)) for b in blocks]
         print(summary([("block", "units", "kept"), *rows], reasons, model, small))
         if misfits:
-            print("No config can state these widths; open it by compression.from_pretrained.")
+            print("No config can state these widths; open it with compression.from_pretrained.")
     return small
 
 
@@ -121,8 +123,9 @@ def _without_dead_units(model: nn.Module, blocks: list[Block], first: Any) -> nn
     """Drop the units that nothing reads, and those that are constant whatever the input."""
     small = copy_sharing(model, ())
     # In a Sequential, removing one block's units can leave dead units in its neighbours.
-    names, size = {block.name for block in blocks}, 0
-    while size != (size := count(small)):
+    names, size = {block.name for block in blocks}, None
+    while count(small) != size:
+        size = count(small)
         for block in (b for b in find_blocks(small) if b.name in names):
             unread, zero = ~by_output(block.down).any(0), block.zero_rows()
             if not (unread.any() or zero.any()):
@@ -135,7 +138,7 @@ def _without_dead_units(model: nn.Module, blocks: list[Block], first: Any) -> nn
             # One projection of a gated unit can silence it. Only a bias can take over a constant.
             silent = (constant | block.zero_rows(with_bias=True).any(0)) & ~hidden.any(0)
             dead = unread | silent | (constant & (block.down.bias is not None))
-            dead[0] &= not dead.all()
+            dead[0] &= not dead.all()  # A block keeps at least one unit.
             block.keep((~dead).nonzero().flatten(), means=working(value) * dead)
     return small
 
@@ -173,7 +176,7 @@ def _widths(model: nn.Module, blocks: list[Block], width: int | None, keep: Any)
 
 
 def _refitted(model: nn.Module, widths: Widths, first: Any, data: Any, verbose: bool) -> Any:
-    """Narrow to these widths, with the damping that does best on held-back batches."""
+    """Narrow to these widths, with the ridge that does best on held-back batches."""
     widths = {block: width for block, width in widths.items() if width < block.width}
     if not widths:
         return copy_sharing(model, ())
@@ -182,18 +185,18 @@ def _refitted(model: nn.Module, widths: Widths, first: Any, data: Any, verbose: 
     statistics.check()
     prove(model, list(widths), first)
 
-    def cut(copy: nn.Module, caution: float) -> nn.Module:
+    def cut(copy: nn.Module, ridge: float) -> nn.Module:
         for block, width in progress(widths.items(), "Choosing units", verbose):
-            block.within(model, copy).keep(*statistics.fit(block, width, caution))
+            block.within(model, copy).keep(*statistics.fit(block, width, ridge))
         return copy
 
     best = 0
     if spared:
-        trials = [cut(Reader(model).model, caution) for caution in CAUTIONS]
+        trials = [cut(Reader(model).model, ridge) for ridge in RIDGES]
         logits = is_pretrained(model) and type(model).can_generate()  # type: ignore[attr-defined]
         errors = [statistics.add_and_compare(batch, trials, logits) for batch in held]
         best = np.sum(errors, axis=0).argmin()
         del trials
         statistics.check()
     replaced = [layer.weight for block in widths for layer in block.layers]
-    return cut(copy_sharing(model, replaced), CAUTIONS[best])
+    return cut(copy_sharing(model, replaced), RIDGES[best])

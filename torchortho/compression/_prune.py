@@ -1,4 +1,4 @@
-"""Removing the dead units between two layers."""
+"""Removing the dead units between two layers, and the resizing of a layer that this takes."""
 
 import copy
 from collections.abc import Callable
@@ -20,8 +20,9 @@ Activation = Callable[[Tensor], Tensor] | None
 def prune(layer: Any, following: Any, activation: Activation) -> tuple[Any, Any]:
     """Return copies of two layers without the first one's dead units, and with the same outputs.
 
-    A unit is dead if its weights in either layer are exactly zero, as the prox of
-    ``DisjointSupport`` leaves them. Its ``activation(bias)`` goes into the following layer's bias.
+    A unit is dead if its weights in either layer are exactly zero, as the prox of ``GroupLasso``
+    leaves them. Its constant output moves into the bias of ``following``, which gets one if need
+    be. No bias can replace a constant that meets zero padding: such a unit stays, with a warning.
 
     Args:
         layer: A linear layer, GPT-2's ``Conv1D`` or a convolution without groups. Nothing but

@@ -72,9 +72,9 @@ def _narrow_as_stored(model: nn.Module, stored: Lookup) -> None:
             continue
         dense, first, second = (stored(join(path, part, "weight")) for part in ("", "0", "1"))
         if dense is not None and dense.ndim > 1:
-            sizes = dense.shape[1::-1] if inputs_first(layer) else dense.shape[:2]
+            sizes = tuple(dense.shape[1::-1] if inputs_first(layer) else dense.shape[:2])
         elif first is not None and second is not None and min(first.ndim, second.ndim) > 1:
-            sizes = torch.Size([len(second), first.shape[not isinstance(layer, TRANSPOSED)]])
+            sizes = len(second), first.shape[0 if isinstance(layer, TRANSPOSED) else 1]
         else:
             continue
         shares[path, layer] = [a / b for a, b in zip(sizes, by_output(layer).shape, strict=False)]

@@ -11,7 +11,7 @@ from torchortho._model.factorize import Basis
 from torchortho._model.kinds import CONVOLUTIONS, TRANSPOSED
 from torchortho._model.thin import obstacle, slot_of
 from torchortho._model.weight import Weight
-from torchortho.compression._compress import check_limits
+from torchortho.compression._budget import check_limits
 from torchortho.compression._layers import copy_sharing, copyable, find_matrices
 from torchortho.compression._prune import inputs_first
 
@@ -19,7 +19,8 @@ from torchortho.compression._prune import inputs_first
 def to_lora(model: nn.Module, base: nn.Module, *, tol: float | None = None) -> Any:
     """Return a PEFT model: a copy of ``base``, with a LoRA adapter that holds ``model`` − ``base``.
 
-    A difference that LoRA cannot hold, as in a bias or a tied weight, raises ``ValueError``.
+    A difference that LoRA cannot hold raises ``ValueError``. That covers biases, tied weights,
+    grouped, dilated or transposed convolutions, and the weights that torch's attention reads.
 
     Args:
         model: The fine-tuned model, as ``constraints.Rank`` with ``reference=`` leaves it.
@@ -29,7 +30,7 @@ def to_lora(model: nn.Module, base: nn.Module, *, tol: float | None = None) -> A
     """
     import peft
 
-    check_limits(None, tol)
+    check_limits(tol=tol)
     model, base = copyable(model), copyable(base)
     factors = {}
     for name in _changed(model, base):

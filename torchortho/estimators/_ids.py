@@ -55,9 +55,11 @@ def packed(ids: Ids) -> Ids:
 
 def within(ids: np.ndarray, span: int) -> np.ndarray:
     """Mark the ids that are among the whole numbers below ``span``."""
-    if not span or ids.dtype.kind in "iu":
-        return (ids >= 0) & (ids < span) if span else np.zeros(len(ids), bool)
-    whole = [isinstance(key, numbers.Real) and key % 1 == 0 <= key < span for key in keys(ids)]
+    if not span:
+        return np.zeros(len(ids), bool)
+    if ids.dtype.kind in "iu":
+        return (ids >= 0) & (ids < span)
+    whole = [isinstance(k, numbers.Real) and k % 1 == 0 and 0 <= k < span for k in keys(ids)]
     return np.array(whole, bool)
 
 
@@ -114,7 +116,7 @@ def _spelling(key: Any) -> Any:
     return str(key).strip().removesuffix(".0") if isinstance(key, (str, numbers.Real)) else key
 
 
-def check_twins(name: str, new: np.ndarray, known: np.ndarray | None = None) -> None:
+def check_spellings(name: str, new: np.ndarray, known: np.ndarray | None = None) -> None:
     """Refuse a ``new`` id that differs from another, or a ``known`` one, only in its spelling."""
     groups = [new] if known is None else [known, new]
     if not len(new) or all(ids.dtype.kind in "biufmM" for ids in groups):
@@ -122,10 +124,10 @@ def check_twins(name: str, new: np.ndarray, known: np.ndarray | None = None) -> 
     first: dict[Any, Any] = {}
     for ids in groups:
         for key in keys(ids):
-            twin = first.setdefault(_spelling(key), key)
-            if ids is new and twin is not key:
+            other = first.setdefault(_spelling(key), key)
+            if ids is new and other is not key:
                 raise ValueError(
-                    f"The {name} ids {twin!r} and {key!r} look like one id. If they are, give all "
+                    f"The {name} ids {other!r} and {key!r} look like one id. If they are, give all "
                     "ids one type and strip their whitespace; if not, rename one of them."
                 )
 
@@ -135,7 +137,7 @@ def find(name: str, ids: Ids, known: np.ndarray, index: dict, span: int) -> np.n
     positions = ids.positions(index)
     unknown = (positions < 0) & ~within(ids.distinct, span)[ids.codes]
     strangers = ids.distinct[np.unique(ids.codes[unknown])]
-    check_twins(name, strangers, known)
+    check_spellings(name, strangers, known)
     if 2 * unknown.sum() > len(unknown) and 2 * len(strangers) > len(ids.used().distinct):
         warn_caller(
             f"{unknown.sum()} of {len(unknown)} {name} ids are unknown. Got ids such as "

@@ -29,10 +29,8 @@ from torchortho.solvers._path import ranges
 #: Rows to train on, and rows to validate on.
 Split = tuple[np.ndarray, np.ndarray]
 
-# The length of the coarse grid of alpha.
-_STEPS = 9
-# A relative change in the validation loss that is too small to act on.
-_SLIGHT = 1e-2
+_STEPS = 9  # the length of the coarse grid of alpha
+_SLIGHT = 1e-2  # a relative change in the validation loss that is too small to act on
 
 
 class Fold(NamedTuple):

@@ -42,6 +42,7 @@ class MatrixCompletion(RegressorMixin, Completer):
         bias_alpha: The biases' ridge. ``"auto"`` estimates it from the data, and validates it too
             when ``alpha`` is validated.
         threshold: W's singular values up to this level are dropped after the fit; or ``"auto"``.
+            A very low level also keeps those of the box norm's sparse part, up to ``max_rank``.
         clip: Whether predictions are clipped to the range of the observed values.
         max_rank: A limit on the rank of the factors, or None to let it grow as needed. ``"auto"``
             validates a limit when ``alpha`` is validated, and otherwise sets none.
@@ -69,7 +70,8 @@ class MatrixCompletion(RegressorMixin, Completer):
         threshold_: The threshold that was used.
         norm_: The norm of W, before thresholding.
         objective_: The objective, before thresholding.
-        gap_: A bound on its excess over the optimum. It is loose where a rank limit binds.
+        gap_: A bound on its excess over the optimum. It is loose where a rank limit binds. Unless
+            the matrix has a short side, it rests on Lanczos's estimates, and is not a proof.
         converged_: Whether the gap met ``tol``, or the objective stalled at the rank limit.
         n_iter_: The steps of the last fit.
         path_: One dict for each validated fit: ``candidate`` (the penalty's place in the list),
@@ -129,6 +131,7 @@ class MatrixCompletion(RegressorMixin, Completer):
         Args:
             X: (row id, column id) pairs: an array or DataFrame of shape (n, 2), a ``MultiIndex`` or
                 a list. Ids are any hashable values. Or a sparse matrix, whose ids are positions.
+                Where most of over 1,000 positions are empty, they are not stored or recommended.
             y: The value at each pair; None for a sparse ``X``.
             X_val: Pairs on which to choose the settings that are left to validation, and which are
                 never trained on. By default a random part of ``X`` serves, and all of it is refit.
@@ -139,11 +142,11 @@ class MatrixCompletion(RegressorMixin, Completer):
         given = pairs.rows, pairs.columns
         kept = [ids if pairs.values is None else _ids.packed(ids) for ids in given]
         # An axis that was packed keeps its full length as its span; any other has a span of 0.
-        spans = [len(a.distinct) * (a is not b) for a, b in zip(given, kept, strict=True)]
+        spans = [0 if a is b else len(a.distinct) for a, b in zip(given, kept, strict=True)]
         ids = kept[0].distinct, kept[1].distinct
         indices, shape = (_ids.index_of(ids[0]), _ids.index_of(ids[1])), (len(ids[0]), len(ids[1]))
-        _ids.check_twins("row", ids[0])
-        _ids.check_twins("column", ids[1])
+        _ids.check_spellings("row", ids[0])
+        _ids.check_spellings("column", ids[1])
         options = Options(self, shape)
         entries = averaged(kept[0].codes, kept[1].codes, values, shape)
         del pairs, given, kept
@@ -287,7 +290,7 @@ class MatrixCompletion(RegressorMixin, Completer):
         if pairs.values is not None:  # Empty rows within the span have their places already.
             distinct = np.union1d(distinct[self._spans[0] :], given.codes)
         added = distinct[[key not in self._indices[0] for key in _ids.keys(distinct)]]
-        _ids.check_twins("row", added, held["row_ids_"])
+        _ids.check_spellings("row", added, held["row_ids_"])
         row_ids = _ids.joined(held["row_ids_"], added)
         index = _ids.index_of(row_ids)
         rows, columns = pairs.rows.positions(index), self._positions(1, pairs.columns)

@@ -17,7 +17,7 @@ from torchortho._core import checks
 from torchortho._core.arrays import missing, on_host
 from torchortho._core.warn import warn_caller
 from torchortho.estimators import _inputs
-from torchortho.estimators._ids import check_twins
+from torchortho.estimators._ids import check_spellings
 from torchortho.estimators._linear import Fold, LinearModel
 from torchortho.estimators._settings import check_device, own_penalty
 from torchortho.losses._data import Design, as_tensor
@@ -53,7 +53,7 @@ def _summed_error(held: Linear, fit: solvers.Solution) -> float:
 
 def _warn_of_unequal_scales(design: Design, names: np.ndarray) -> None:
     means = design.mean(design.targets)
-    spreads = on_host(design.mean((design.targets - design.spread(means)).square()).sqrt())
+    spreads = on_host(design.mean((design.targets - design.expand(means)).square()).sqrt())
     # Skip constant tasks, and those with too few targets to estimate a spread.
     tasks = np.flatnonzero(on_host(design.observed >= 5) & (spreads > 1e-12 * abs(on_host(means))))
     tasks = tasks[spreads[tasks].argsort()]
@@ -106,7 +106,7 @@ class MultiTask(LinearModel):
             place = _inputs.position(X, self.task_column)
             features, ids = _inputs.split_tasks(X, place)
             names, tasks = _inputs.distinct("The task column", ids.distinct), ids.codes
-            check_twins("task", names)
+            check_spellings("task", names)
         targets = _inputs.targets(y, features.shape[0], self)
         if tasks is not None and targets.size > len(targets):
             raise ValueError(
@@ -137,7 +137,7 @@ class MultiTask(LinearModel):
             return Squares(design) if classes is None else LogOdds(design)
 
         def folds() -> Iterator[Fold]:
-            # The folds share out the tasks, the missing targets and any labels.
+            # The folds are stratified by task, by missing targets and by any labels.
             keys = np.isnan(Y) if classes is None else np.nan_to_num(Y, nan=-1)
             keys = keys if tasks is None else np.column_stack([tasks, keys])
             strata = np.unique(keys, axis=0, return_inverse=True)[1].ravel()
@@ -265,7 +265,7 @@ class MultiTaskClassifier(ClassifierMixin, MultiTask):
     more than two classes, and no ``task_column``, makes one task of each class against the rest.
 
     The other arguments and attributes, and the two layouts of the data, are those of
-    ``MultiTaskRegressor``. The folds also share out the labels, and ``validation_errors_`` holds
+    ``MultiTaskRegressor``. The folds are stratified by label too, and ``validation_errors_`` holds
     the mean logistic loss.
 
     Args:

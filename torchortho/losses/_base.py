@@ -32,8 +32,9 @@ class Datafit:
     spectrum: Spectrum
     #: Whether it is a mean of maxima of linear functions, with the methods of ``Hinge``.
     piecewise = False
-    #: The size of each column of the design, if there is one, and `Columns.blur`.
+    #: The size of each column of the design, if there is one.
     scales: Tensor | None = None
+    #: The largest spread of a column that rounding hides, by which the gap must be widened.
     blur = 0.0
     #: The loss of the best constant predictions, if that can be far below the loss at W = 0.
     variation = torch.inf

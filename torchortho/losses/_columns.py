@@ -26,8 +26,8 @@ class Columns(NamedTuple):
 def measure(X: Tensor, weights: Tensor, tasks: Tensor | None, T: int, movable: bool) -> Columns:
     """Return the weighted moments of X, after moving its far columns to 0 if it is ``movable``.
 
-    That is so where an intercept can take up the difference. The subtraction is exact, and a
-    column that is constant up to rounding becomes 0. X itself is left as it is.
+    X is movable if an intercept can take up the shift. The subtraction is exact, and a column that
+    is constant up to rounding becomes 0. The given tensor is left as it is.
     """
     groups = torch.zeros_like(weights, dtype=torch.long) if tasks is None else tasks
     totals = weights.new_zeros(T, 1).index_add_(0, groups, weights[:, None])

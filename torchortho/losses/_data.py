@@ -144,7 +144,7 @@ class Design:
         if Y.ndim not in (1, 2) or len(Y) != n or Y.numel() == 0:
             shape = tuple(Y.shape)
             raise ValueError(f"Y has shape {shape}, but X has {n} rows; give ({n},) or ({n}, T).")
-        self.dtypes, self.intercept = (result_dtype(X), result_dtype(X, Y)), intercept
+        self.feature_dtype, self.dtype = result_dtype(X), result_dtype(X, Y)
         X, Y = self.given = X.double(), Y.to_dense().to(X.device, torch.float64).reshape(n, -1)
         if Y.isinf().any():
             raise ValueError("Y holds infinity; mark a missing target with NaN.")
@@ -162,7 +162,7 @@ class Design:
             self.tasks = ids.to(X.device)
         elif n_tasks is not None and n_tasks != T:
             raise ValueError(f"n_tasks is {n_tasks}, but Y has {T} columns and tasks is None.")
-        self.shape = T, d
+        self.shape, self.intercept = (T, d), intercept
         #: Whether every task has the same rows, with the same weights.
         self.shared = T == 1 or (tasks is None and weights.shape[1] == 1 and not missing.any())
         #: Each task's total weight, and its number of targets that have any.
@@ -202,6 +202,6 @@ class Design:
         """Return each task's mean over its observed targets, or 0 if it has none."""
         return self.total(Z * self.weights) / self.counts.clamp_min(1e-300)
 
-    def spread(self, b: Tensor) -> Tensor:
+    def expand(self, b: Tensor) -> Tensor:
         """Give each prediction its task's entry of b."""
         return b if self.tasks is None else b.index_select(0, self.tasks).unsqueeze(1)

@@ -19,10 +19,10 @@ class Squares(Linear):
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)
-        self.dtype = design.dtypes[1]
+        self.dtype = design.dtype
         self.factored, self.shared = affordable(design), design.shared
         means = design.mean(design.targets)
-        self._targets = design.targets - design.spread(means)
+        self._targets = design.targets - design.expand(means)
         if design.intercept:
             self.level = means
         else:

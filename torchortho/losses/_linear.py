@@ -48,14 +48,14 @@ class Linear(Datafit):
         def product(V: Tensor) -> Tensor:
             change = design.predict(V)
             if design.intercept:
-                change = change - design.spread(design.total(curvature * change) / totals)
+                change = change - design.expand(design.total(curvature * change) / totals)
             return design.adjoint(curvature * change)
 
         return product
 
     def _predict(self, W: Tensor) -> Tensor:
         Z = self.design.predict(W)
-        return Z + self.design.spread(self._best_intercept(Z)) if self.design.intercept else Z
+        return Z + self.design.expand(self._best_intercept(Z)) if self.design.intercept else Z
 
     def __call__(self, W: Tensor) -> Tensor:
         return self.total(self._predict(W), self.counted)
@@ -68,7 +68,7 @@ class Linear(Datafit):
         """Return the value with these intercepts, in place of the best ones."""
         Z = self.design.predict(W)
         if intercept is not None:
-            Z = Z + self.design.spread(self._centred(W, intercept))
+            Z = Z + self.design.expand(self._centred(W, intercept))
         return self.total(Z, self.design.weights)
 
     def as_returned(self, W: Tensor) -> tuple[float, Tensor | None, float]:
@@ -79,7 +79,7 @@ class Linear(Datafit):
         intercept = ((best - offsets.sum(1) + self.level) * (design.counts > 0)).to(self.dtype)
         b = self._centred(W, intercept)
         error = (3 * torch.finfo(W.dtype).eps * offsets.abs().sum(1)).copysign(b - best)
-        value, worst = (self.total(Z + design.spread(b), self.counted) for b in (b, b + error))
+        value, worst = (self.total(Z + design.expand(b), self.counted) for b in (b, b + error))
         return value.item(), intercept, abs(worst - value).item()
 
 

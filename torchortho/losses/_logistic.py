@@ -21,7 +21,7 @@ class LogOdds(Linear):
 
     def __init__(self, design: Design) -> None:
         super().__init__(design)
-        self.dtype, Y = design.dtypes[0], design.targets
+        self.dtype, Y = design.feature_dtype, design.targets
         labels = Y[~design.given[1].isnan()].unique().tolist()
         if not (set(labels) <= {0, 1} or set(labels) <= {-1, 1}):
             shown = ", ".join(f"{label:g}" for label in labels[:5]) + ", …" * (len(labels) > 5)
@@ -38,7 +38,7 @@ class LogOdds(Linear):
         self._odds = np.where(mixed, odds, _CERTAIN * np.sign(positives - negatives))
         self._mixed, self._positives, self._counts = mixed, positives * mixed, counts.clip(1e-300)
         if design.intercept:
-            self.counted = design.weights * design.spread(torch.from_numpy(mixed).to(Y.device))
+            self.counted = design.weights * design.expand(torch.from_numpy(mixed).to(Y.device))
 
     def total(self, Z: Tensor, weights: Tensor) -> Tensor:
         return (_softplus(self._flips * Z) * weights).sum() / self.design.n
@@ -55,7 +55,7 @@ class LogOdds(Linear):
             return Z.new_full(self.shape[:1], math.nan)
         low, high = b - reach, b + reach
         for _ in range(100):
-            p = (Z + design.spread(torch.from_numpy(b).to(Z.device))).sigmoid_()
+            p = (Z + design.expand(torch.from_numpy(b).to(Z.device))).sigmoid_()
             expected = p * self.counted
             excess = design.total(expected).cpu().numpy() - self._positives
             excess[abs(excess) <= 1e-15 * self._counts] = 0.0

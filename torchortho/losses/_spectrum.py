@@ -40,7 +40,7 @@ class Spectrum(NamedTuple):
         curvature = self.sigma.square() + 1 / step
         X = W - self.outward(self.residual(W) * self.sigma / curvature)
         # A huge column's tiny weight is lost in that difference; iterative refinement finds it.
-        for _ in range(2 * self.graded):
+        for _ in range(2 if self.graded else 0):
             gradient = self.residual(X) * self.sigma + self.inward(X - W) / step
             X = X - self.outward(gradient / curvature)
         return X
@@ -147,7 +147,7 @@ def _per_task(design: Design, Y: Tensor) -> tuple[Tensor, Tensor, Tensor, bool]:
 def decompose(design: Design, Y: Tensor) -> Spectrum:
     """Return the spectrum of the weighted ‖Y − X Wᵀ‖²/(2n), with any intercepts minimised out."""
     if design.intercept:
-        Y = Y - design.spread(design.mean(Y))
+        Y = Y - design.expand(design.mean(Y))
     Y = Y * design.weights.sqrt()
     basis, sigma, target, graded = (_shared if design.shared else _per_task)(design, Y)
     rest = max((Y.square().sum() - target.square().sum()).item(), 0.0) / (2 * design.n)

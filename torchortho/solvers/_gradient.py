@@ -13,9 +13,9 @@ from torchortho.solvers._problem import Problem, Tangent, length
 from torchortho.solvers._stopping import Run
 
 
-def _default_rate(problem: Problem, metric: Tensor | None = None) -> float:
+def _default_rate(problem: Problem, metric: Tensor | float = 1.0) -> float:
     """Return the reciprocal of the objective's curvature, as one gradient step finds it."""
-    at, root = problem.origin, 1.0 if metric is None else metric.sqrt()
+    at, root = problem.origin, metric**0.5
     curvature = problem.curvature(at, metric)
     W = at.point - at.gradient / (curvature * root**2)
     added = length(problem.penalty_tangent(W)[1] / root) / (length(W * root) or 1.0)
@@ -59,7 +59,9 @@ def frank_wolfe(problem: Problem, run: Run, W: Tensor) -> None:
         """Find where the slope along the segment vanishes, by a few secant steps."""
         D = directions[0]
         start, fraction = dot(at.gradient, D), 1.0
-        for _ in range(20 if start < 0 else 0):
+        if not start < 0:
+            return 0.0
+        for _ in range(20):
             slope = dot(problem.tangent(at.point + fraction * D).gradient, D)
             if slope <= -0.1 * start:
                 return fraction
@@ -104,8 +106,7 @@ def _polished(problem: Problem, W: Tensor, tol: float) -> tuple[Tangent, float, 
 
 def lbfgs(problem: Problem, run: Run, W: Tensor) -> None:
     """L-BFGS on the whole objective, rescaled because torch's version has absolute thresholds."""
-    rate = _default_rate(problem, problem.metric)
-    root = 1.0 if problem.metric is None else problem.metric.sqrt()
+    rate, root = _default_rate(problem, problem.metric), problem.metric**0.5
     size = max(length(W * root), rate * length(problem.origin.gradient / root)) or 1.0
     unit = size / root
     x = W / unit

@@ -10,10 +10,10 @@ from torch import Tensor
 from torchortho._core.numerics import dot, nonzero
 from torchortho.penalties._atomic import AtomicNorm
 from torchortho.penalties._sdp import AtomicDualSDP
-from torchortho.solvers._problem import Problem, Projection, Tangent, length
+from torchortho.solvers._problem import LinearMap, Problem, Tangent, length
 
 #: Moves a tangent until its gradient has no part along a projection.
-Correction = Callable[[Problem, Tangent, Projection], Tangent]
+Correction = Callable[[Problem, Tangent, LinearMap], Tangent]
 
 
 def lower_bound(
@@ -49,7 +49,7 @@ def lower_bound(
     return best
 
 
-def _bound(problem: Problem, W: Tensor, at: Tangent, free: Projection | None) -> float:
+def _bound(problem: Problem, W: Tensor, at: Tangent, free: LinearMap | None) -> float:
     loss, conjugate = problem.loss, problem.conjugate
     assert conjugate is not None
     V, G = at.point.double(), at.gradient.double()
@@ -64,7 +64,7 @@ def _bound(problem: Problem, W: Tensor, at: Tangent, free: Projection | None) ->
     return loss.minorant(at.value, offset, share) + floor - rounding
 
 
-def by_newton(problem: Problem, at: Tangent, free: Projection) -> Tangent:
+def by_newton(problem: Problem, at: Tangent, free: LinearMap) -> Tangent:
     """Minimise the loss along ``free`` by damped Newton steps, if its Hessian is known."""
     for _ in range(20):
         if problem.flat(at, free) or (hessian := problem.loss.hessian(at.point)) is None:
@@ -81,7 +81,7 @@ def by_newton(problem: Problem, at: Tangent, free: Projection) -> Tangent:
 
 
 def newton_step(
-    problem: Problem, hessian: Projection, G: Tensor, free: Projection, accuracy: float = 1e-12
+    problem: Problem, hessian: LinearMap, G: Tensor, free: LinearMap, accuracy: float = 1e-12
 ) -> Tensor:
     """Solve hessian(move) = −G along ``free``, by conjugate gradients in the columns' units."""
     units = nonzero(problem.scales)

@@ -51,7 +51,7 @@ def ranges(loss: Datafit, penalty: Penalty) -> list[tuple[float, float]]:
         if sigma.any():
             span *= min(1.0, 10 * sigma[sigma > 0].median().item() ** 2 / curvature)
     top = top if 0 < top < np.inf else 1.0
-    tops = [top * share ** (problem.reach.degree or 2) for share in shares] if shares[1:] else [top]
+    tops = [top, *(top * share ** (problem.reach.degree or 2) for share in shares[1:])]
     return [(top / weight, top / weight * max(span, 1e-10)) for top in tops]
 
 

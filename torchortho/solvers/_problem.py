@@ -32,7 +32,8 @@ class Tangent(NamedTuple):
     gradient: Tensor
 
 
-Projection = Callable[[Tensor], Tensor]
+#: A linear map of weights, such as a Hessian or a projection onto the directions that are free.
+LinearMap = Callable[[Tensor], Tensor]
 
 
 class Problem:
@@ -118,13 +119,13 @@ class Problem:
         return min(self.reach(self.scale), max(1e5 * length(W), 1.0))
 
     def cheap_scale(self, share: float) -> float:
-        """Return the size of column from which the penalty is under ``share`` of the loss at 0."""
+        """Return the column scale above which a weight's penalty is under ``share`` of `scale`."""
         scale = self.scale or 1.0
         return math.sqrt(2 * scale) / max(self.reach(share * scale), 1e-300)
 
     @functools.cached_property
-    def metric(self) -> Tensor | None:
-        """How many times shorter each entry's step should be; None where one step suits all.
+    def metric(self) -> Tensor | float:
+        """How many times shorter each entry's step should be; 1.0 where one step suits all.
 
         Columns that are too small to escape the penalty keep the common step. A constraint to
         an unknown set has no metric, since `scaled_prox` meets it only in the limit.
@@ -133,9 +134,13 @@ class Problem:
         least, most = scales.masked_fill(scales == 0, math.inf).min().item(), scales.max().item()
         confined = self.constraints or self.radius == 0 or not self.reach.finite
         if most <= SPREAD * least or (confined and not self.one_sided):
-            return None
+            return 1.0
         base = max(least, self.cheap_scale(1.0))
-        return (scales / base).clamp_min(1).square() if most > 3 * base else None
+        return (scales / base).clamp_min(1).square() if most > 3 * base else 1.0
+
+    @property
+    def preconditioned(self) -> bool:
+        return isinstance(self.metric, Tensor)
 
     def resume(self, warm: dict[str, Any]) -> None:
         """Take over a neighbouring problem's warm start, whose steps were for another metric."""
@@ -148,8 +153,7 @@ class Problem:
     @property
     def unit(self) -> float:
         """The largest curvature of a column, in the `metric`. Steps are inverse to it."""
-        metric = 1 if self.metric is None else self.metric
-        return (self.scales.square() / metric).max().item() or 1.0
+        return (self.scales.square() / self.metric).max().item() or 1.0
 
     def rescale(self, W: Tensor) -> None:
         """Estimate the loss at 0 by a parabola along W, and take that as the scale."""
@@ -207,9 +211,9 @@ class Problem:
     def scaled_prox(self, Z: Tensor, step: float, start: Tensor, *, rough: bool = False) -> Tensor:
         """Return the prox in the `metric`, to within a hundredth of its distance from ``start``.
 
-        Momentum would amplify a larger error.
+        FISTA's momentum would amplify a larger error.
         """
-        if self.metric is None or self.unpenalised or self.one_sided:
+        if not isinstance(self.metric, Tensor) or self.unpenalised or self.one_sided:
             return self.prox(Z, step, rough=rough)
         W, root = self._dual_step(Z, step, self.metric, rough), self.metric.sqrt()
         for _ in range(8):
@@ -248,9 +252,9 @@ class Problem:
         norm = self.traits.operator("norm")(W).max().item()
         return W * (self.radius / max(norm, self.radius, 1e-300))
 
-    def curvature(self, at: Tangent, metric: Tensor | None = None) -> float:
+    def curvature(self, at: Tangent, metric: Tensor | float = 1.0) -> float:
         """Estimate the loss's curvature along its gradient, in ``metric``."""
-        root = 1.0 if metric is None else metric.sqrt()
+        root = metric**0.5
         slope, size = length(at.gradient / root), length(at.point * root)
         if slope == 0:
             return (self.scale or 1.0) / (size**2 or 1.0)
@@ -279,7 +283,7 @@ class Problem:
         curvature have been found, so the second is a move as far as the penalty allows, which
         must gain under √tol. Slopes within the rounding error of the gradient do not count there.
         """
-        root = 1.0 if self.metric is None else self.metric.sqrt()
+        root = self.metric**0.5
         noise = 4 * self.eps * self.scales * (length(self.scales * W) + math.sqrt(2 * self.scale))
         distant = math.sqrt(tol) * self.far(W) * length((slope.abs() - noise).relu())
         return max(length(slope / root) * length(W * root), distant)
@@ -289,10 +293,9 @@ class Problem:
         if "curvature" not in self.warm:
             self.warm["curvature"] = self.curvature(self.origin, self.metric)
         step = 1 / self.warm["curvature"]
-        metric = 1 if self.metric is None else self.metric
-        self.scaled_prox(at.point - step * at.gradient / metric, step, at.point)
+        self.scaled_prox(at.point - step * at.gradient / self.metric, step, at.point)
 
-    def flat(self, at: Tangent, free: Projection) -> bool:
+    def flat(self, at: Tangent, free: LinearMap) -> bool:
         """Say whether the gradient along ``free`` is only rounding error, for each column."""
         if self.loss.scales is None:
             return length(free(at.gradient)) <= 1e-12 * length(self.origin.gradient)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchortho._core.numerics import dot
 from torchortho.losses._hinge import Hinge
 from torchortho.solvers._lower_bounds import newton_step
-from torchortho.solvers._problem import Problem, Projection, Tangent, length
+from torchortho.solvers._problem import LinearMap, Problem, Tangent, length
 from torchortho.solvers._stopping import Run
 
 
@@ -18,7 +18,7 @@ def _step(
     problem: Problem, at: Tangent, curvature: float, rough: bool
 ) -> tuple[Tensor, float, float]:
     """Return a proximal gradient step, its loss, and the curvature that made it safe."""
-    metric = 1.0 if problem.metric is None else problem.metric
+    metric = problem.metric
     for _ in range(100):
         Z = at.point.sub(at.gradient / metric, alpha=1 / curvature)
         W = problem.scaled_prox(Z, 1 / curvature, at.point, rough=rough)
@@ -40,9 +40,8 @@ def fista(problem: Problem, run: Run, W: Tensor) -> None:
 
     In a non-convex problem it also restarts, and the step is dropped, if the objective rises.
     """
-    at = problem.tangent(W)
-    curvature = problem.warm.get("curvature") or problem.curvature(at, problem.metric)
-    metric = 1.0 if problem.metric is None else problem.metric
+    at, metric = problem.tangent(W), problem.metric
+    curvature = problem.warm.get("curvature") or problem.curvature(at, metric)
     monotone = not (problem.convex and problem.loss.convex)
     t, current = 1.0, math.inf
     for _ in run:
@@ -53,10 +52,10 @@ def fista(problem: Problem, run: Run, W: Tensor) -> None:
             run.check(W, at, objective=current)
         elif run.due:
             slope = used * metric * (at.point - new)
-            if problem.metric is None or problem.radius is None:
-                run.check(new, at, slope, objective)
-            else:
+            if problem.preconditioned and problem.radius is not None:
                 run.check(problem.feasible(new), at, slope)
+            else:
+                run.check(new, at, slope, objective)
         curvature = 0.9 * used if length(new - at.point) else used
         if problem.splitting and monotone:
             curvature = max(curvature, problem.splitting.least_curvature())
@@ -83,7 +82,7 @@ def _tangent(loss: Hinge, point: Tensor, shares: Tensor) -> Tangent:
     return Tangent(point, (loss.weights * shares).sum().item() + dot(slope, point), slope)
 
 
-def _corrected(shares: Tensor, problem: Problem, at: Tangent, free: Projection) -> Tangent:
+def _corrected(shares: Tensor, problem: Problem, at: Tangent, free: LinearMap) -> Tangent:
     """Change the shares, as a softmax of the margins would, to leave no slope along ``free``."""
     loss = cast(Hinge, problem.loss)
 
@@ -98,13 +97,12 @@ def _corrected(shares: Tensor, problem: Problem, at: Tangent, free: Projection) 
 def primal_dual(problem: Problem, run: Run, W: Tensor) -> None:
     """Chambolle–Pock steps with reflection, a Halpern anchor and restarts (Lu and Yang, 2024).
 
-    Each example's hinge is the best mixture of its contests. Any such shares give a linear
-    function below the loss, and so a lower bound.
+    An example's hinge is the largest mixture of its violated margins, and the mixture's ``shares``
+    are the dual variables. Any shares give a linear function below the loss, and so a lower bound.
     """
     loss = cast(Hinge, problem.loss)
-    weights, thresholds = loss.weights, loss.thresholds
-    metric = 1.0 if problem.metric is None else problem.metric
-    gain = loss.gain if problem.metric is None else loss.gain_in(metric)
+    weights, thresholds, metric = loss.weights, loss.thresholds, problem.metric
+    gain = loss.gain_in(metric) if problem.preconditioned else loss.gain
     shares = problem.warm.get("shares")
     if shares is None or shares.shape != thresholds.shape:
         shares = torch.zeros_like(thresholds)
@@ -127,7 +125,7 @@ def primal_dual(problem: Problem, run: Run, W: Tensor) -> None:
         primal, dual = distances(new - W, new_shares - shares)
         size = math.sqrt(primal**2 / step + dual**2 / dual_step)
         if run.due:
-            point = new if problem.metric is None else problem.feasible(new)
+            point = problem.feasible(new) if problem.preconditioned else new
             at, value = _tangent(loss, point, new_shares), loss.value(point)
             excess = value - at.value + (size / math.sqrt(dual_step) if age == 1 else 0.0)
             objective, slope = value + problem.penalise(point), metric * (W - new) / step

@@ -53,6 +53,7 @@ def levels(scales: Tensor) -> list[float]:
     """Return the scales that differ by more than `SPREAD`, as falling shares of the largest."""
     shares = (scales[scales > 0] / scales.max()).unique().flip(0).tolist()
     found = [1.0]
-    for share in shares if shares and shares[-1] < SPREAD**-2 else []:
-        found += [share] * (share < found[-1] / SPREAD)
-    return found
+    for share in shares:
+        if share < found[-1] / SPREAD:
+            found.append(share)
+    return found if shares and shares[-1] < SPREAD**-2 else [1.0]

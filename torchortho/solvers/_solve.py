@@ -75,7 +75,7 @@ def _obstacle(solver: str, problem: Problem) -> str | None:
 
 def _choose(solver: str, problem: Problem) -> str:
     usable = [name for name in _METHODS if _obstacle(name, problem) is None]
-    if not problem.loss.factored or (problem.one_sided and problem.metric is not None):
+    if not problem.loss.factored or (problem.one_sided and problem.preconditioned):
         usable = [name for name in usable if name not in ("gram", "admm")]
     if not usable:
         raise ValueError(f"No solver takes this loss with {problem.penalty!r}; leave out a part.")
@@ -93,16 +93,13 @@ def _weight_of(init: Tensor | np.ndarray | Solution) -> Tensor:
     return as_weight("init", init.weight if isinstance(init, Solution) else init)
 
 
-def _kind(value: object) -> str:
-    return f"the class {value.__name__}" if isinstance(value, type) else type(value).__name__
-
-
 def check_terms(loss: Any, penalty: Any, init: Start) -> Datafit:
     """Return what the loss offers, once it and the penalty are known to be usable."""
     if not callable(loss) or isinstance(loss, (type, Penalty)):
+        found = f"the class {loss.__name__}" if isinstance(loss, type) else type(loss).__name__
         raise TypeError(
             "loss must come from torchortho.losses or be a function of W, as in "
-            f"solve(losses.LeastSquares(X, Y), penalty, alpha), but got {_kind(loss)}."
+            f"solve(losses.LeastSquares(X, Y), penalty, alpha), but got {found}."
         )
     check_penalty(penalty)
     if isinstance(loss, (Loss, Datafit)):  # The estimators pass a Datafit of their own.
@@ -174,7 +171,7 @@ def solve(
         solver: ``"auto"``; ``"gram"``, ``"admm"``, ``"fista"``, ``"primal-dual"`` or ``"lbfgs"``;
             or the papers' ``"frank-wolfe"``, ``"subgradient"``, ``"projected-subgradient"`` and
             ``"rda"``.
-        tol: The gap at which to stop, relative to the objective.
+        tol: The gap at which to stop, relative to the objective. A gap at rounding level is enough.
         max_iter: The most iterations for each start. Stopping short of ``tol`` gives a warning.
         init: A weight to start from, or an earlier ``Solution``, which also warms the solver up.
         restarts: Further runs from random points, unless the minimum is known to be global.

@@ -88,7 +88,7 @@ class Run:
             slack = self.allowance(objective)
             wanted = -math.inf if self.age >= self.max_iter else objective - slack
             # A slack of 0 skips the bound's search for huge columns, which a short run need not do.
-            slack *= self.age > 12 or problem.metric is not None
+            slack = slack if self.age > 12 or problem.preconditioned else 0.0
             lower = lower_bound(problem, W, at, wanted, slack, correct)
         if slope is not None and not problem.provable:
             residual = problem.unsettled(W, slope, self.tol) + excess
@@ -142,7 +142,7 @@ class Run:
         """
         problem, loss = self.problem, self.problem.loss
         if loss.scales is not None:
-            hidden = loss.blur and loss.blur * problem.far(W)
+            hidden = loss.blur * problem.far(W) if loss.blur else 0.0
             cancelled = 4 * problem.eps * length(loss.scales * W)
             doubt += math.sqrt(2 * abs(objective)) * (cancelled + hidden)
         rounding = 16 * problem.eps * max(problem.scale, abs(objective))

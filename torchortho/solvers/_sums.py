@@ -17,7 +17,7 @@ Parts = list[tuple[float, Penalty]]
 
 _MAX_SWEEPS = 50
 #: A non-convex prox jumps to another point once step·U is much over this share of the weight.
-_REACH = 0.3
+_SAFE_MOVE = 0.3
 
 
 def _sum_of(parts: Parts) -> Sum:
@@ -101,7 +101,8 @@ class Splitting(Conjugate):
             able = [x for x in self.parts if not (x.conjugate.free or x.conjugate.one_sided)]
             self.taker = min(able, key=lambda part: part.conjugate.unsquared, default=None)
             self.unsquared = any(part.conjugate.unsquared for part in parts)
-        self.warm, self.last, self.size, self.disagreement = warm, start, 0.0, math.inf
+        self.warm, self.last, self.disagreement = warm, start, math.inf
+        self.size = self.longest = 0.0  # the norms of the largest result, and of the longest U
 
     def _states(self) -> dict[_Part, dict[str, Any]]:
         """Return each part's U and its own prox's warm start, which a later solve can take over."""
@@ -129,7 +130,7 @@ class Splitting(Conjugate):
 
     def least_curvature(self) -> float:
         """Return the inverse of the longest step at which the sweeps converge, if not convex."""
-        return self.longest / (_REACH * self.size) if self.size else 0.0
+        return self.longest / (_SAFE_MOVE * self.size) if self.size else 0.0
 
     def with_structure(self, W: Tensor) -> Tensor:
         """Return W with the zeros and the rank that each penalty's last prox left, if it can be."""

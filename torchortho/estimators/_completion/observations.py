@@ -66,11 +66,11 @@ class Options:
         if not listed:
             raise ValueError("penalty is an empty list; give at least one penalty, or None.")
         self.penalties = [own_penalty(item) for item in listed]
-        #: Whether a second penalty, k = 1, is to be tried if one direction dominates.
-        self.reserve = model.penalty is None and not (self.alpha or self.radius)
+        #: Whether the second penalty is the default's fallback, for when one direction dominates.
+        self.fallback = model.penalty is None and not (self.alpha or self.radius)
         if model.penalty is None and min(shape) <= 2:  # k = 2 would be a ridge, and predict 0.
             self.penalties = [SpectralKSupportNorm(1, squared=True)]
-        elif self.reserve:
+        elif self.fallback:
             self.penalties.append(SpectralKSupportNorm(1, squared=True))
         self.families = [_family(penalty) for penalty in self.penalties]
 

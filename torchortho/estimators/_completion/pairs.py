@@ -22,7 +22,7 @@ def read_pairs(name: str, X: Any, fitted: list[Any] | None = None) -> Pairs:
 
     ``fitted`` holds the columns' names in ``fit``, which tell if they have been swapped since.
     """
-    if fitted is not None and column_names(X) == fitted[::-1] != fitted:
+    if fitted is not None and column_names(X) == fitted[::-1] and fitted[0] != fitted[-1]:
         raise ValueError(f"{name} has the columns {fitted[::-1]}; use fit's order, {fitted}.")
     if scipy.sparse.issparse(X) or (isinstance(X, torch.Tensor) and X.layout != torch.strided):
         return _read_sparse(name, X)

@@ -104,10 +104,10 @@ class Factors:
 
 @dataclass(frozen=True)
 class Reduced:
-    """½Σ(y − b_i − c_j − W_ij)² + (bias_ridge/2)(‖b‖² + ‖c‖²) + shrinkage(W); None: no b, c."""
+    """Minimise ½Σ(y − b_i − c_j − W_ij)² + (bias_ridge/2)(‖b‖² + ‖c‖²) + shrinkage(W)."""
 
     sides: tuple[Side, Side]
-    bias_ridge: float | None
+    bias_ridge: float | None  # None if there are no biases
     shrinkage: Shrinkage
     max_rank: int | None
 

@@ -19,7 +19,7 @@ from torchortho.penalties._traits import Family
 _RATIO = 2.0  # between neighbouring strengths on a path
 _BIAS_RATIO = 4.0
 _PATH_LENGTH = 20
-_CLIPPED = 0.9  # A walk follows this share of the unclipped error where the clipped one is lower.
+_CLIPPED = 0.9  # the share of the unclipped error below which a trial's guide does not fall
 _STRONGEST = 1e8  # a strength at which W vanishes, and only the biases predict
 _GAIN = 5e-4  # the least share of the error that a move must save for a walk to go on
 _FIRST_RANK = 8
@@ -189,9 +189,9 @@ class Search:
         best = self.rank_walk(first) if self.options.search_rank else self.path(0, first, None)
         best = last = self.bias_walk(best)
         # k = 2 puts a plain ridge on a singular value that exceeds the sum of the rest, and so
-        # draws that direction's unobserved entries to 0. Only then is the reserve, k = 1, tried.
+        # draws that direction's unobserved entries to 0. Only then is the fallback, k = 1, tried.
         spectrum = best.fit.factors.spectrum
-        if self.options.reserve and 2 * spectrum[:1].sum() <= spectrum.sum():
+        if self.options.fallback and 2 * spectrum[:1].sum() <= spectrum.sum():
             settings = settings[:1]
         for candidate, setting in enumerate(settings[1:], 1):
             last = self.path(candidate, replace(best.fit.setting, family=setting.family), last)
@@ -222,9 +222,10 @@ def validated(data: Observations, validation: csr_array | None) -> tuple[Trial, 
     """Choose the "auto" settings on ``validation``, or else on random entries, and fit."""
     options, entries = data.options, data.entries
     strength = options.radius or options.alpha
-    forms: list[Form] = ["ball", "ball"] if options.radius else ["plain", "squared"]
-    shared = strength or 1.0, options.bias_alpha, options.max_rank
-    settings = [Setting(family, forms[family.squared], *shared) for family in options.families]
+    settings = []
+    for family in options.families:
+        form: Form = "ball" if options.radius else "squared" if family.squared else "plain"
+        settings += [Setting(family, form, strength or 1.0, options.bias_alpha, options.max_rank)]
     settled = strength and len(settings) == 1 and options.threshold is not None
     if settled or (validation is None and entries.nnz < 2):
         return Trial(0, data.final_fit(settings[0]), options.threshold or 0.0, np.nan), []
