@@ -210,10 +210,8 @@ def draw(points: list[Point], path: Path) -> None:
     curves: dict[str, list[Point]] = {}
     for point in sorted(points, key=lambda point: point.share):
         if point is not uncut:
-            named_cut = point.method == "AdamW"
-            curves.setdefault(f"AdamW, {point.cut}" if named_cut else point.method, []).append(
-                point
-            )
+            label = f"AdamW, {point.cut}" if point.method == "AdamW" else point.method
+            curves.setdefault(label, []).append(point)
     for stage, ax in enumerate(figure.subplots(1, len(STAGES), sharey=True)):
         for label, own in curves.items():
             losses = [point.losses[:, stage].mean() for point in own]
