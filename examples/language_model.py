@@ -1,5 +1,6 @@
-"""The text, the small transformer and the training loop of the study in training_for_size.py."""
+"""The text, the small transformer and the training loop of the studies of size."""
 
+import argparse
 import math
 import random
 import tarfile
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 ARCHIVE = "20news-bydate.tar.gz"
+SOURCE = "http://qwone.com/~jason/20Newsgroups/"
 #: Printable ASCII, and one symbol for all beyond it.
 SYMBOLS = 96
 HEADS = 4
@@ -30,6 +32,23 @@ class Protocol(NamedTuple):
     seeds: int = 3
     device: str = "cpu"
     bfloat16: bool = False
+
+
+LARGE = Protocol(width=256, depth=4, context=128, batch=64, steps=3000)
+QUICK = Protocol(depth=1, context=16, batch=8, steps=30, scored=4, margin=math.inf, seeds=2)
+
+
+def parse(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, Protocol]:
+    """Add the options that the studies on this model share, and read the command line."""
+    parser.add_argument("--data", type=Path, help=f"the folder of {ARCHIVE}")
+    parser.add_argument("--device", default="cpu", help="any but cpu trains a larger model")
+    parser.add_argument("--bfloat16", action="store_true", help="train under autocast")
+    parser.add_argument("--quick", action="store_true", help="a tiny model, few steps, no tuning")
+    options = parser.parse_args()
+    if not ((options.data / ARCHIVE).exists() if options.data else options.quick):
+        parser.error(f"--data must name a folder with {ARCHIVE}, from {SOURCE}")
+    protocol = QUICK if options.quick else Protocol() if options.device == "cpu" else LARGE
+    return options, protocol._replace(device=options.device, bfloat16=options.bfloat16)
 
 
 def load(folder: Path | None) -> dict[str, Tensor]:
@@ -100,6 +119,13 @@ class LanguageModel(nn.Module):
 
 def loss(model: nn.Module, batch: Tensor) -> Tensor:
     return nn.functional.cross_entropy(model(batch[:, :-1]).flatten(0, 1), batch[:, 1:].flatten())
+
+
+@torch.no_grad()
+def score(model: nn.Module, texts: dict[str, Tensor], seed: int, protocol: Protocol) -> float:
+    """Return the loss on validation text for seed 0, which tunes, and otherwise on test text."""
+    held_out = batches(texts["test" if seed else "validation"], protocol.scored, 0, protocol)
+    return torch.stack([loss(model, batch) for batch in held_out]).mean().item()
 
 
 def size(model: nn.Module) -> int:

@@ -23,13 +23,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from language_model import (
-    ARCHIVE,
     LanguageModel,
     Protocol,
     adamw,
     batches,
     load,
     loss,
+    parse,
+    score,
     size,
     train,
     widest_within,
@@ -40,9 +41,6 @@ from tuning import Setting, climb, describe, mean_and_error
 import torchortho
 from torchortho import Regularizer, constraints
 from torchortho.compression import compress, narrow
-
-LARGE = Protocol(width=256, depth=4, context=128, batch=64, steps=3000)
-QUICK = Protocol(depth=1, context=16, batch=8, steps=30, scored=4, margin=math.inf, seeds=2)
 
 #: The sizes to reach, as shares of the whole model's parameters, in the order of their tuning.
 SHARES = (1 / 4, 1 / 2, 1 / 8)
@@ -100,7 +98,7 @@ class Point(NamedTuple):
 
 
 def regularize(
-    model: nn.Module, optimizer: torch.optim.Optimizer, run: Run, steps: int
+    model: nn.Module, optimizer: torch.optim.Optimizer, run: Run, ramp: int
 ) -> list[Regularizer]:
     """Attach the method's penalty or constraint to the layers of the blocks."""
     how = {"mode": "prox", "every": 10}
@@ -110,7 +108,7 @@ def regularize(
     elif run.method in NORMS:
         regs = [Regularizer(model, NORMS[run.method], "blocks", alpha=run.alpha)]
     elif run.method in ("LowRank", "Rank"):
-        regs, how["ramp"] = [], steps
+        regs, how["ramp"] = [], ramp
         layers = [layer for layer in model.blocks.modules() if isinstance(layer, nn.Linear)]
         keep = 1 - (1 - run.share) * size(model) / sum(map(size, layers))
         for layer in layers:
@@ -133,7 +131,7 @@ def pretrain(run: Run, data: list[Tensor], protocol: Protocol) -> nn.Module:
         model = widest_within(run.share * size(model), protocol)
     model.to(protocol.device)
     optimizer = adamw(model, run.lr, run.decay, protocol)
-    regs = regularize(model, optimizer, run, len(data))
+    regs = regularize(model, optimizer, run, ramp=len(data))
     train(model, optimizer, data, protocol)
     for reg in regs:
         reg.finish()
@@ -161,11 +159,6 @@ def study(method: str, texts: dict[str, Tensor], protocol: Protocol) -> list[Poi
     def stream(seed: int) -> list[Tensor]:
         return list(batches(texts["train"], protocol.steps * 6 // 5, seed, protocol))
 
-    @torch.no_grad()
-    def score(model: nn.Module, seed: int) -> float:
-        held_out = batches(texts["test" if seed else "validation"], protocol.scored, 0, protocol)
-        return torch.stack([loss(model, batch) for batch in held_out]).mean().item()
-
     @functools.cache
     def pretrained(run: Run) -> nn.Module:
         return pretrain(run, stream(run.seed)[: protocol.steps], protocol)
@@ -175,9 +168,9 @@ def study(method: str, texts: dict[str, Tensor], protocol: Protocol) -> list[Poi
         run = Run(method, seed, share if method in TRAINED_TO_SIZE else None, **setting)
         data = stream(seed)
         small = smaller(pretrained(run), cut, share, data[:16])
-        before = score(small, seed)
+        before = score(small, texts, seed, protocol)
         train(small, adamw(small, RETRAINING_LR, 0.0, protocol), data[protocol.steps :], protocol)
-        return size(small), before, score(small, seed)
+        return size(small), before, score(small, texts, seed, protocol)
 
     def merit(cut: str, share: float, setting: Setting) -> float:
         return -np.mean(measure(cut, share, setting, 0)[1:])
@@ -230,17 +223,9 @@ def draw(points: list[Point], path: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", type=Path, help=f"the folder of {ARCHIVE}")
-    parser.add_argument("--device", default="cpu", help="any but cpu trains a larger model")
-    parser.add_argument("--bfloat16", action="store_true", help="train under autocast")
     parser.add_argument("--plot", type=Path, help="a file for the figure; it needs matplotlib")
     parser.add_argument("--jobs", type=int, default=2, help="processes (default: 2)")
-    parser.add_argument("--quick", action="store_true", help="a tiny model, few steps, no tuning")
-    options = parser.parse_args()
-    if not ((options.data / ARCHIVE).exists() if options.data else options.quick):
-        parser.error(f"--data must name a folder with {ARCHIVE}; see the top of this script")
-    protocol = QUICK if options.quick else Protocol() if options.device == "cpu" else LARGE
-    protocol = protocol._replace(device=options.device, bfloat16=options.bfloat16)
+    options, protocol = parse(parser)
 
     print(f"Test loss in nats a character: mean ± standard error of {protocol.seeds} seeds")
     print(f"{'method':19}{'cut':17}parameters  after the cut → and retraining  setting", flush=True)

@@ -43,7 +43,7 @@ def test_no_other_folder_of_the_clone_is_imported(folder, forbidden):
 
 @pytest.fixture
 def run_copy(tmp_path):
-    """Run an example in a folder that holds only the examples and the package, and return its output."""
+    """Run an example in a folder with only the examples and the package, and return its output."""
     (tmp_path / "torchortho").symlink_to(ROOT / "torchortho")
     shutil.copytree(ROOT / "examples", tmp_path, dirs_exist_ok=True)
 
@@ -88,6 +88,12 @@ def test_size_study(run_copy, tmp_path):
     assert [(targets == share).sum() for share in (1, 1 / 2, 1 / 4, 1 / 8)] == [1, 10, 9, 9]
     assert all(float(loss) < np.log(96) for *_, loss in rows)
     assert (tmp_path / "size.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_pretrained_study(run_copy):
+    losses = re.findall(r"([\d.]+) ± [\d.]+", run_copy("cutting_pretrained.py"))
+    assert len(losses) == 5 and all(float(loss) < np.log(96) for loss in losses)
 
 
 @pytest.mark.slow
