@@ -252,3 +252,12 @@ def test_a_size_that_only_a_cut_of_factors_could_reach_says_so():
     small = compress(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 2)), "0", keep=0.5)
     with pytest.raises(ValueError, match=r"out of reach.*0\.0\.weight: it is a factor already"):
         compress(small, keep=0.5)
+
+
+@pytest.mark.parametrize("key_width", [16, 12])
+def test_the_factors_of_thin_attention_can_be_regularized(key_width):
+    attention = nn.MultiheadAttention(16, 2, kdim=key_width, vdim=key_width)
+    small = compress(attention, keep=0.5, verbose=False)
+    factors = [p for name, p in small.named_parameters() if "bias" not in name]
+    expected = sum(torch.linalg.svdvals(factor).sum() for factor in factors)
+    torch.testing.assert_close(torchortho.Regularizer(small, torchortho.TraceNorm())(), expected)

@@ -33,7 +33,8 @@ def is_router(module: nn.Module) -> bool:
 def known_layout(module: nn.Module, attribute: str) -> Layout | None:
     """Return the layout of a weight, if the way in which its layer stores it is certain."""
     if isinstance(module, nn.MultiheadAttention) and attribute.endswith("_proj_weight"):
-        return Layout("batch" if attribute == "in_proj_weight" else "linear")
+        # After `compress`, this also covers the factors, such as `left_in_proj_weight`.
+        return Layout("batch" if attribute.endswith("in_proj_weight") else "linear")
     if attribute in ("gate_up_proj", "up_proj", "down_proj") and is_fused_experts(module):
         return Layout("batch_inputs_first" if module.is_transposed else "batch")
     if isinstance(module, RECURRENT) and attribute.startswith("weight_"):
