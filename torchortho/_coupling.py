@@ -222,5 +222,8 @@ class Unread(Form):
 
 def _check_square(shape: tuple[int, ...]) -> None:
     if len(shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
-        hint = " For a number on the diagonal and 1 elsewhere, pass gamma=." if not shape else ""
-        raise ValueError(f"K must be a T × T matrix, but has shape {shape}.{hint}")
+        hint = (
+            " To set the strength, write alpha * penalty(W), or give a Regularizer alpha=. For a "
+            "number on K's diagonal and 1 elsewhere, pass gamma=."
+        )
+        raise ValueError(f"K must be a T × T matrix, but has shape {shape}.{'' if shape else hint}")

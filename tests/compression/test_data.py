@@ -311,3 +311,18 @@ def test_bad_data_leaves_the_model_as_it_was():
     assert torch.backends.mha.get_fastpath_enabled()
     with pytest.raises(ValueError, match="the model that it is given"):
         compress(model, keep=0.7, data=[x], loss=lambda _, x: model(x).sum())
+
+
+@pytest.mark.parametrize("cut", [compress, narrow])
+def test_a_model_that_fails_on_a_batch_is_told_what_a_batch_is(cut):
+    model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 8))
+    x, y = torch.randn(32, 8), torch.randint(8, (32,))
+    with pytest.raises(RuntimeError, match=r"pass one batch as \[\(x, y\)\]"):
+        cut(model, keep=0.6, data=(x, y))
+    with pytest.raises(TypeError, match="batch of type str"):
+        cut(model, keep=0.6, data=["a text", "another"])
+
+
+def test_a_functional_criterion_is_refused_with_an_example():
+    with pytest.raises(TypeError, match=r"got mse_loss\. For example"):
+        compress(nn.Linear(8, 8), keep=0.6, data=[torch.ones(4, 8)], loss=nn.functional.mse_loss)

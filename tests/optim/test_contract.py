@@ -353,3 +353,12 @@ def test_a_spoilt_state_is_refused_with_nothing_changed(name, fault):
         with pytest.raises(ValueError, match=f"{key} of parameter 0 is.*{fault}"):
             optimizer.load_state_dict(saved)
     torch.testing.assert_close(optimizer.state_dict()["state"], before["state"], atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", [optim.ProxAdam, optim.ProxSGD, optim.Subgradient])
+def test_an_alpha_warns_if_no_group_has_a_penalty(kind):
+    layer = nn.Linear(4, 3)
+    with pytest.warns(UserWarning, match="no parameter group has a penalty"):
+        kind([{"params": layer.weight, "penalties": TraceNorm(), "alpha": 0.1}], lr=0.1)
+    groups = [{"params": layer.weight, "penalty": TraceNorm()}, {"params": layer.bias}]
+    kind(groups, lr=0.1, alpha=0.1)

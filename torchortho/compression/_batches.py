@@ -152,7 +152,15 @@ class Reader:
     def add(self, batch: Any) -> Any:
         """Run one batch, and return the outputs."""
         with self.reading(batch):
-            return run(self.model, batch)
+            try:
+                return run(self.model, batch)
+            except Exception as error:
+                error.add_note(
+                    f"The model was being run on a batch of type {type(batch).__name__}. Each item "
+                    "of `data` must be a whole batch of tensors, as a DataLoader yields: tokenize "
+                    "texts, collate a Dataset's examples, and pass one batch as [(x, y)]."
+                )
+                raise
 
     def add_and_compare(
         self, batch: Any, others: Sequence[nn.Module], centred: bool = False

@@ -24,6 +24,8 @@ DAMPINGS = (1.0, 0.1)
 #: Without a loss, ranks are judged by the squared error of the model's output, a rough measure.
 #: So uneven ranks are taken only if their error is under this share of that of one ratio for all.
 CLEARLY_NEARER = 0.5
+#: The modules of torch's own losses, which take (output, target).
+_CRITERIA = ("torch.nn.modules.loss", "torch.nn.functional")
 
 Cuts = Mapping[Matrix, Cut]
 #: The full rank stands for a weight that stays dense.
@@ -72,10 +74,11 @@ def compress(
     lossless = keep is None and tol is None
     if data is not None and lossless:
         raise ValueError("Got data, which a lossless cut would ignore; pass keep= or tol= as well.")
-    is_criterion = type(loss).__module__ == "torch.nn.modules.loss"
+    is_criterion = getattr(loss, "__module__", "") in _CRITERIA
     if is_criterion or not (loss is None or callable(loss)):
+        found = getattr(loss, "__name__", f"a {type(loss).__name__}")
         raise TypeError(
-            f"loss must be a function of (model, batch), but got a {type(loss).__name__}. For "
+            f"loss must be a function of (model, batch), but got {found}. For "
             "example: lambda model, batch: cross_entropy(model(batch[0]), batch[1])."
         )
     if loss is not None and data is None:

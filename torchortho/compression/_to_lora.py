@@ -80,7 +80,7 @@ def _changed(model: nn.Module, base: nn.Module) -> list[str]:
     untied = {matrix.names[0] for matrix in find_matrices(base)[0] if len(matrix.names) == 1}
     if others := [name for name in changed if name not in untied or not _takes_lora(base, name)]:
         raise ValueError(
-            f"The models differ in {len(others)} tensors that a LoRA adapter cannot hold, such as "
+            "The models differ in tensors that a LoRA adapter cannot hold, such as "
             f"{', '.join(others[:3])}. It holds the untied weights of linear layers, embeddings "
             "and plain convolutions. Freeze all else while training, or copy it into base."
         )

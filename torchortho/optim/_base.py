@@ -12,6 +12,7 @@ from torchortho._core import checks, storage
 from torchortho._core.capture import refuse_capture
 from torchortho._core.layouts import Layout, as_matrix
 from torchortho._core.numerics import working
+from torchortho._core.warn import warn_caller
 from torchortho._prox_step.checks import check_fixed, check_gradient
 from torchortho._prox_step.state import Shape, adapted, check_entries
 from torchortho.penalties._base import check_penalty
@@ -37,6 +38,12 @@ class PenalizedOptimizer(torch.optim.Optimizer):
         super().__init__(params, defaults)
         # A NumPy number in a saved group would not load with weights_only=True.
         self.defaults.update({key: _no_numpy(value) for key, value in defaults.items()})
+        groups = self.param_groups
+        if any(g.get("alpha") for g in groups) and all(g[self._object] is None for g in groups):
+            warn_caller(
+                "alpha has no effect, because no parameter group has a penalty. Pass penalty=, or "
+                "give a group the key 'penalty'."
+            )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -65,7 +65,7 @@ class RDA(PenalizedOptimizer):
             # An Orthogonality is the right type of penalty, with the wrong settings.
             raise (ValueError if traits.takes_other else TypeError)(
                 "RDA needs a strictly convex DisjointSupport, or Orthogonality with power=1, no "
-                f"target and no normalize, and with its own forward; got {penalty!r}. Use ProxSGD "
+                f"target, no normalize and no overridden forward; got {penalty!r}. Use ProxSGD "
                 "or Subgradient for that."
             )
         key = penalty, rows.shape[-2]

@@ -69,7 +69,7 @@ class ProjectedSubgradient(Subgradient):
     def _check_rows(self, group: Group, rows: Tensor) -> None:
         if traits_of(group["penalty"]).pairs != "magnitudes":
             raise TypeError(
-                "ProjectedSubgradient needs a DisjointSupport with its own forward, but got "
+                "ProjectedSubgradient needs a DisjointSupport with no overridden forward, but got "
                 f"{type(group['penalty']).__name__}; use Subgradient or ProxSGD for that."
             )
         super()._check_rows(group, rows)

@@ -86,7 +86,7 @@ class Penalty(nn.Module):
             state: A dict, empty at first, in which an iterative prox keeps its warm start. Pass the
                 same one to each of a series of nearby calls.
         """
-        raise self._lacks("prox", "add it to the loss, or use torchortho.optim.Subgradient")
+        raise self._lacks("prox", "add it to the loss, or attach it with mode='grad'")
 
     def dual(self, G: Tensor) -> Tensor:
         """Return the dual norm of each batch item: the largest ``⟨S, G⟩`` over the unit ball."""

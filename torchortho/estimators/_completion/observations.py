@@ -31,7 +31,8 @@ def _family(penalty: Penalty) -> Family:
     if traits.family is None or traits.item_axes != 2 or traits.family.mean_weight is not None:
         raise TypeError(
             "penalty must be a TraceNorm, SpectralKSupportNorm or SpectralBoxNorm, a Spectral of a "
-            f"KSupportNorm or BoxNorm, or a list of those, with its own forward; got {penalty!r}."
+            "KSupportNorm or BoxNorm, or a list of those, with no overridden forward; "
+            f"got {penalty!r}."
         )
     return traits.family
 

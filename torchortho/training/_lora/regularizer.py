@@ -140,8 +140,8 @@ def _check_penalty(penalty: Penalty, against: object, factor: object, reference:
     elif traits.of_spectrum is None:
         raise TypeError(
             "penalty must be Orthogonality, or a Spectral penalty on singular values such as "
-            f"TraceNorm, with its own forward, but got {penalty!r}. To penalise each factor "
-            "alone, use a Regularizer on '*.lora_A.*'."
+            f"TraceNorm, with no overridden forward, but got {penalty!r}. To penalise each "
+            "factor alone, use a Regularizer on '*.lora_A.*'."
         )
     elif against is not None or factor is not None:
         raise ValueError(
