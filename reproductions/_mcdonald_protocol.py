@@ -9,10 +9,10 @@ norm, ``MatrixCompletion`` chooses alpha and the threshold of the cut. The candi
 - the box norm's a, at b = 1 and the best k: by halves, from a value that shrinks far too much down
   to half of the best alpha.
 
-Alpha starts at the share of the entries that are observed, and moves by factors of 2 until a step
-saves under 0.05% of the error. The error levels off as alpha goes to 0, so that walk mostly ends on
-a plateau rather than at a minimum. On the ratings, the box norm always took the least alpha that
-the estimator tries, a/100.
+Alpha starts at the loss's curvature, which is about the share of the entries that are observed. It
+moves by factors of 2 until a step saves under 0.05% of the error. The error levels off as alpha
+goes to 0, so that walk mostly ends on a plateau rather than at a minimum. On the ratings, the box
+norm always took the least alpha that the estimator tries, a/100.
 
 These rules were settled after a look at the validation errors of one MovieLens split, from which no
 value of a parameter is taken.

@@ -7,6 +7,7 @@ import warnings
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
 from torch import nn
 
 import torchortho as to
@@ -92,9 +93,31 @@ def test_a_rank_holds_and_the_zeros_that_it_rules_out_are_named(way):
     target, W = torch.randn(12, 16) * (torch.rand(12, 16) < 0.3), torch.zeros(12, 16)
     finish = fit(way, [Rank(3), 0.03 * L1Norm()], W, lambda W: W - target, 200, 0.05)
     assert Rank(3)(W) == 0
-    with pytest.warns(UserWarning, match=r"gave up the zeros of L1Norm\(\)"):
+    with pytest.warns(UserWarning, match=r"gave up some of the zeros of L1Norm\(\)"):
         finish()
     assert Rank(3)(W) == 0
+
+
+@pytest.mark.parametrize("alpha", [0.003, 0.01])
+def test_most_zeros_stay_where_the_constraint_rules_out_a_few(alpha):
+    X, y = (torch.tensor(part[:600]) for part in load_digits(return_X_y=True))
+    model = nn.Sequential(nn.Linear(64, 24), nn.ReLU(), nn.Linear(24, 10))
+    optimizer, W = torch.optim.Adam(model.parameters(), 0.02), model[0].weight
+    reg = Regularizer(model, Orthonormal() + L1Norm(), "0", alpha=alpha)
+    reg.attach(optimizer, mode="prox")
+    for _ in range(200):
+        optimizer.zero_grad()
+        nn.functional.cross_entropy(model(X.float() / 16), y).backward()
+        optimizer.step()
+    before = W.detach().clone()
+    with warnings.catch_warnings():  # Rounding decides whether all the zeros can stay.
+        warnings.filterwarnings("ignore", ".*gave up some of the zeros of L1Norm")
+        reg.finish()
+        once = W.detach().clone()
+        reg.finish()
+    # The constraint alone leaves a fifth of the entries zero.
+    assert (W @ W.T - torch.eye(24)).abs().max() < 1e-5 and (W == 0).float().mean() > 0.4
+    assert (W - before).norm() < 0.03 * before.norm() and torch.equal(W, once)
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import torch
@@ -23,6 +23,8 @@ _PATIENCE, _LITTLE_PATIENCE = 300, 30
 #: To keep a structure, the rows may move by this share of their length, or by this many times
 #: their distance from the structure. A longer move would reach a different solution.
 _SHARE, _DETOUR = 0.02, 3.0
+#: Where not all of a penalty's zeros can stay, each attempt frees this share of those that remain.
+_FREED = (0.03, 0.03, 0.05, 0.05, 0.1, 0.1, 0.2, 0.4)
 
 
 class _Set(NamedTuple):
@@ -30,6 +32,8 @@ class _Set(NamedTuple):
     project: Callable[[Tensor], Tensor]
     #: The place in a round. A decomposition fills zeros in, so the sets that need one go first.
     order: int
+    #: The entries that are zero, in a set of scattered zeros.
+    zeros: Tensor | None = None
 
 
 class Settled(NamedTuple):
@@ -98,11 +102,12 @@ def _structures(penalty: Penalty, point: Tensor) -> list[_Set]:
     # A constraint on the rows' lengths may forbid the zero rows, and allow the other zeros.
     dead = ~point.any(-1, keepdim=True)
     masks = {"zero rows": dead, "zeros": (point == 0) & ~dead}
-    return [
-        _Set(f"the {name} of {penalty!r}", partial(Tensor.masked_fill, mask=mask, value=0), 3)
-        for name, mask in masks.items()
-        if mask.any()
-    ]
+    return [_zero_at(mask, f"the {n} of {penalty!r}") for n, mask in masks.items() if mask.any()]
+
+
+def _zero_at(mask: Tensor, name: str) -> _Set:
+    scattered = mask if mask.shape[-1] > 1 else None  # A mask of one column marks whole rows.
+    return _Set(name, partial(Tensor.masked_fill, mask=mask, value=0), 3, scattered)
 
 
 def _orthogonal(pairs: Tensor, W: Tensor) -> Tensor:
@@ -131,11 +136,30 @@ def _settled(W: Tensor, constraints: list[_Set], structures: list[_Set]) -> Sett
 
     if (best := keeping(structures) if structures else start) is not None:
         return Settled(best, [])
-    best, chosen = start, list[_Set]()
-    for one in structures:
+    best, chosen, lost = start, list[_Set](), []
+    for one, distance in zip(structures, distances, strict=True):
         if len(chosen) + 1 < len(structures) and (X := keeping([*chosen, one])) is not None:
             best, chosen = X, [*chosen, one]
-    return Settled(best, [one.name for one in structures if one not in chosen])
+            continue
+        near = distance <= _SHARE * _length(start)
+        for fewer in _fewer_zeros(start, one, constraints + chosen) if near else ():
+            if (X := keeping([*chosen, fewer])) is not None:
+                best, chosen, one = X, [*chosen, fewer], fewer
+                break
+        lost.append(one.name)
+    return Settled(best, lost)
+
+
+def _fewer_zeros(X: Tensor, structure: _Set, others: list[_Set]) -> Iterator[_Set]:
+    """Yield ever fewer of a structure's zeros, freeing those that the other sets fill most."""
+    if (mask := structure.zeros) is None:
+        return
+    for share in _FREED:
+        for _ in range(10):
+            X = reduce(lambda Y, one: one.project(Y), others, X.masked_fill(mask, 0))
+        filled = X[mask].abs().sort().values
+        mask = mask & (X.abs() <= filled[int((1 - share) * (len(filled) - 1))])
+        yield _zero_at(mask, f"some of {structure.name}")
 
 
 def _meet(W: Tensor, sets: list[_Set], patience: int, reach: float = math.inf) -> Tensor | None:
