@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torchortho
-from tests.stored import cases
+from tests.stored import cases, runs
 from tests.stored.write import folder, observe, recorded
 from torchortho import training
 from torchortho._core import storage
@@ -49,13 +49,13 @@ OTHER_STRIDES = [
 
 @pytest.mark.parametrize("path", OTHER_STRIDES, ids=lambda path: path.stem)
 def test_a_prox_of_the_first_release_loads_whole_and_goes_on_to_the_optimum(path):
-    saved, parts, fresh = torch.load(path), *(cases.RUNS[path.stem]() for _ in "ab")
+    saved, parts, fresh = torch.load(path), *(runs.RUNS[path.stem]() for _ in "ab")
     for key, state in saved.items():
         parts[key].load_state_dict(state)
     found, expected = (dict(state["state"]) for state in (parts[key].state_dict(), saved[key]))
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
     for run in (parts, fresh):
-        cases.train(run, 250)
+        runs.train(run, 250)
     close = 2e-2 if "bfloat16" in path.stem else 1e-4
     torch.testing.assert_close(
         *(run["model"].state_dict() for run in (parts, fresh)), atol=close, rtol=0
@@ -73,13 +73,13 @@ def test_it_opens_and_gives_the_recorded_values(path, expected):
 @pytest.mark.parametrize(("path", "expected"), CHECKPOINTS)
 def test_the_recorded_values_depend_on_the_state(path, expected):
     weights = {"model": torch.load(path)["model"]}
-    found = cases.plain(cases.observe_run(cases.RUNS[path.stem](), weights))
+    found = cases.plain(runs.observe_run(runs.RUNS[path.stem](), weights))
     assert not agrees(found, {key: expected[key] for key in weights["model"]})
 
 
 def test_the_current_format_has_a_fixture_for_every_class():
     stored = {name.rpartition(".")[0] for name in recorded(FOLDERS[-1])}
-    assert stored == {*cases.OBJECTS, *cases.RUNS}, "Run python -m tests.stored.write."
+    assert stored == {*cases.OBJECTS, *runs.RUNS}, "Run python -m tests.stored.write."
     modules = torchortho.constraints, torchortho.optim, torchortho.estimators, torchortho.losses
     classes = {name for module in modules for name in module.__all__} - {"Constraint", "Loss"}
     for name in torchortho.__all__:
@@ -99,12 +99,12 @@ def keys(saved):
     return set(saved), groups, entries
 
 
-@pytest.mark.parametrize("name", [*cases.OBJECTS, *cases.RUNS])
+@pytest.mark.parametrize("name", [*cases.OBJECTS, *runs.RUNS])
 def test_what_is_stored_today_has_the_keys_of_the_current_format(name):
     """The recorded values need not show the loss of a key, such as a warm start's."""
-    if name in cases.RUNS:
-        runs = torch.load(FOLDERS[-1] / f"{name}.pt"), cases.checkpoint(name)
-        old, new = (keys(list(run.values())[-1]) for run in runs)
+    if name in runs.RUNS:
+        states = torch.load(FOLDERS[-1] / f"{name}.pt"), runs.checkpoint(name)
+        old, new = (keys(list(run.values())[-1]) for run in states)
     else:
         objects = pickle.loads((FOLDERS[-1] / f"{name}.pkl").read_bytes()), cases.OBJECTS[name][0]()
         old, new = (set(one.__getstate__()) - set(vars(torch.nn.Module())) for one in objects)
@@ -138,7 +138,7 @@ def test_a_later_release_can_migrate_it_and_this_one_refuses_the_result(name, mo
         if path.suffix == ".pkl":
             return pickle.loads(data)
         key, state = list(torch.load(io.BytesIO(data)).items())[-1]
-        part = cases.RUNS[path.stem]()[key]
+        part = runs.RUNS[path.stem]()[key]
         part.load_state_dict(state)
         return {key: part.state_dict()}
 
@@ -161,7 +161,7 @@ def test_what_a_migration_returns_is_what_is_loaded(monkeypatch):
         groups = [{**group, "alpha": 0.75} for group in state["param_groups"]]
         return {**state, "param_groups": groups}
 
-    optimizer = cases.RUNS["ProxSGD"]()["optimizer"]
+    optimizer = runs.RUNS["ProxSGD"]()["optimizer"]
     state, penalty = optimizer.state_dict(), pickle.dumps(torchortho.DisjointSupport(gamma=2))
     monkeypatch.setattr(storage, "MIGRATIONS", [*storage.MIGRATIONS, migrate])
     optimizer.load_state_dict(state)
@@ -175,7 +175,7 @@ def test_the_trainers_callbacks_find_the_state_in_an_old_checkpoint(place, tmp_p
     pytest.importorskip("transformers")
     pytest.importorskip("lightning")
     saved = torch.load(place / "Regularizer-prox.pt")["regularizer"]
-    regularizer = cases.RUNS["Regularizer-prox"]()["regularizer"]
+    regularizer = runs.RUNS["Regularizer-prox"]()["regularizer"]
     assert training.LightningCallback(regularizer, "prox").state_key == "torchortho.baeb770f"
 
     (tmp_path / "checkpoint-3").mkdir()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from tests.stored import cases, compressed, signatures
+from tests.stored import cases, compressed, runs, signatures
 from torchortho._core import storage
 
 HERE = Path(__file__).parent
@@ -32,7 +32,7 @@ def recorded(place):
 def observe(path):
     """Open a fixture as a user would, and return the values that it gives."""
     if path.suffix == ".pt":
-        return cases.plain(cases.observe_run(cases.RUNS[path.stem](), torch.load(path)))
+        return cases.plain(runs.observe_run(runs.RUNS[path.stem](), torch.load(path)))
     return cases.plain(cases.OBJECTS[path.stem][1](pickle.loads(path.read_bytes())))
 
 
@@ -40,11 +40,11 @@ def write_fixtures(place):
     place.mkdir(exist_ok=True)
     expected = recorded(place)
     paths = [place / f"{name}.pkl" for name in cases.OBJECTS]
-    for path in paths + [place / f"{name}.pt" for name in cases.RUNS]:
+    for path in paths + [place / f"{name}.pt" for name in runs.RUNS]:
         if path.exists():
             continue
         if path.suffix == ".pt":
-            torch.save(cases.checkpoint(path.stem), path)
+            torch.save(runs.checkpoint(path.stem), path)
         else:
             path.write_bytes(pickle.dumps(cases.OBJECTS[path.stem][0]()))
         expected[path.name] = observe(path)
