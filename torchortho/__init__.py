@@ -38,7 +38,7 @@ from torchortho.penalties._spectral import (
 )
 from torchortho.penalties._sum import Sum
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AtomicDualSDP",
