@@ -44,6 +44,8 @@ _NEWEST = 0.1  # The newest cycle's weight in the two running means whose ratio 
 _PEAK_DECAY = 0.99  # What is left, after one step, of the peak of the loss's gradient.
 _REACH = 0.1  # sU is at most about this share of W's length.
 _NON_CONVEX_REACH = 0.2  # The same if not convex. At 0.3, Rank can swap directions for ever.
+#: The share of their length by which `finish` may move loaded weights, and its most tries.
+_STRAY, _PASSES = 0.01, 10
 #: From this smaller side, tracking is quicker than a decomposition: on a CPU, and on a GPU, where
 #: each decomposition also makes the host wait.
 _CPU_SIDE, _GPU_SIDE = 64, 9
@@ -164,23 +166,27 @@ class ProxStep:
             slack: For a constraint, the share of its first distance that an item may keep.
             final: Settle the structure to rounding. There need be no open cycle.
         """
-        W, stepped = working(rows), state.origin is not None
+        W = working(rows)
         # The origin's memory holds the move, and later each other temporary of the rows' size.
         move = W.clone() if state.origin is None else state.origin.to(W.dtype)
         move, state.origin = torch.sub(W, move, out=move), None
+        if final:  # A move far longer than a cycle's is no step: other weights were loaded.
+            move.mul_(~(self.length(move) > 3 * _usual_move(state)))
         if state.remainder is not None:
             W = W + state.remainder
         cycle = self._measure(state, move, alpha, lr, final)
         if final and not self.constrains:
             cycle = cycle._replace(explained=torch.inf)  # U then matches W, and W stays put.
-        elif final and not stepped:  # U may belong to other weights, so just project.
-            cycle = cycle._replace(plain=0 * cycle.plain)
+        elif final:  # With no move, U may belong to other weights, so just project.
+            cycle = cycle._replace(plain=cycle.plain * (cycle.moved != 0))
         if final and state.first_distance is not None:
             state.first_distance.zero_()
         if self.multipliers and not slack:
             result = yield from self._by_multipliers(state, W, move, cycle, final)
         else:
             result = yield from self._by_prox(state, W, move, cycle, slack, final)
+            if final and not self.constrains:
+                result = yield from self._rematched(state, W, result, cycle)
         applied = cycle.finite if self.constrains else cycle.usable
         rounded = result.to(rows.dtype)
         if rounded.dtype != result.dtype:
@@ -262,6 +268,23 @@ class ProxStep:
         if not certainly_on_cpu(changed < torch.inf):
             change.nan_to_num_(0.0, 0.0, 0.0)
         state.subgradient.addcmul_(change, gain)
+        return result
+
+    def _rematched(
+        self, state: ProxState, W: Tensor, result: Tensor, cycle: _Cycle
+    ) -> Task[Tensor]:
+        """Repeat the last prox where it moved loaded weights far, because U belonged to others.
+
+        Each pass brings U closer to a subgradient at W, so that the next one moves W less.
+        """
+        allowed = (_STRAY * self.length(W)).clamp_min(_usual_move(state) / 4)
+        for _ in range(_PASSES):
+            again = (cycle.moved == 0) & (self.length(W - result) > allowed) & cycle.usable
+            if not (yield again.any().reshape(1))[0]:
+                break
+            cycle = cycle._replace(usable=again)
+            renewed = yield from self._by_prox(state, W, torch.empty_like(W), cycle, 0.0, True)
+            result = select(again, renewed, result)
         return result
 
     def _step_for(self, state: ProxState, size: Tensor, force: Tensor, cycle: _Cycle) -> Tensor:
@@ -350,6 +373,13 @@ def _gain(cycle: _Cycle, changed: Tensor, step: Tensor) -> Tensor:
     """
     share = (cycle.explained / changed).clamp_max_(1)
     return share.mul_(cycle.usable).div_(step).nan_to_num_(0.0, 0.0)
+
+
+def _usual_move(state: ProxState) -> Tensor | float:
+    """Return the mean length of the recent cycles' moves; NaN before the first."""
+    if state.mean_step is None or state.window is None:
+        return math.nan
+    return state.mean_step / (1 - (1 - _NEWEST) ** state.window)
 
 
 def _or(field: Tensor | None, default: Any) -> Any:
