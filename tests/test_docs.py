@@ -44,9 +44,9 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.stand_in_too
-def test_the_readme_shows_what_its_example_prints(capsys, device):
+def test_the_readme_shows_what_its_examples_print(capsys, device):
     with device:
-        exec(blocks(PAGES[0])[0], names := {})
+        exec("".join(blocks(PAGES[0])), names := {})
     assert {p.device.type for p in names["small"].parameters()} == {device.type}
     shown = re.search(r"^```text\n(.*?)^```", PAGES[0].read_text(), flags=re.S | re.M)[1]
     assert capsys.readouterr().out == shown
