@@ -14,7 +14,6 @@ FOLDER holds 20news-bydate.tar.gz, from http://qwone.com/~jason/20Newsgroups/. W
 import argparse
 import copy
 import functools
-import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -47,13 +46,14 @@ SHARES = (1 / 4, 1 / 2, 1 / 8)
 STAGES = ("straight after the cut", "after retraining")
 RETRAINING_LR = 3e-3
 
-#: Where each method's search begins. A method with no "decay" has a norm in place of weight decay.
+#: Where each method's search begins, unless a setting chosen for another size does better.
+#: A method with no "decay" has a norm in place of weight decay.
 METHODS = {
     "AdamW": {"lr": 1e-2, "decay": 0.9},
     "spectral decay": {"lr": 1e-2, "alpha": 1.0},
-    "trace norm": {"lr": 1e-2, "alpha": 1.6e-3},
-    "k-support, k = 4": {"lr": 1e-2, "alpha": 3.2e-3},
-    "k-support, k = 16": {"lr": 1e-2, "alpha": 6.4e-3},
+    "trace norm": {"lr": 5e-3, "alpha": 8e-4},
+    "k-support, k = 4": {"lr": 5e-3, "alpha": 1.6e-3},
+    "k-support, k = 16": {"lr": 5e-3, "alpha": 3.2e-3},
     "LowRank": {"lr": 5e-3, "decay": 0.1, "alpha": 4e-3},
     "Rank": {"lr": 5e-3, "decay": 0.1},
     "dense": {"lr": 1e-2, "decay": 0.1},
@@ -175,16 +175,14 @@ def study(method: str, texts: dict[str, Tensor], protocol: Protocol) -> list[Poi
     def merit(cut: str, share: float, setting: Setting) -> float:
         return -np.mean(measure(cut, share, setting, 0)[1:])
 
-    points, chosen = [], {}
+    points: list[Point] = []
     for cut, shares in CUTS.get(method, {"compress": SHARES}).items():
         for share in shares:
-            # A search begins where the last one at the nearest size ended.
-            nearest = min(chosen, key=lambda other: abs(math.log(other / share)), default=None)
-            first = chosen.get(nearest, METHODS[method])
-            setting = climb(functools.partial(merit, cut, share), first, FACTORS, protocol.margin)
+            judge = functools.partial(merit, cut, share)
+            first = max([METHODS[method], *(point.setting for point in points)], key=judge)
+            setting = climb(judge, first, FACTORS, protocol.margin)
             runs = np.array([measure(cut, share, setting, s + 1) for s in range(protocol.seeds)])
             points.append(Point(method, cut, share, setting, round(runs[:, 0].mean()), runs[:, 1:]))
-            chosen[share] = setting
             print(line(points[-1]), flush=True)
     return points
 
