@@ -222,7 +222,7 @@ def test_an_operator_with_no_derivative_says_so(case, device):
 def test_a_missing_operator_names_an_alternative(case):
     missing = {"seminorm": ["lmo"], "prox": ["dual", "lmo", "project"], "": ["norm", "prox"]}
     for name in missing[case.operators]:
-        with pytest.raises(NotImplementedError, match=r"; .*(use|set|penalise)"):
+        with pytest.raises(NotImplementedError, match=r"; .*(use|set|add|penalise)"):
             getattr(case.penalty, name)(case.draw(), *[0.1] * (name == "prox"))
 
 
