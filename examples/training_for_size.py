@@ -163,17 +163,21 @@ def study(method: str, texts: dict[str, Tensor], protocol: Protocol) -> list[Poi
     def pretrained(run: Run) -> nn.Module:
         return pretrain(run, stream(run.seed)[: protocol.steps], protocol)
 
-    def measure(cut: str, share: float, setting: Setting, seed: int) -> tuple[int, float, float]:
+    @functools.cache
+    def measure(cut: str, share: float, run: Run) -> tuple[int, float, float]:
         """Return the parameters after the cut, and the loss at each stage."""
-        run = Run(method, seed, share if method in TRAINED_TO_SIZE else None, **setting)
-        data = stream(seed)
+        data = stream(run.seed)
         small = smaller(pretrained(run), cut, share, data[:16])
-        before = score(small, texts, seed, protocol)
+        before = score(small, texts, run.seed, protocol)
         train(small, adamw(small, RETRAINING_LR, 0.0, protocol), data[protocol.steps :], protocol)
-        return size(small), before, score(small, texts, seed, protocol)
+        return size(small), before, score(small, texts, run.seed, protocol)
+
+    def result(cut: str, share: float, setting: Setting, seed: int) -> tuple[int, float, float]:
+        run = Run(method, seed, share if method in TRAINED_TO_SIZE else None, **setting)
+        return measure(cut, share, run)
 
     def merit(cut: str, share: float, setting: Setting) -> float:
-        return -np.mean(measure(cut, share, setting, 0)[1:])
+        return -np.mean(result(cut, share, setting, 0)[1:])
 
     points: list[Point] = []
     for cut, shares in CUTS.get(method, {"compress": SHARES}).items():
@@ -181,7 +185,7 @@ def study(method: str, texts: dict[str, Tensor], protocol: Protocol) -> list[Poi
             judge = functools.partial(merit, cut, share)
             first = max([METHODS[method], *(point.setting for point in points)], key=judge)
             setting = climb(judge, first, FACTORS, protocol.margin)
-            runs = np.array([measure(cut, share, setting, s + 1) for s in range(protocol.seeds)])
+            runs = np.array([result(cut, share, setting, s + 1) for s in range(protocol.seeds)])
             points.append(Point(method, cut, share, setting, round(runs[:, 0].mean()), runs[:, 1:]))
             print(line(points[-1]), flush=True)
     return points
