@@ -73,6 +73,17 @@ def projected(spectrum: Callable[[Tensor], Tensor]) -> Method:
     return prepare
 
 
+def by_gram_matrix(layer: nn.Linear, model: nn.Module, lr: float, steps: int) -> Any:
+    """Make the rows orthonormal after each step, by an eigendecomposition in place of the SVD."""
+
+    @torch.no_grad()
+    def project() -> None:
+        squares, U = torch.linalg.eigh(layer.weight @ layer.weight.T)
+        layer.weight.copy_(U * squares.rsqrt() @ U.T @ layer.weight)
+
+    return torch.optim.Adam(model.parameters(), lr), project, nothing
+
+
 def by_torchao(k: int, ramp: float = 0) -> Method:
     def prepare(layer: nn.Linear, model: nn.Module, lr: float, steps: int) -> Any:
         share = 1 - (k + 0.5) / min(layer.weight.shape)
@@ -152,7 +163,7 @@ def step_times(shape: tuple[int, int], count: int, device: str, floors: Floors) 
 
     free = torchortho.Orthogonality(gamma=0)
     methods = {"Orthogonality by gradient": ours(free, "grad"), "Orthogonality by prox": ours(free)}
-    methods |= ORTHONORMAL
+    methods |= ORTHONORMAL | {"projection by the Gram matrix": by_gram_matrix}
     best = {n: min((held_out(m, lr), lr) for lr in (1e-3, 3e-3, 1e-2)) for n, m in methods.items()}
     runs = {name: Run(method, layer, loss, 1e-3, 10**6) for name, method in methods.items()}
     times = {}
