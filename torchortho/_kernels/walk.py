@@ -76,9 +76,11 @@ def pair_penalty(inputs: list[Tensor], pairs: Pairs, needs: tuple[bool, ...]) ->
             multiply(gradients[0][:, rows], S, B.terms[:, columns], alpha=pairs.power)
         if gradients[-1] is not None and mirrored:
             multiply(gradients[-1][:, columns], S.mT, A.terms[:, rows], alpha=pairs.power)
-    for x, gradient in zip(inputs, gradients, strict=True):
+    for x, side, gradient in zip(inputs, sides, gradients, strict=True):
         if exact and gradient is not None:
-            value.add_((gradient * x).sum((1, 2)), alpha=(1 if cross else 0.5) / pairs.power)
+            # The unit rows are a copy that is no longer needed, so its memory is reused.
+            terms = torch.mul(gradient, x, out=side.factors if unit else None)
+            value.add_(terms.sum((1, 2)), alpha=(1 if cross else 0.5) / pairs.power)
             break
     if pairs.normalize:
         for side, total in zip(sides, gradients, strict=True):
