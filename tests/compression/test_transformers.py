@@ -1,8 +1,10 @@
 """Each family of transformers' models: compressed, used, saved and opened again."""
 
 import copy
+import gc
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -183,6 +185,21 @@ def test_tokens_can_be_added_and_removed(family, gradients, tmp_path):
     opened.resize_token_embeddings(96)
     assert size(opened) == start
     assert_same(opened(**batch).logits, before, 1e-5)
+
+
+def test_each_trial_model_is_freed_before_the_next(request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    seen, alive = weakref.WeakSet(), []
+
+    def loss(model, batch):
+        seen.add(model)
+        alive.append(len(seen))
+        return model(**batch).logits.square().mean()
+
+    compress(pretrained("gpt2"), keep=0.6, data=[batch_for("gpt2")] * 4, loss=loss, verbose=False)
+    # The copy that records the batches stays throughout.
+    assert max(alive) == 2
 
 
 @pytest.mark.parametrize("name", ["mlp.c_fc.1.bias", "ln_2.weight", "attn.c_proj.weight"])

@@ -34,15 +34,13 @@ def outermost(model: nn.Module, wanted: Callable[[nn.Module], bool]) -> list[Any
 
 @contextlib.contextmanager
 def adapting(model: nn.Module) -> Iterator[None]:
-    """Keep transformers' ties and ``resize_token_embeddings`` working as layers become thin."""
+    """Keep transformers' ties working as layers become thin."""
     owners: list[Any] = [module for module in model.modules() if is_pretrained(module)]
     declared = {owner: owner.get_expanded_tied_weights_keys() for owner in owners}
     yield
     for owner, ties in declared.items():
         owner._tied_weights_keys = _renamed_ties(owner, ties)
         owner.all_tied_weights_keys = _renamed_ties(owner, owner.all_tied_weights_keys)
-        for method in "_get_resized_embeddings", "_get_resized_lm_head":
-            setattr(owner, method, functools.partial(_resized, owner, method))
 
 
 def _renamed_ties(owner: Any, ties: dict[str, str]) -> dict[str, str]:
@@ -118,7 +116,7 @@ def _built_shapes(owner: Any) -> dict[str, torch.Size]:
 
 
 def stamp(model: nn.Module, misfits: Collection[nn.Module] = ()) -> nn.Module:
-    """Mark what a model with thin layers or ``misfits`` stores, so that plain loading raises."""
+    """Finish a model with thin layers or ``misfits``: mark it so that plain loading raises."""
     for module in model.modules():
         if isinstance(module, Factored):
             module.stamped = True
@@ -126,7 +124,12 @@ def stamp(model: nn.Module, misfits: Collection[nn.Module] = ()) -> nn.Module:
     for owner in owners:
         (getattr(owner.config, "fusion_config", None) or {}).pop(GUARD, None)
     for owner in owners:
-        if any(isinstance(module, Factored) or module in misfits for module in owner.modules()):
+        thin = any(isinstance(module, Factored) for module in owner.modules())
+        # These keep `resize_token_embeddings` working. They make the model refer to itself, which
+        # delays its freeing, so the trial models of `compress` must not have them.
+        for method in ("_get_resized_embeddings", "_get_resized_lm_head") if thin else ():
+            setattr(owner, method, functools.partial(_resized, owner, method))
+        if thin or any(module in misfits for module in owner.modules()):
             fusions = getattr(owner.config, "fusion_config", None) or {}
             owner.config.fusion_config = {**fusions, GUARD: True}
             # On saving, these would split, join and rename dense weights into an older layout.
